@@ -1,0 +1,196 @@
+"""`NDArray`, and the conversion of other things to arrays."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NoReturn, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+
+from jnd._core.display import array_repr
+from jnd._core.dtypes import DType, narrow
+from jnd._core.members import Members
+from jnd._core.members import R as R
+from jnd._core.serialization import register_node
+from jnd._core.shape import Shape
+
+
+class NDArray(Members[R]):
+    """An immutable array: a pytree whose one leaf, `data`, is a `jax.Array`.
+
+    It is generic in its rank, and `Rank0` to `Rank5` name the usual ones. Make one with
+    `jnd.array`, `jnd.zeros` and the like.
+    """
+
+    __slots__ = ("data",)
+    # Above NumPy's and JAX's, so that `numpy_array + x` is ours to answer.
+    __array_priority__ = 200
+
+    data: jax.Array
+
+    def __init__(self, data: "Like[R]") -> None:
+        _set_data(self, raw(data))
+
+    @property
+    def shape(self) -> Shape:
+        """The length of each axis."""
+        return Shape(self.data.shape)
+
+    @property
+    def rank(self) -> int:
+        """The number of axes."""
+        return self.data.ndim
+
+    @property
+    def ndim(self) -> int:
+        """The rank, under NumPy's name."""
+        return self.data.ndim
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self.data.dtype
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self.data.size
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __bool__(self) -> bool:
+        return bool(self.data)
+
+    def __int__(self) -> int:
+        return int(self.data)
+
+    def __float__(self) -> float:
+        return float(self.data)
+
+    def __complex__(self) -> complex:
+        return complex(self.data)
+
+    def __index__(self) -> int:
+        return self.data.__index__()
+
+    def __repr__(self) -> str:
+        return array_repr(self.data)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.data, spec) if spec else repr(self)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"an NDArray is immutable: cannot set {name!r}")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"an NDArray is immutable: cannot delete {name!r}")
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise TypeError("an NDArray is immutable: write `x = x.at[i].set(v)`, not `x[i] = v`")
+
+    __hash__ = None  # type: ignore[assignment]  # `==` is elementwise.
+
+    def __reduce__(self) -> tuple[Callable[[Any], "NDArray"], tuple[Any]]:
+        return wrap, (self.data,)
+
+    def __jax_array__(self) -> jax.Array:
+        return self.data
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
+        return np.array(self.data, dtype=dtype, copy=copy)
+
+    def __array_function__(
+        self, func: Callable[..., Any], types: Any, args: Iterable[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        # Otherwise `np.sum(x)` would call `x.sum(out=None)`.
+        return func(*map(_on_host, args), **{k: _on_host(v) for k, v in kwargs.items()})
+
+
+Rank0: TypeAlias = NDArray[Literal[0]]
+Rank1: TypeAlias = NDArray[Literal[1]]
+Rank2: TypeAlias = NDArray[Literal[2]]
+Rank3: TypeAlias = NDArray[Literal[3]]
+Rank4: TypeAlias = NDArray[Literal[4]]
+Rank5: TypeAlias = NDArray[Literal[5]]
+
+# What an op takes where it wants an array of rank R. Only an NDArray's rank is known to mypy.
+Like: TypeAlias = NDArray[R] | jax.Array | npt.NDArray[Any] | np.generic | complex | Sequence[Any]
+ArrayLike: TypeAlias = Like[Any]
+
+_set_data = NDArray.__dict__["data"].__set__
+
+
+def wrap(data: Any) -> NDArray:
+    """An `NDArray` around `data`, unchecked. Pickles name this function, so it must stay here."""
+    x: NDArray = object.__new__(NDArray)
+    _set_data(x, data)
+    return x
+
+
+def raw(x: ArrayLike) -> jax.Array:
+    """`x` as a bare JAX array. Python scalars stay weakly typed, and 64-bit values must fit."""
+    value = operand(x)
+    return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+
+def operand(x: Any) -> Any:
+    """`x` as something that `jit` takes unharmed: a JAX or NumPy array, or a Python scalar."""
+    if isinstance(x, NDArray):
+        return x.data
+    if isinstance(x, jax.Array):
+        return x
+    if type(x) in (bool, int, float, complex):
+        if not abs(x) < 2**31:
+            narrow(np.asarray(x))
+        return x
+    if isinstance(x, list | tuple):
+        leaves = jax.tree.leaves(x)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return jnp.asarray(jax.tree.map(operand, x))
+    elif x is None or isinstance(x, str | bytes | dict | set):
+        raise TypeError(f"expected an array, got {type(x).__name__} {x!r:.60}")
+    elif isinstance(x, np.ma.MaskedArray):
+        raise TypeError("a NumPy masked array would lose its mask: use jnd.Masked(x.data, x.mask)")
+    elif hasattr(x, "__jax_array__"):
+        return x.__jax_array__()
+    values = np.asarray(x)
+    if values.dtype == object and values.ndim == 0 and not isinstance(x, int):
+        raise TypeError(f"expected an array, got {type(x).__name__}")
+    return narrow(values)
+
+
+def _on_host(x: Any) -> Any:
+    if isinstance(x, list | tuple):
+        return (list if isinstance(x, list) else tuple)(map(_on_host, x))
+    return np.asarray(x) if isinstance(x, NDArray) else x
+
+
+_DATA = jax.tree_util.GetAttrKey("data")
+
+# No aux data: a rank or dtype kept there would go stale under `vmap` and `tree.map`.
+jax.tree_util.register_pytree_with_keys(
+    NDArray,
+    lambda x: (((_DATA, x.data),), None),
+    lambda _, leaves: wrap(*leaves),
+    lambda x: ((x.data,), None),
+)
+jax.export.register_pytree_node_serialization(
+    NDArray,
+    serialized_name="jnd.NDArray",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: None,
+)
+
+
+def _restore(target: NDArray, state: Any) -> NDArray:
+    if not isinstance(state, np.ndarray | np.generic | jax.Array | NDArray):
+        return wrap(state)
+    expected = getattr(target.data, "shape", state.shape)
+    if state.shape != expected:
+        raise ValueError(f"expected an array of shape {expected}, but {state.shape} was saved")
+    return NDArray(state)
+
+
+register_node(NDArray, lambda x: x.data, _restore)

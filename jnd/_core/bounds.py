@@ -1,0 +1,91 @@
+"""Indices out of range: an error when they are concrete, NaN when traced, never a clamp."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jnd._core.array import operand
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Part of jit's cache key, so that programs outside `checked` carry no checks.
+_checking = jax.make_user_context(False)
+_OUT_OF_RANGE = "is out of range"
+
+
+def check_concrete(name: str, index: Any, low: int, high: int, ignore: int | None = None) -> None:
+    """Raise `IndexError` if `index` is concrete and leaves `low <= index < high`."""
+    index = operand(index)
+    if isinstance(index, jax.core.Tracer):
+        return
+    values = np.asarray(index)
+    if values.dtype.kind not in "iu":
+        return  # The op says what is wrong with the dtype.
+    outside = (values < low) | (values >= high)
+    if ignore is not None:
+        outside &= values != ignore
+    if outside.any():
+        raise IndexError(f"{name} {values[outside].flat[0]} {_range_text(low, high)}")
+
+
+def in_range(
+    name: str, index: jax.Array, low: int, high: int, ignored: jax.Array | None = None
+) -> jax.Array:
+    """Where `low <= index < high` or `ignored` holds. Under `checked`, anywhere else is an error.
+
+    The caller puts NaN wherever this is False.
+    """
+    # A bound need not fit in a narrow index dtype, and would wrap.
+    wide = index.astype(jnp.int32) if index.dtype.itemsize < 4 else index
+    unsigned = jnp.issubdtype(wide.dtype, jnp.unsignedinteger)
+    valid = (wide < high) if unsigned and low <= 0 else (wide >= low) & (wide < high)
+    if ignored is not None:
+        valid |= ignored
+    if _checking.value and valid.size:
+        from jax.experimental import checkify
+
+        culprit = jnp.broadcast_to(index, valid.shape).ravel()[jnp.argmin(valid.ravel())]
+        checkify.check(valid.all(), f"{name} {{}} {_range_text(low, high)}", culprit)
+    return valid
+
+
+def checked(f: Callable[P, T]) -> Callable[P, T]:
+    """Make traced indices and labels that are out of range in `f` raise `IndexError`.
+
+    Without this they give NaN, since compiled code cannot raise. Apply it outermost, around `jit`
+    and `grad`. It waits for the result of each call, so it is meant for finding a fault.
+
+    >>> pick = jax.jit(lambda x, i: x[i])
+    >>> jnd.checked(pick)(jnd.zeros(3), 7)
+    Traceback (most recent call last):
+    IndexError: index 7 is out of range...
+    """
+    from jax.experimental import checkify
+
+    @functools.wraps(f)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        # The arguments are closed over, so those that are static in `f` stay static.
+        with _checking(True):
+            error, result = checkify.checkify(lambda: f(*args, **kwargs))()
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(error)):
+            raise TypeError(
+                "checked: compiled code cannot raise. Put it outermost: jnd.checked(jax.jit(f))"
+            )
+        message = error.get()
+        if message is not None and _OUT_OF_RANGE in message:
+            raise IndexError(message.removesuffix(" (`check` failed)"))
+        error.throw()
+        return result
+
+    return call
+
+
+def _range_text(low: int, high: int) -> str:
+    if high <= low:
+        return f"{_OUT_OF_RANGE}: the axis is empty"
+    return f"{_OUT_OF_RANGE}: it must be from {low} to {high - 1}"

@@ -1,0 +1,80 @@
+"""Saying where an error happened, and checks that many ops share."""
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+
+from jnd._core.dtypes import is_floating
+
+_PLAIN_ERRORS = (ValueError, TypeError, IndexError, OverflowError, RuntimeError)
+
+
+def has_plain_message(error: Exception) -> bool:
+    """Whether `error` is only its message, so that the message can be extended."""
+    return type(error) in _PLAIN_ERRORS and len(error.args) == 1 and isinstance(error.args[0], str)
+
+
+def name_op(error: Exception, name: str) -> None:
+    """Start the message of `error` with the name of the op that it came from."""
+    if not has_plain_message(error):
+        error.add_note(f"in {name}")
+    elif not error.args[0].startswith(f"{name}: "):
+        error.args = (f"{name}: {error.args[0]}",)
+
+
+def check_rank(name: str, shape: tuple[int, ...], ranks: Collection[int]) -> None:
+    """Raise unless the argument `name`, of this shape, has one of the ranks."""
+    if len(shape) in ranks:
+        return
+    wanted = " or ".join(map(str, sorted(ranks)))
+    message = f"{name} must have rank {wanted}, got rank {len(shape)} with shape {tuple(shape)}"
+    if len(shape) + 1 in ranks:
+        message += f". If a batch or channel axis is missing, add it: {name}[None], {name}[:, None]"
+    raise ValueError(message)
+
+
+def check_floating(name: str, x: jax.Array) -> None:
+    """Raise unless the argument `name` holds floats."""
+    if is_floating(x.dtype):
+        return
+    fix = f"Convert it with {name}.astype(jnd.float32)"
+    if x.dtype == "uint8":
+        fix = f"If these are pixels, scale them: {name}.astype(jnd.float32) / 255"
+    raise TypeError(f"{name} must have a floating dtype, got {x.dtype}. {fix}")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    """Raise unless the argument `name` is one of the choices."""
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name} must be one of {listed}, got {name}={value!r}")
+
+
+def as_int(name: str, value: Any, minimum: int | None = None) -> int:
+    """The argument `name` as an int, no smaller than `minimum`."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, got {name}={value!r}") from None
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {name}={value!r}")
+    return number
+
+
+def as_ints(name: str, value: int | Sequence[int], count: int, minimum: int) -> tuple[int, ...]:
+    """The argument `name` as `count` ints; a single one stands for them all."""
+    values = tuple(value) if isinstance(value, Sequence) else (value,)
+    if len(values) not in (1, count) or not all(hasattr(v, "__index__") for v in values):
+        raise ValueError(f"{name} must be an int or {count} ints, got {name}={value!r}")
+    if min(values) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {name}={value!r}")
+    return tuple(map(operator.index, values)) * (count // len(values))
+
+
+def as_axis(name: str, axis: int, rank: int) -> int:
+    """The argument `name` as an axis counted from the front."""
+    if not -rank <= as_int(name, axis) < rank:
+        raise IndexError(f"{name}={axis} is out of range for an array of rank {rank}")
+    return axis % rank

@@ -1,0 +1,113 @@
+"""Convolution: XLA's own, and the CPU forms that avoid its cliffs."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from jnd._kernels.platform import by_platform, channels_first, channels_last
+from jnd._kernels.window import Window
+
+# A form takes N...C input and ...IO weights.
+Form = Callable[[jax.Array, jax.Array, Window], jax.Array]
+
+# Forms that unroll the taps compile slowly past a 7x7 window.
+_MAX_TAPS = 49
+# Patches for one piece of the batch should stay in cache, and below glibc's mmap threshold.
+_PIECE_BYTES = 3 << 20
+
+
+def conv(x: jax.Array, weight: jax.Array, window: Window, groups: int) -> jax.Array:
+    """Cross-correlate NC... input with OI... weights."""
+    plain = functools.partial(plain_conv, window=window, groups=groups)
+    form = _cpu_form(x, weight, window, groups)
+    if form is None:
+        return plain(x, weight)
+
+    def cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
+        weight = lax.transpose(weight, (*range(2, weight.ndim), 1, 0))
+        return channels_first(form(channels_last(x), weight, window))
+
+    return by_platform(x, weight, cpu=cpu, plain=plain)
+
+
+def plain_conv(x: jax.Array, weight: jax.Array, window: Window, groups: int) -> jax.Array:
+    """XLA's convolution, which reaches cuDNN or the matrix unit."""
+    return lax.conv_general_dilated(
+        x, weight, window.stride, window.padding, None, window.dilation, None, groups
+    )
+
+
+def _cpu_form(x: jax.Array, weight: jax.Array, window: Window, groups: int) -> Form | None:
+    taps = math.prod(window.size)
+    if taps > _MAX_TAPS or 0 in x.shape or 0 in weight.shape:
+        return None
+    if groups == 1:
+        return _pointwise if taps == 1 else _dense
+    return _depthwise if groups == x.shape[1] else None
+
+
+def _pointwise(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
+    return _patch_product(x, weight, window)
+
+
+def _depthwise(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
+    dtype, outputs = x.dtype, weight.shape[-1]
+    # Half precision would round after every tap.
+    wide = jnp.promote_types(dtype, jnp.float32)
+    x = jnp.repeat(x, outputs // x.shape[-1], axis=-1).astype(wide)
+    rows = weight.reshape(-1, *(1,) * (x.ndim - 1), outputs).astype(wide)
+    products = [tap * rows[i] for i, tap in enumerate(window.taps(x))]
+    total: jax.Array = functools.reduce(operator.add, products)
+    return total.astype(dtype)
+
+
+def _direct(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
+    spatial = "DHW"[-len(window.size) :]
+    layouts = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
+    return lax.conv_general_dilated(
+        x, weight, window.stride, window.padding, None, window.dilation, layouts
+    )
+
+
+def _patch_product(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
+    """Lay each window out as a row, and multiply: im2col."""
+    patches = jnp.concatenate(window.taps(x), axis=-1)
+    rows = patches.reshape(-1, patches.shape[-1]) @ weight.reshape(-1, weight.shape[-1])
+    return rows.reshape(*patches.shape[:-1], weight.shape[-1])
+
+
+def _in_pieces(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
+    """`_patch_product` over a few images at a time, so that no large temporary exists."""
+    positions = math.prod(window.output_shape(x.shape[1:-1]))
+    image_bytes = positions * math.prod(weight.shape[:-1]) * x.dtype.itemsize
+    most = max(1, _PIECE_BYTES // image_bytes)
+    piece = max(n for n in range(1, min(most, len(x)) + 1) if len(x) % n == 0)
+    # The backward pass builds the patches again rather than keeping them all.
+    product = jax.checkpoint(lambda x: _patch_product(x, weight, window), prevent_cse=False)
+    out: jax.Array = lax.map(product, x.reshape(-1, piece, *x.shape[1:]))
+    return out.reshape(len(x), *out.shape[2:])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _dense(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
+    return (_direct if x.shape[-1] < 8 else _in_pieces)(x, weight, window)
+
+
+@functools.partial(_dense.defjvp, symbolic_zeros=True)
+def _dense_jvp(
+    window: Window, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    (x, weight), (dx, dweight) = primals, tangents
+    terms = []
+    if not isinstance(dx, SymbolicZero):
+        terms.append(_direct(dx, weight, window))
+    if not isinstance(dweight, SymbolicZero):
+        # XLA's weight gradient is several times slower than the transpose of this.
+        terms.append(_in_pieces(x, dweight, window))
+    return _dense(x, weight, window), functools.reduce(operator.add, terms)

@@ -1,0 +1,28 @@
+"""The choice between a CPU form and the plain one."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import export, lax
+
+T = TypeVar("T")
+
+
+def by_platform(*operands: Any, cpu: Callable[..., T], plain: Callable[..., T]) -> T:
+    """Run `cpu` where the program is lowered for a CPU, and `plain` elsewhere."""
+    # CPU forms are chosen by size, which an exported symbolic axis does not have.
+    if any(export.is_symbolic_dim(n) for x in jax.tree.leaves(operands) for n in x.shape):
+        return plain(*operands)
+    result: T = lax.platform_dependent(*operands, cpu=cpu, default=plain)
+    return result
+
+
+def channels_last(x: jax.Array) -> jax.Array:
+    """NC... to N...C. XLA cancels this against the `channels_first` of the layer before."""
+    return lax.transpose(x, (0, *range(2, x.ndim), 1))
+
+
+def channels_first(x: jax.Array) -> jax.Array:
+    """N...C to NC...."""
+    return lax.transpose(x, (0, x.ndim - 1, *range(1, x.ndim - 1)))

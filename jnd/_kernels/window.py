@@ -1,0 +1,54 @@
+"""The geometry of a sliding window, shared by convolution and pooling."""
+
+import itertools
+from typing import NamedTuple
+
+import jax
+from jax import lax
+
+
+class Window(NamedTuple):
+    """A window over the spatial axes; each field has one entry per axis."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+
+    @property
+    def span(self) -> tuple[int, ...]:
+        """How many input elements the dilated window stretches over."""
+        return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilation, strict=True))
+
+    def output_shape(self, lengths: tuple[int, ...]) -> tuple[int, ...]:
+        """The number of window positions along each axis."""
+        axes = zip(lengths, self.padding, self.span, self.stride, strict=True)
+        return tuple((n + lo + hi - span) // s + 1 for n, (lo, hi), span, s in axes)
+
+    def offsets(self) -> list[tuple[int, ...]]:
+        """Where each tap lies within the window, in row-major order."""
+        axes = zip(self.span, self.dilation, strict=True)
+        return list(itertools.product(*(range(0, span, d) for span, d in axes)))
+
+    def taps(self, x: jax.Array, fill: float = 0) -> list[jax.Array]:
+        """What each tap sees of a channels-last `x`, at every window position."""
+        out = self.output_shape(x.shape[1:-1])
+        x = pad_spatial(x, self.padding, fill)
+        extent = [(n - 1) * s + 1 for n, s in zip(out, self.stride, strict=True)]
+        return [
+            lax.slice(
+                x,
+                (0, *start, 0),
+                (x.shape[0], *(a + n for a, n in zip(start, extent, strict=True)), x.shape[-1]),
+                (1, *self.stride, 1),
+            )
+            for start in self.offsets()
+        ]
+
+
+def pad_spatial(x: jax.Array, padding: tuple[tuple[int, int], ...], fill: float = 0) -> jax.Array:
+    """Pad, or with negative widths crop, the spatial axes of a channels-last array."""
+    if not any(lo or hi for lo, hi in padding):
+        return x
+    widths = [(0, 0, 0), *((lo, hi, 0) for lo, hi in padding), (0, 0, 0)]
+    return lax.pad(x, x.dtype.type(fill), widths)
