@@ -1,0 +1,55 @@
+"""The one exception that reading a file raises."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+
+class LoadError(ValueError):
+    """A file cannot be read, or does not hold what was asked for.
+
+    The message names the file and the cause. What the system refuses, such as a file that does not
+    exist, stays an `OSError`.
+    """
+
+    __module__ = "jnd.io"
+
+
+class LoadOverflowError(LoadError, OverflowError):
+    """A value does not fit in the dtype that it must take; an `OverflowError`, as everywhere."""
+
+
+def cut_off(what: str, needed: int, present: int) -> LoadError:
+    """The error for a file that ends too soon."""
+    return LoadError(
+        f"the file is cut off or damaged: {what} needs {needed:,} bytes, but there are only "
+        f"{max(present, 0):,}. Download or copy it again"
+    )
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Start the message of a `LoadError` from this block with the file or entry that it is about."""
+    try:
+        yield
+    except LoadError as error:
+        error.args = (f"{name}: {error}",)
+        raise
+
+
+@contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """Blame the file for whatever a parser raises in this block; libraries raise all sorts."""
+    try:
+        yield
+    except (LoadError, MemoryError, ImportError, Warning):
+        raise
+    except Exception as error:
+        cause = str(error)[:300] or type(error).__name__
+        raise LoadError(f"{what} is cut off, damaged or unsupported: {cause}") from error
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    """The first few names, quoted for a message."""
+    shown = [f"{name!r:.120}" for name in islice(names, most + 1)]
+    return ", ".join([*shown[:most], "..."] if len(shown) > most else shown) or "nothing"

@@ -1,0 +1,75 @@
+"""Arrays that are known by shape and dtype, but not read yet.
+
+Each format's reader returns a tree of these. `inspect` lists them, and `load` reads the ones that
+were asked for.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from jnd._core.dtypes import DType
+from jnd.io._errors import LoadError
+from jnd.io._limits import Limits, check_limit
+
+Host: TypeAlias = npt.NDArray[Any]
+
+# XLA on CPU uses a host buffer in place if it starts at a multiple of this.
+_ALIGNMENT = 64
+_NUMPY_MAX_RANK = 64
+
+
+@dataclass(eq=False)
+class Stored:
+    """An array in a file.
+
+    Attributes:
+        shape: Its shape, which `checked_shape` has passed.
+        dtype: Its dtype in the file.
+        fetch: Reads the elements: in this shape, or flat in row-major order.
+        scratch: Bytes that `fetch` needs beside its result, where the file need not hold them.
+    """
+
+    shape: tuple[int, ...]
+    dtype: DType
+    fetch: Callable[[], Host]
+    scratch: int = 0
+
+    @property
+    def cost(self) -> int:
+        """The bytes of memory that reading takes."""
+        return byte_count(self.shape, self.dtype) + self.scratch
+
+    def read(self) -> Host:
+        """The values."""
+        return self.fetch().reshape(self.shape)
+
+
+def checked_shape(shape: Any, limits: Limits) -> tuple[int, ...]:
+    """A shape that a file claims, as a tuple, once it is known to be a possible one."""
+    if not isinstance(shape, tuple | list) or any(type(n) is not int for n in shape):
+        raise LoadError("it is damaged: an array's shape is not a list of integers")
+    check_limit(limits, "rank", len(shape), "an array has rank")
+    if len(shape) > _NUMPY_MAX_RANK:
+        raise LoadError(f"an array has rank {len(shape)}, and NumPy stops at {_NUMPY_MAX_RANK}")
+    # An empty array needs no bytes, so nothing else bounds its other axes.
+    if any(n < 0 for n in shape) or math.prod(n or 1 for n in shape) >= 2**58:
+        raise LoadError("it is damaged: an array has a negative or impossibly large size")
+    return tuple(shape)
+
+
+def byte_count(shape: tuple[int, ...], dtype: DType) -> int:
+    """The size of a dense array."""
+    return math.prod(shape) * dtype.itemsize
+
+
+def allocate(shape: tuple[int, ...], dtype: DType) -> Host:
+    """An uninitialised array that JAX can adopt without a copy."""
+    count = byte_count(shape, dtype)
+    block = np.empty(count + _ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    return block[start : start + count].view(dtype).reshape(shape)
