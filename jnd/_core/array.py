@@ -57,6 +57,51 @@ class NDArray(Members[R]):
         """The number of elements."""
         return self.data.size
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Row-major strides, counted in elements."""
+        return self.shape.strides
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes in one element."""
+        return self.data.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes in all the elements."""
+        return self.size * self.itemsize
+
+    @property
+    def device(self) -> Any:
+        """The device that holds the array, or its sharding over several; None while traced."""
+        return None if isinstance(self.data, jax.core.Tracer) else self.data.device
+
+    def to_device(self, device: Any, /, *, stream: None = None) -> "NDArray[R]":
+        """The array on a `jax.Device`, or spread by a `jax.sharding.Sharding`."""
+        if stream is not None:
+            raise ValueError(f"to_device: JAX has no streams, got stream={stream!r}")
+        return wrap(jax.device_put(self.data, device))
+
+    def block_until_ready(self) -> "NDArray[R]":
+        """Wait until the values have been computed."""
+        self.data.block_until_ready()
+        return self
+
+    def item(self) -> Any:
+        """The only element, as a Python scalar."""
+        if self.size != 1:
+            raise ValueError(f"item: the array must have one element, got shape {self.shape}")
+        return self.data.item()
+
+    def tolist(self) -> Any:
+        """The values as nested lists of Python scalars."""
+        return self.data.tolist()
+
+    def tobytes(self) -> bytes:
+        """The elements in row-major order, in this machine's byte order."""
+        return self.data.tobytes()
+
     def __len__(self) -> int:
         return len(self.data)
 
@@ -100,6 +145,12 @@ class NDArray(Members[R]):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
         return np.array(self.data, dtype=dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.data.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.data.__dlpack_device__()  # type: ignore[attr-defined]
 
     def __array_function__(
         self, func: Callable[..., Any], types: Any, args: Iterable[Any], kwargs: dict[str, Any]

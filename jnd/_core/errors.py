@@ -1,14 +1,23 @@
 """Saying where an error happened, and checks that many ops share."""
 
+import functools
 import operator
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 
 from jnd._core.dtypes import is_floating
 
-_PLAIN_ERRORS = (ValueError, TypeError, IndexError, OverflowError, RuntimeError)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class AxisError(ValueError, IndexError):
+    """An axis that the array lacks: a `ValueError` to JAX and an `IndexError` to torch."""
+
+
+_PLAIN_ERRORS = (ValueError, TypeError, IndexError, OverflowError, RuntimeError, AxisError)
 
 
 def has_plain_message(error: Exception) -> bool:
@@ -22,6 +31,20 @@ def name_op(error: Exception, name: str) -> None:
         error.add_note(f"in {name}")
     elif not error.args[0].startswith(f"{name}: "):
         error.args = (f"{name}: {error.args[0]}",)
+
+
+def naming(f: Callable[P, T]) -> Callable[P, T]:
+    """Start the errors of `f` with its name, as `op` does, but leave it uncompiled."""
+
+    @functools.wraps(f)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return f(*args, **kwargs)
+        except Exception as error:
+            name_op(error, f.__name__.lstrip("_"))
+            raise
+
+    return call
 
 
 def check_rank(name: str, shape: tuple[int, ...], ranks: Collection[int]) -> None:
@@ -76,5 +99,34 @@ def as_ints(name: str, value: int | Sequence[int], count: int, minimum: int) -> 
 def as_axis(name: str, axis: int, rank: int) -> int:
     """The argument `name` as an axis counted from the front."""
     if not -rank <= as_int(name, axis) < rank:
-        raise IndexError(f"{name}={axis} is out of range for an array of rank {rank}")
+        raise AxisError(f"{name}={axis} is out of range for an array of rank {rank}")
     return axis % rank
+
+
+def as_axes(name: str, axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    """The argument `name` as distinct axes counted from the front; None means them all."""
+    if axes is None:
+        return tuple(range(rank))
+    found = tuple(as_axis(name, a, rank) for a in (axes if isinstance(axes, Sequence) else [axes]))
+    if len(set(found)) < len(found):
+        raise ValueError(f"{name}={axes} names an axis twice")
+    return found
+
+
+def as_shape(name: str, shape: int | Sequence[int]) -> tuple[int, ...]:
+    """The argument `name` as a shape; a single int is a length."""
+    lengths = shape if isinstance(shape, Sequence) else (shape,)
+    if not all(hasattr(n, "__index__") for n in lengths):
+        raise TypeError(f"{name} must be an int or a sequence of ints, got {name}={shape!r}")
+    if any(n < 0 for n in lengths):
+        raise ValueError(f"{name} cannot have a negative length, got {name}={shape!r}")
+    return tuple(map(operator.index, lengths))
+
+
+def check_broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape to which the named arguments broadcast together; an error if there is none."""
+    try:
+        return tuple(jax.lax.broadcast_shapes(*shapes.values()))
+    except ValueError:
+        listed = " and ".join(f"{name} with shape {tuple(s)}" for name, s in shapes.items())
+        raise ValueError(f"cannot broadcast {listed}") from None

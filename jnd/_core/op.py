@@ -16,6 +16,7 @@ from jnd._core.errors import check_rank, name_op
 P = ParamSpec("P")
 T = TypeVar("T")
 _Kind = inspect.Parameter
+_PLAIN = frozenset({int, bool, float, str, type(None)})
 
 
 @overload
@@ -175,8 +176,10 @@ def _array_inside(name: str, annotation: Any) -> Callable[[Any], Any]:
 
 
 def _hashable(name: str, value: Any) -> Any:
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
-        return tuple(_hashable(name, item) for item in value)
+        return tuple([item if type(item) is int else _hashable(name, item) for item in value])
     if isinstance(value, NDArray | jax.Array | np.ndarray | np.generic):
         if isinstance(getattr(value, "data", value), jax.core.Tracer):
             raise TypeError(
@@ -188,7 +191,7 @@ def _hashable(name: str, value: Any) -> Any:
 
 
 def _other_outside(x: Any) -> Any:
-    return operand(x) if isinstance(x, np.ndarray | np.generic | int) else x
+    return operand(x) if isinstance(x, (int, np.ndarray, np.generic)) else x
 
 
 def _unchanged(x: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The ops of the `jnd` namespace, one family a file."""

@@ -1,0 +1,233 @@
+"""Elementwise ops. A private function here mends a case in which JAX leaves NumPy and torch."""
+
+import builtins
+from collections.abc import Callable
+from typing import Any, overload
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
+from jnd._core.dtypes import is_floating
+from jnd._core.errors import check_broadcast, naming
+from jnd._core.op import op
+from jnd._ops.lifting import binary, unary
+from jnd._ops.scalars import beside
+
+
+def inexact(x: jax.Array) -> jax.Array:
+    """`x`, with integers and booleans turned into floats."""
+    return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
+
+
+@jax.custom_jvp
+def _real_abs(x: jax.Array) -> jax.Array:
+    return lax.abs(x)
+
+
+_real_abs.defjvps(lambda dx, _, x: dx * lax.sign(x))
+
+
+def magnitude(x: jax.Array) -> jax.Array:
+    """`|x|`, with slope 0 at 0, where JAX has 1."""
+    return _real_abs(x) if is_floating(x.dtype) else jnp.abs(x)
+
+
+def _copysign(a: jax.Array, b: jax.Array) -> jax.Array:
+    size = magnitude(inexact(a.astype(jnp.result_type(a, b))))
+    return jnp.where(jnp.signbit(b), -size, size)
+
+
+def _atan2(a: jax.Array, b: jax.Array) -> jax.Array:
+    # The slope at the origin is 0, not NaN.
+    origin = (a == 0) & (b == 0)
+    a, b = (jnp.where(origin, lax.stop_gradient(v), v) for v in (a, b))
+    return jnp.atan2(a, b)
+
+
+def _floor_divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    y = jnp.floor_divide(a, b)
+    return jnp.where(b == 0, lax.stop_gradient(a / b) if is_floating(y.dtype) else 0, y)
+
+
+def _power(a: jax.Array, b: jax.Array) -> jax.Array:
+    dtype = jnp.result_type(a, b)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        # The slope of x**0 at 0 is 0, not NaN.
+        return lax.pow(
+            *jnp.broadcast_arrays(
+                jnp.where((a == 0) & (b == 0), 1, a).astype(dtype), b.astype(dtype)
+            )
+        )
+    return jnp.where(b < 0, jnp.where(jnp.abs(a) == 1, jnp.power(a, b & 1), 0), jnp.power(a, b))
+
+
+abs = unary("abs", magnitude, "The absolute value. Its slope at 0 is 0.")
+acos = unary("acos", jnp.acos, "The inverse cosine.")
+acosh = unary("acosh", jnp.acosh, "The inverse hyperbolic cosine.")
+asin = unary("asin", jnp.asin, "The inverse sine.")
+asinh = unary("asinh", jnp.asinh, "The inverse hyperbolic sine.")
+atan = unary("atan", jnp.atan, "The inverse tangent.")
+atanh = unary("atanh", jnp.atanh, "The inverse hyperbolic tangent.")
+bitwise_invert = unary("bitwise_invert", jnp.invert, "`~x`: every bit flipped.")
+ceil = unary("ceil", jnp.ceil, "The least whole number that is not below `x`.")
+conj = unary("conj", jnp.conj, "The complex conjugate.")
+cos = unary("cos", jnp.cos, "The cosine of radians.")
+cosh = unary("cosh", jnp.cosh, "The hyperbolic cosine.")
+erf = unary("erf", lambda x: lax.erf(inexact(x)), "The error function.")
+exp = unary("exp", jnp.exp, "`e ** x`.")
+expm1 = unary("expm1", jnp.expm1, "`exp(x) - 1`, accurate near 0.")
+floor = unary("floor", jnp.floor, "The greatest whole number that is not above `x`.")
+imag = unary("imag", jnp.imag, "The imaginary part.")
+isfinite = unary("isfinite", jnp.isfinite, "Where `x` is neither NaN nor infinite.")
+isinf = unary("isinf", jnp.isinf, "Where `x` is infinite.")
+isnan = unary("isnan", jnp.isnan, "Where `x` is NaN.")
+log = unary("log", jnp.log, "The natural logarithm.")
+log10 = unary("log10", jnp.log10, "The logarithm to base 10.")
+log1p = unary("log1p", jnp.log1p, "`log(1 + x)`, accurate near 0.")
+log2 = unary("log2", jnp.log2, "The logarithm to base 2.")
+logical_not = unary("logical_not", jnp.logical_not, "Where `x` is false or zero.")
+negative = unary("negative", jnp.negative, "`-x`.")
+positive = unary("positive", jnp.positive, "`+x`.")
+real = unary("real", jnp.real, "The real part.")
+reciprocal = unary("reciprocal", jnp.reciprocal, "`1 / x`.")
+rsqrt = unary("rsqrt", lambda x: lax.rsqrt(inexact(x)), "`1 / sqrt(x)`.")
+sign = unary("sign", jnp.sign, "-1, 0 or 1, or NaN for NaN; `x / abs(x)` for complex numbers.")
+signbit = unary("signbit", jnp.signbit, "Where the sign bit is set, as it is in -0.0.")
+sin = unary("sin", jnp.sin, "The sine of radians.")
+sinh = unary("sinh", jnp.sinh, "The hyperbolic sine.")
+sqrt = unary("sqrt", jnp.sqrt, "The square root.")
+square = unary("square", jnp.square, "`x * x`.")
+tan = unary("tan", jnp.tan, "The tangent of radians.")
+tanh = unary("tanh", jnp.tanh, "The hyperbolic tangent.")
+trunc = unary("trunc", jnp.trunc, "`x` rounded towards zero.")
+
+add = binary("add", jnp.add, "`x1 + x2`.")
+atan2 = binary("atan2", _atan2, "The angle of the point `(x2, x1)`, in radians.", widen=True)
+bitwise_and = binary("bitwise_and", jnp.bitwise_and, "`x1 & x2`.")
+bitwise_left_shift = binary("bitwise_left_shift", jnp.left_shift, "`x1 << x2`.")
+bitwise_or = binary("bitwise_or", jnp.bitwise_or, "`x1 | x2`.")
+bitwise_right_shift = binary("bitwise_right_shift", jnp.right_shift, "`x1 >> x2`.")
+bitwise_xor = binary("bitwise_xor", jnp.bitwise_xor, "`x1 ^ x2`.")
+copysign = binary("copysign", _copysign, "The size of `x1` with the sign of `x2`.", widen=True)
+divide = binary("divide", jnp.divide, "`x1 / x2`; integers give floats.", widen=True)
+equal = binary("equal", jnp.equal, "`x1 == x2`.", widen=True)
+floor_divide = binary("floor_divide", _floor_divide, "`x1 // x2`; an integer over 0 gives 0.")
+greater = binary("greater", jnp.greater, "`x1 > x2`.", widen=True)
+greater_equal = binary("greater_equal", jnp.greater_equal, "`x1 >= x2`.", widen=True)
+hypot = binary("hypot", jnp.hypot, "`sqrt(x1**2 + x2**2)`, without overflow.", widen=True)
+less = binary("less", jnp.less, "`x1 < x2`.", widen=True)
+less_equal = binary("less_equal", jnp.less_equal, "`x1 <= x2`.", widen=True)
+logaddexp = binary("logaddexp", jnp.logaddexp, "`log(exp(x1) + exp(x2))`, stably.", widen=True)
+logical_and = binary("logical_and", jnp.logical_and, "Where both are true.", widen=True)
+logical_or = binary("logical_or", jnp.logical_or, "Where either is true.", widen=True)
+logical_xor = binary("logical_xor", jnp.logical_xor, "Where just one is true.", widen=True)
+maximum = binary("maximum", jnp.maximum, "The larger of the two; NaN if either is NaN.")
+minimum = binary("minimum", jnp.minimum, "The smaller of the two; NaN if either is NaN.")
+multiply = binary("multiply", jnp.multiply, "`x1 * x2`.")
+nextafter = binary("nextafter", jnp.nextafter, "The next float from `x1` towards `x2`.", widen=True)
+not_equal = binary("not_equal", jnp.not_equal, "`x1 != x2`.", widen=True)
+remainder = binary("remainder", jnp.remainder, "`x1 % x2`, which has the sign of `x2`.")
+subtract = binary("subtract", jnp.subtract, "`x1 - x2`.")
+_general_pow = binary("pow", _power, "`x1 ** x2`.")
+
+
+@overload
+def pow(x1: NDArray[R], x2: complex, /) -> NDArray[R]: ...
+@overload
+def pow(x1: ArrayLike, x2: ArrayLike, /) -> NDArray: ...
+def pow(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
+    """`x1 ** x2`."""
+    # Small whole powers are products, which are exact and quick; each compiles once.
+    return _pow(x1, x2) if type(x2) is int and x2 <= 16 else _general_pow(x1, x2)
+
+
+@op
+def _pow(x1: ArrayLike, x2: int) -> NDArray:
+    if x2 < 0 and raw(x1).dtype.kind in "biu":
+        raise ValueError(f"integers have no negative powers, got x2={x2}: convert x1 to floats")
+    return wrap(jnp.power(raw(x1), x2))
+
+
+@op
+def round(x: Like[R], /, decimals: int = 0) -> NDArray[R]:
+    """`x` rounded to so many decimals; halves go to the even neighbour."""
+    return wrap(jnp.round(raw(x), decimals))
+
+
+@naming
+def clip(x: Like[R], /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> NDArray[R]:
+    """`x` held between `min` and `max`, either of which may be None. Its slope at a bound is 1."""
+    return _clip(x, _bound(min, x, builtins.max), _bound(max, x, builtins.min))
+
+
+def _bound(value: Any, x: Any, tighter: Callable[[int, int], int]) -> Any:
+    if type(value) is int and hasattr(x, "dtype") and x.dtype.kind in "iu":
+        # A bound that the dtype cannot reach holds nothing back.
+        info = jnp.iinfo(x.dtype)
+        value = tighter(value, int(info.min if tighter is builtins.max else info.max))
+    return None if value is None else beside(value, x)
+
+
+@op
+def _clip(x: ArrayLike, min: ArrayLike | None, max: ArrayLike | None) -> NDArray:
+    y = raw(x)
+    for name, bound, beyond in (("min", min, jnp.less), ("max", max, jnp.greater)):
+        if bound is not None:
+            limit = raw(bound)
+            check_broadcast(x=y.shape, **{name: limit.shape})
+            y = jnp.where(beyond(y, limit) | jnp.isnan(limit), limit, y)
+    return wrap(y)
+
+
+@naming
+def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
+    """`x1` where `condition` holds, and `x2` elsewhere."""
+    return _where(condition, beside(x1, x2), beside(x2, x1))
+
+
+@op
+def _where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike) -> NDArray:
+    flags, a, b = raw(condition), raw(x1), raw(x2)
+    check_broadcast(condition=flags.shape, x1=a.shape, x2=b.shape)
+    return wrap(jnp.where(flags, a, b))
+
+
+@naming
+def scale(x: Like[R], a: ArrayLike, b: ArrayLike = 0) -> NDArray[R]:
+    """`a * x + b`."""
+    return add(multiply(x, a), b)
+
+
+@op
+def nan_to_num(
+    x: Like[R], /, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> NDArray[R]:
+    """`x` with NaN and the infinities replaced: by default, with 0 and the extreme floats."""
+    return wrap(jnp.nan_to_num(raw(x), nan=nan, posinf=posinf, neginf=neginf))
+
+
+@op
+def isclose(
+    a: ArrayLike, b: ArrayLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> NDArray:
+    """Where `abs(a - b) <= atol + rtol * abs(b)`."""
+    check_broadcast(a=raw(a).shape, b=raw(b).shape)
+    return wrap(jnp.isclose(raw(a), raw(b), rtol, atol, equal_nan))
+
+
+@naming
+def zip_with(f: Callable[[Any, Any], ArrayLike], a: ArrayLike, b: ArrayLike) -> NDArray:
+    """`f` of each pair of elements of `a` and `b`, which broadcast. `f` gets bare JAX scalars.
+
+    >>> jnd.zip_with(lambda p, q: p * 10 + q, jnd.arange(3), 1).tolist()
+    [1, 11, 21]
+    """
+    left, right = raw(a), raw(b)
+    shape = check_broadcast(a=left.shape, b=right.shape)
+    pairs = (jnp.broadcast_to(v, shape).ravel() for v in (left, right))
+    results = jax.vmap(lambda p, q: raw(f(p, q)))(*pairs)
+    if results.ndim != 1:
+        raise ValueError(f"f must return a scalar, got shape {results.shape[1:]}")
+    return wrap(results.reshape(shape))

@@ -1,0 +1,79 @@
+"""Elementwise functions of bare arrays, made into ops by a shorter path than `op`'s."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, overload
+
+import jax
+import jax.numpy as jnp
+
+from jnd._core.array import ArrayLike, Like, NDArray, R, operand, wrap
+from jnd._core.errors import check_broadcast, name_op
+from jnd._ops.scalars import beside, check_promotion
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Unary(Protocol):
+    """An elementwise op of one array."""
+
+    def __call__(self, x: Like[R], /) -> NDArray[R]: ...
+
+
+class Binary(Protocol):
+    """An elementwise op of two arrays, which broadcast."""
+
+    @overload
+    def __call__(self, x1: NDArray[R], x2: complex, /) -> NDArray[R]: ...
+    @overload
+    def __call__(self, x1: ArrayLike, x2: ArrayLike, /) -> NDArray: ...
+
+
+def unary(name: str, f: Callable[[jax.Array], jax.Array], doc: str) -> Unary:
+    """The op `name` that applies `f`."""
+    jitted = jax.jit(_named(lambda x: f(jnp.asarray(x)), name, doc))
+
+    def call(x: ArrayLike, /) -> NDArray:
+        try:
+            return wrap(jitted(x.data if type(x) is NDArray else operand(x)))
+        except Exception as error:
+            name_op(error, name)
+            raise
+
+    return _named(call, name, doc)
+
+
+def binary(
+    name: str, f: Callable[[jax.Array, jax.Array], jax.Array], doc: str, *, widen: bool = False
+) -> Binary:
+    """The op `name` that applies `f`. With `widen`, a Python int need not fit the other's dtype."""
+    jitted = jax.jit(_named(lambda a, b: _combine(f, jnp.asarray(a), jnp.asarray(b)), name, doc))
+
+    def call(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
+        try:
+            a = x1.data if type(x1) is NDArray else beside(x1, x2, widen)
+            b = x2.data if type(x2) is NDArray else beside(x2, a, widen)
+            return wrap(jitted(a, b))
+        except Exception as error:
+            name_op(error, name)
+            raise
+
+    return _named(call, name, doc)
+
+
+def _combine(
+    f: Callable[[jax.Array, jax.Array], jax.Array], a: jax.Array, b: jax.Array
+) -> jax.Array:
+    """The traced body of every binary elementwise op."""
+    check_broadcast(x1=a.shape, x2=b.shape)
+    if not (a.weak_type or b.weak_type):
+        check_promotion(a.dtype, b.dtype)
+    y = f(a, b)
+    # JAX leaves `ints * 0.5` weakly typed, and the next bfloat16 operand would then narrow it.
+    return y if a.weak_type and b.weak_type else jax.lax.convert_element_type(y, y.dtype)
+
+
+def _named(f: F, name: str, doc: str) -> F:
+    f.__name__ = f.__qualname__ = name
+    f.__module__ = "jnd"  # Where pickle looks the op up.
+    f.__doc__ = doc
+    return f

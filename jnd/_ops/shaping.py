@@ -1,0 +1,172 @@
+"""The same elements under another shape."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
+from jnd._core.errors import as_axes, as_axis, as_int, as_shape, check_broadcast, naming
+from jnd._core.op import op
+from jnd._core.shape import Shape
+
+Ints = int | Sequence[int]
+
+
+def _joined(name: str, first: Ints, more: tuple[int, ...]) -> tuple[int, ...]:
+    """Ints that were passed as one sequence or one by one."""
+    return tuple(
+        as_int(name, n) for n in (*(first if isinstance(first, Sequence) else [first]), *more)
+    )
+
+
+@op
+def reshape(x: ArrayLike, /, shape: Ints, *more: int, copy: bool | None = None) -> NDArray:
+    """`x` in another shape of the same size. One length may be -1, and is then worked out.
+
+    >>> jnd.iota(6).reshape(2, -1).shape
+    (2, 3)
+    """
+    data, lengths = raw(x), _joined("shape", shape, more)
+    known = math.prod(n for n in lengths if n != -1)
+    free = lengths.count(-1)
+    fits = known > 0 and data.size % known == 0 if free else known == data.size
+    if not fits or free > 1 or min(lengths, default=0) < -1:
+        raise ValueError(
+            f"cannot fit {data.size} elements of shape {data.shape} into shape={lengths}"
+        )
+    return wrap(data.reshape(lengths))
+
+
+@op
+def flatten(x: ArrayLike, /, start_axis: int = 0, end_axis: int = -1) -> NDArray:
+    """`x` with the axes from `start_axis` to `end_axis` merged into one: by default, all."""
+    data = jnp.atleast_1d(raw(x))
+    start = as_axis("start_axis", start_axis, data.ndim)
+    stop = as_axis("end_axis", end_axis, data.ndim) + 1
+    if start >= stop:
+        raise ValueError(f"start_axis={start_axis} comes after end_axis={end_axis}")
+    shape = data.shape
+    return wrap(data.reshape(*shape[:start], math.prod(shape[start:stop]), *shape[stop:]))
+
+
+def _permuted(x: ArrayLike, axes: Sequence[int]) -> NDArray:
+    data = raw(x)
+    if len(axes) != data.ndim:
+        raise ValueError(f"axes={axes} must name each axis of shape {data.shape} once")
+    return wrap(data.transpose(as_axes("axes", axes, data.ndim)))
+
+
+@op
+def permute(x: Like[R], /, axes: Ints, *more: int) -> NDArray[R]:
+    """`x` with its axes in the order given, as a sequence or one by one."""
+    return _permuted(x, _joined("axes", axes, more))
+
+
+@op
+def permute_dims(x: Like[R], /, axes: Sequence[int]) -> NDArray[R]:
+    """`permute`, under the array API's name."""
+    return _permuted(x, axes)
+
+
+@op
+def transpose(x: Like[R], /, axes: Ints | None = None, *more: int) -> NDArray[R]:
+    """`x` with two axes swapped, as in torch; or all reordered or reversed, as in NumPy.
+
+    >>> x = jnd.zeros((2, 3, 4))
+    >>> x.transpose(0, 1).shape, x.transpose((1, 2, 0)).shape, x.transpose().shape
+    ((3, 2, 4), (3, 4, 2), (4, 3, 2))
+    """
+    data = raw(x)
+    if axes is None:
+        return wrap(data.T)
+    if isinstance(axes, int) and len(more) == 1:
+        return wrap(data.swapaxes(*(as_axis("axes", a, data.ndim) for a in (axes, *more))))
+    return _permuted(x, _joined("axes", axes, more))
+
+
+@op
+def matrix_transpose(x: Like[R], /) -> NDArray[R]:
+    """`x` with its last two axes swapped."""
+    return wrap(jnp.matrix_transpose(raw(x)))
+
+
+@op
+def moveaxis(x: Like[R], source: Ints, destination: Ints, /) -> NDArray[R]:
+    """`x` with the axes `source` moved to `destination`, and the others in their order."""
+    data = raw(x)
+    origin = as_axes("source", source, data.ndim)
+    return wrap(jnp.moveaxis(data, origin, as_axes("destination", destination, data.ndim)))
+
+
+@op
+def expand_dims(x: ArrayLike, /, axis: Ints = 0) -> NDArray:
+    """`x` with a new axis of length 1 at each position `axis` of the result."""
+    data = raw(x)
+    rank = data.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
+    return wrap(jnp.expand_dims(data, as_axes("axis", axis, rank)))
+
+
+@op
+def unsqueeze(x: ArrayLike, /, axis: int) -> NDArray:
+    """`x` with a new axis of length 1 at position `axis` of the result."""
+    return wrap(jnp.expand_dims(raw(x), as_axis("axis", axis, raw(x).ndim + 1)))
+
+
+@op
+def squeeze(x: ArrayLike, /, axis: Ints | None = None) -> NDArray:
+    """`x` without the axes `axis`, which must have length 1; by default, without all such axes."""
+    data = raw(x)
+    if axis is not None and any(data.shape[a] != 1 for a in as_axes("axis", axis, data.ndim)):
+        raise ValueError(f"axis={axis} must have length 1, got shape {data.shape}")
+    return wrap(jnp.squeeze(data, axis))
+
+
+@op
+def squeeze_to(x: ArrayLike, rank: int) -> NDArray:
+    """`x` at `rank`, reached by dropping axes of length 1, leftmost first. `rank=1` flattens."""
+    data = raw(x)
+    if as_int("rank", rank, 0) == 1:
+        return wrap(data.ravel())
+    units = [axis for axis, n in enumerate(data.shape) if n == 1]
+    if not 0 <= data.ndim - rank <= len(units):
+        raise ValueError(
+            f"cannot reach rank={rank} by dropping length-1 axes of shape {data.shape}"
+        )
+    return wrap(jnp.squeeze(data, units[: data.ndim - rank]))
+
+
+def _grown(x: ArrayLike, shape: tuple[int, ...]) -> NDArray:
+    data = raw(x)
+    pairs = zip(data.shape[::-1], shape[::-1], strict=False)
+    if len(shape) < data.ndim or any(old not in (1, new) for old, new in pairs):
+        raise ValueError(f"cannot grow shape {data.shape} to shape={shape}: only length 1 grows")
+    return wrap(jnp.broadcast_to(data, shape))
+
+
+@op
+def expand(x: ArrayLike, /, shape: Ints, *more: int) -> NDArray:
+    """`x` repeated along its axes of length 1 and along new leading ones. -1 keeps a length."""
+    old, new = raw(x).shape, _joined("shape", shape, more)
+    kept = [old[i] if n == -1 and -i <= len(old) else n for i, n in enumerate(new, -len(new))]
+    return _grown(x, as_shape("shape", tuple(kept)))
+
+
+@op
+def broadcast_to(x: ArrayLike, /, shape: Ints) -> NDArray:
+    """`x` broadcast to `shape`."""
+    return _grown(x, as_shape("shape", shape))
+
+
+@op
+def broadcast_arrays(*arrays: ArrayLike) -> tuple[NDArray, ...]:
+    """The arrays, broadcast to one shape."""
+    shape = check_broadcast(**{f"array {i}": raw(x).shape for i, x in enumerate(arrays)})
+    return tuple(_grown(x, shape) for x in arrays)
+
+
+@naming
+def broadcast_shapes(*shapes: Ints) -> Shape:
+    """The shape to which arrays of these shapes broadcast."""
+    named = {f"argument {i}": as_shape("shapes", shape) for i, shape in enumerate(shapes)}
+    return Shape(check_broadcast(**named))
