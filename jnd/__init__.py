@@ -10,12 +10,13 @@ import typing as _typing
 from math import e, inf, nan, pi
 
 from jnd import _methods  # noqa: F401  # Binds the methods of NDArray.
-from jnd import random
+from jnd import fft, image, linalg, random
 from jnd._core.array import ArrayLike, NDArray, Rank0, Rank1, Rank2, Rank3, Rank4, Rank5
 from jnd._core.bounds import checked
 from jnd._core.op import op
 from jnd._core.shape import Shape
 from jnd._kernels.allocator import tune_cpu
+from jnd._ops.autodiff import grad, value_and_grad
 from jnd._ops.creation import (
     arange, array, asarray, empty, empty_like, eye, full, full_like, iota, linspace, meshgrid, ones,
     ones_like, zeros, zeros_like,
@@ -23,6 +24,9 @@ from jnd._ops.creation import (
 from jnd._ops.dtypes import (
     astype, bfloat16, bool, can_cast, complex128, complex64, finfo, float16, float32, float64,
     iinfo, int16, int32, int64, int8, isdtype, result_type, uint16, uint32, uint64, uint8,
+)
+from jnd._ops.elements import (
+    batch_elem, copy_into, put_flat, swap, take, take_along_axis, take_flat,
 )
 from jnd._ops.elementwise import (
     abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_invert,
@@ -33,6 +37,9 @@ from jnd._ops.elementwise import (
     negative, nextafter, not_equal, positive, pow, real, reciprocal, remainder, round, rsqrt, scale,
     sign, signbit, sin, sinh, sqrt, square, subtract, tan, tanh, trunc, where, zip_with,
 )
+from jnd._ops.inspection import __array_api_version__, __array_namespace_info__
+from jnd._ops.masked import Masked
+from jnd._ops.memory import copy, from_dlpack, frombuffer
 from jnd._ops.products import contract, einsum, matmul, matvec, outer, tensordot, vecdot
 from jnd._ops.reduction import (
     all, allclose, any, argmax, argmin, array_equal, count_nonzero, cumulative_prod, cumulative_sum,
@@ -43,12 +50,20 @@ from jnd._ops.shaping import (
     matrix_transpose, moveaxis, permute, permute_dims, reshape, squeeze, squeeze_to, transpose,
     unsqueeze,
 )
+from jnd._ops.sorting import (
+    argsort, isin, nonzero, searchsorted, sort, topk, unique_all, unique_counts, unique_inverse,
+    unique_values,
+)
+from jnd._ops.structure import (
+    concat, dilate, flip, kernel_rot, pad, repeat, roll, shrink, stack, tile, tril, triu, unstack,
+)
 
 __version__ = "0.1.0"
 newaxis = None
 
 __all__ = [
     "ArrayLike",
+    "Masked",
     "NDArray",
     "Rank0",
     "Rank1",
@@ -57,6 +72,8 @@ __all__ = [
     "Rank4",
     "Rank5",
     "Shape",
+    "__array_api_version__",
+    "__array_namespace_info__",
     "abs",
     "acos",
     "acosh",
@@ -67,6 +84,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "array",
     "array_equal",
     "asarray",
@@ -76,6 +94,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "batch_elem",
     "bfloat16",
     "bitwise_and",
     "bitwise_invert",
@@ -93,8 +112,11 @@ __all__ = [
     "clip",
     "complex64",
     "complex128",
+    "concat",
     "conj",
     "contract",
+    "copy",
+    "copy_into",
     "copysign",
     "cos",
     "cosh",
@@ -102,6 +124,7 @@ __all__ = [
     "cumulative_prod",
     "cumulative_sum",
     "diff",
+    "dilate",
     "divide",
     "e",
     "einsum",
@@ -114,20 +137,26 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "fft",
     "finfo",
     "flatten",
+    "flip",
     "float16",
     "float32",
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
+    "frombuffer",
     "full",
     "full_like",
+    "grad",
     "greater",
     "greater_equal",
     "hypot",
     "iinfo",
     "imag",
+    "image",
     "inf",
     "int8",
     "int16",
@@ -138,10 +167,13 @@ __all__ = [
     "isclose",
     "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
+    "kernel_rot",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
     "log",
     "log1p",
@@ -169,49 +201,72 @@ __all__ = [
     "negative",
     "newaxis",
     "nextafter",
+    "nonzero",
     "not_equal",
     "ones",
     "ones_like",
     "op",
     "outer",
+    "pad",
     "permute",
     "permute_dims",
     "pi",
     "positive",
     "pow",
     "prod",
+    "put_flat",
     "random",
     "real",
     "reciprocal",
     "remainder",
+    "repeat",
     "reshape",
     "result_type",
+    "roll",
     "round",
     "rsqrt",
     "scale",
+    "searchsorted",
+    "shrink",
     "sign",
     "signbit",
     "sin",
     "sinh",
+    "sort",
     "sqrt",
     "square",
     "squeeze",
     "squeeze_to",
+    "stack",
     "std",
     "subtract",
     "sum",
     "sum_masked",
+    "swap",
+    "take",
+    "take_along_axis",
+    "take_flat",
     "tan",
     "tanh",
     "tensordot",
+    "tile",
+    "topk",
     "transpose",
+    "tril",
+    "triu",
     "trunc",
     "tune_cpu",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
     "unsqueeze",
+    "unstack",
+    "value_and_grad",
     "var",
     "vecdot",
     "where",

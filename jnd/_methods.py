@@ -1,5 +1,6 @@
 """Binds the ops that `jnd._core.members` declares as members of `NDArray`."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -7,19 +8,35 @@ import jax
 import numpy as np
 
 from jnd._core.array import NDArray
-from jnd._ops import activation, dtypes, elementwise, indexing, products, reduction, shaping
+from jnd._core.members import Members
+from jnd._ops import (
+    activation,
+    dtypes,
+    elements,
+    elementwise,
+    indexing,
+    inspection,
+    memory,
+    products,
+    reduction,
+    shaping,
+    sorting,
+    structure,
+)
 
-_METHODS = {
-    activation: """relu relu6 leaky_relu elu celu selu gelu silu mish sigmoid logsigmoid tanhshrink
-        softsign softplus hardswish hardsigmoid hardtanh hardshrink softshrink threshold rrelu
-        softmax softmin log_softmax""",
-    dtypes: "astype",
-    elementwise: """abs ceil clip conj cos exp floor isfinite isinf isnan log log1p maximum minimum
-        pow reciprocal round rsqrt scale sign sin sqrt square tan tanh""",
-    products: "contract matmul matvec outer",
-    reduction: "all any argmax argmin logsumexp max mean min prod std sum sum_masked var",
-    shaping: "expand flatten permute reshape squeeze squeeze_to transpose unsqueeze",
-}
+# A member that is declared under an op's name is that op. `jnd.tanh` wins over the activation.
+_FAMILIES = (
+    dtypes,
+    elements,
+    elementwise,
+    memory,
+    products,
+    reduction,
+    shaping,
+    sorting,
+    structure,
+    activation,
+)
 _ARITHMETIC: dict[str, Callable[[Any, Any], NDArray]] = {
     "add": elementwise.add,
     "sub": elementwise.subtract,
@@ -50,6 +67,7 @@ _OTHERS = {
     "__pos__": elementwise.positive,
     "__getitem__": indexing.getitem,
     "__iter__": indexing.iterate,
+    "__array_namespace__": inspection.array_namespace,
     "at": property(indexing.At, doc=indexing.At.__doc__),
     "T": property(shaping.transpose, doc="The array with its axes reversed."),
     "mT": property(shaping.matrix_transpose),
@@ -69,7 +87,8 @@ def _reflected(f: Callable[[Any, Any], NDArray]) -> Callable[[NDArray, Any], Any
 
 
 def _bind() -> None:
-    members = {name: getattr(m, name) for m, names in _METHODS.items() for name in names.split()}
+    ops = collections.ChainMap(*map(vars, _FAMILIES))
+    members = {name: ops[name] for name in Members.__annotations__ if name not in _OTHERS}
     members |= {f"__{name}__": _operator(f) for name, f in (_ARITHMETIC | _COMPARISONS).items()}
     members |= {f"__r{name}__": _reflected(f) for name, f in _ARITHMETIC.items()}
     for name, member in (members | _OTHERS).items():

@@ -12,7 +12,7 @@ from jnd._core.display import array_repr
 from jnd._core.dtypes import DType, narrow
 from jnd._core.members import Members
 from jnd._core.members import R as R
-from jnd._core.serialization import register_node
+from jnd._core.serialization import register_export, register_node
 from jnd._core.shape import Shape
 
 
@@ -227,15 +227,11 @@ jax.tree_util.register_pytree_with_keys(
     lambda _, leaves: wrap(*leaves),
     lambda x: ((x.data,), None),
 )
-jax.export.register_pytree_node_serialization(
-    NDArray,
-    serialized_name="jnd.NDArray",
-    serialize_auxdata=lambda _: b"",
-    deserialize_auxdata=lambda _: None,
-)
+register_export(NDArray, "jnd.NDArray")
 
 
-def _restore(target: NDArray, state: Any) -> NDArray:
+def restore(target: NDArray, state: Any) -> NDArray:
+    """What `flax.serialization` saved of an array like `target`."""
     if not isinstance(state, np.ndarray | np.generic | jax.Array | NDArray):
         return wrap(state)
     expected = getattr(target.data, "shape", state.shape)
@@ -244,4 +240,4 @@ def _restore(target: NDArray, state: Any) -> NDArray:
     return NDArray(state)
 
 
-register_node(NDArray, lambda x: x.data, _restore)
+register_node(NDArray, lambda x: x.data, restore)

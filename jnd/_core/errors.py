@@ -13,11 +13,11 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class AxisError(ValueError, IndexError):
-    """An axis that the array lacks: a `ValueError` to JAX and an `IndexError` to torch."""
+class BoundsError(ValueError, IndexError):
+    """An axis or a block that the array lacks. As in NumPy, it is caught as either error."""
 
 
-_PLAIN_ERRORS = (ValueError, TypeError, IndexError, OverflowError, RuntimeError, AxisError)
+_PLAIN_ERRORS = (ValueError, TypeError, IndexError, OverflowError, RuntimeError, BoundsError)
 
 
 def has_plain_message(error: Exception) -> bool:
@@ -99,7 +99,7 @@ def as_ints(name: str, value: int | Sequence[int], count: int, minimum: int) -> 
 def as_axis(name: str, axis: int, rank: int) -> int:
     """The argument `name` as an axis counted from the front."""
     if not -rank <= as_int(name, axis) < rank:
-        raise AxisError(f"{name}={axis} is out of range for an array of rank {rank}")
+        raise BoundsError(f"{name}={axis} is out of range for an array of rank {rank}")
     return axis % rank
 
 

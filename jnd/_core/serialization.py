@@ -1,6 +1,6 @@
-"""Registration with `flax.serialization`, put off until someone imports it.
+"""Registration with `jax.export` and `flax.serialization`.
 
-Importing Flax takes longer than importing all of jnd.
+The second is put off until someone imports it: importing Flax takes longer than all of jnd.
 """
 
 import importlib.util
@@ -10,8 +10,20 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+import jax
+
 _MODULE = "flax.serialization"
 _waiting: list[tuple[type, Callable[[Any], Any], Callable[[Any, Any], Any]]] = []
+
+
+def register_export(cls: type, name: str) -> None:
+    """Let `jax.export` serialize functions of `cls`, a pytree without aux data."""
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=name,
+        serialize_auxdata=lambda _: b"",
+        deserialize_auxdata=lambda _: None,
+    )
 
 
 def register_node(

@@ -30,7 +30,7 @@ class Binary(Protocol):
 
 def unary(name: str, f: Callable[[jax.Array], jax.Array], doc: str) -> Unary:
     """The op `name` that applies `f`."""
-    jitted = jax.jit(_named(lambda x: f(jnp.asarray(x)), name, doc))
+    jitted = jax.jit(named(lambda x: f(jnp.asarray(x)), name, doc))
 
     def call(x: ArrayLike, /) -> NDArray:
         try:
@@ -39,14 +39,14 @@ def unary(name: str, f: Callable[[jax.Array], jax.Array], doc: str) -> Unary:
             name_op(error, name)
             raise
 
-    return _named(call, name, doc)
+    return named(call, name, doc)
 
 
 def binary(
     name: str, f: Callable[[jax.Array, jax.Array], jax.Array], doc: str, *, widen: bool = False
 ) -> Binary:
     """The op `name` that applies `f`. With `widen`, a Python int need not fit the other's dtype."""
-    jitted = jax.jit(_named(lambda a, b: _combine(f, jnp.asarray(a), jnp.asarray(b)), name, doc))
+    jitted = jax.jit(named(lambda a, b: _combine(f, jnp.asarray(a), jnp.asarray(b)), name, doc))
 
     def call(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
         try:
@@ -57,7 +57,7 @@ def binary(
             name_op(error, name)
             raise
 
-    return _named(call, name, doc)
+    return named(call, name, doc)
 
 
 def _combine(
@@ -72,8 +72,9 @@ def _combine(
     return y if a.weak_type and b.weak_type else jax.lax.convert_element_type(y, y.dtype)
 
 
-def _named(f: F, name: str, doc: str) -> F:
+def named(f: F, name: str, doc: str, module: str = "jnd") -> F:
+    """`f`, which a factory made, under the name by which `help` and `pickle` should know it."""
     f.__name__ = f.__qualname__ = name
-    f.__module__ = "jnd"  # Where pickle looks the op up.
+    f.__module__ = module
     f.__doc__ = doc
     return f

@@ -3,20 +3,23 @@
 `axis` is None for all axes, an int or a tuple; `keepdims=True` keeps them, with length 1.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank0, raw, wrap
-from jnd._core.dtypes import DTypeLike, as_dtype
+from jnd._core.dtypes import ENABLE_X64, DTypeLike, as_dtype, is_floating
 from jnd._core.errors import as_axes, as_axis, as_int, naming
 from jnd._core.op import op
 from jnd._ops.elementwise import inexact, isclose
 
+P = ParamSpec("P")
 Axes = int | Sequence[int] | None
 
 
@@ -37,11 +40,42 @@ def _check_filled(x: ArrayLike, axis: Axes) -> None:
         raise ValueError(f"there is nothing to choose from along axis={axis} of shape {shape}")
 
 
+def extreme(
+    f: Callable[..., jax.Array], x: jax.Array, axes: tuple[int, ...], **options: Any
+) -> jax.Array:
+    """`f`, which is `jnp.max` or `jnp.min`. On a CPU those lose NaN in all but small arrays."""
+    y = f(x, axes, **options)
+    if not is_floating(x.dtype):
+        return y
+    return jnp.where(jnp.isnan(x).any(axes).reshape(y.shape), jnp.nan, y)
+
+
+def _never_wrapping(f: Callable[P, NDArray]) -> Callable[P, NDArray]:
+    """Make a concrete total of integers raise where NumPy and torch would have used 64 bits."""
+
+    @functools.wraps(f)
+    def call(*args: P.args, **kwargs: P.kwargs) -> NDArray:
+        y = f(*args, **kwargs)
+        if y.data.dtype.kind not in "iu" or isinstance(y.data, jax.core.Tracer):
+            return y
+        if kwargs.get("dtype") is None and getattr(args[0], "dtype", int) != np.bool_:
+            estimate = np.asarray(f(*args, **kwargs | {"dtype": np.float32}))  # type: ignore[arg-type]
+            if (np.abs(estimate - np.asarray(y)) > 2.0 ** (8 * y.itemsize - 1)).any():
+                raise OverflowError(
+                    f"{f.__name__}: the result does not fit in {y.dtype}: "
+                    f"pass dtype=jnd.float32, or {ENABLE_X64}"
+                )
+        return y
+
+    return call
+
+
 def widened(x: jax.Array) -> jax.Array:
     """`x` as floats of at least 32 bits, in which long sums keep their accuracy."""
     return x.astype(jnp.promote_types(inexact(x).dtype, jnp.float32))
 
 
+@_never_wrapping
 @op
 def sum(
     x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
@@ -50,7 +84,7 @@ def sum(
     return _reduce(jnp.sum, x, axis, keepdims, dtype=_optional(dtype))
 
 
-@op
+@naming
 def sum_masked(x: Like[R], mask: Sequence[bool]) -> NDArray[R]:
     """The sum over each axis whose flag in `mask` is set, at the same rank.
 
@@ -59,9 +93,10 @@ def sum_masked(x: Like[R], mask: Sequence[bool]) -> NDArray[R]:
     """
     if not isinstance(mask, Sequence) or len(mask) != raw(x).ndim:
         raise ValueError(f"mask={mask} must have one flag for each axis of shape {raw(x).shape}")
-    return _reduce(jnp.sum, x, [axis for axis, flag in enumerate(mask) if flag], True)
+    return sum(x, [axis for axis, flag in enumerate(mask) if flag], keepdims=True)
 
 
+@_never_wrapping
 @op
 def prod(
     x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
@@ -112,14 +147,14 @@ def std(
 def max(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> NDArray:
     """The largest element, or NaN if there is one. Ties share the gradient."""
     _check_filled(x, axis)
-    return _reduce(jnp.max, x, axis, keepdims)
+    return _reduce(functools.partial(extreme, jnp.max), x, axis, keepdims)
 
 
 @op
 def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> NDArray:
     """The smallest element, or NaN if there is one. Ties share the gradient."""
     _check_filled(x, axis)
-    return _reduce(jnp.min, x, axis, keepdims)
+    return _reduce(functools.partial(extreme, jnp.min), x, axis, keepdims)
 
 
 @op
@@ -184,6 +219,7 @@ def _accumulate(
     return wrap(f(work, axis=along, include_initial=initial).astype(target))
 
 
+@_never_wrapping
 @op
 def cumulative_sum(
     x: ArrayLike,
@@ -197,6 +233,7 @@ def cumulative_sum(
     return _accumulate(jnp.cumulative_sum, x, axis, dtype, include_initial)
 
 
+@_never_wrapping
 @op
 def cumulative_prod(
     x: ArrayLike,

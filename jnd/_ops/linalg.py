@@ -1,0 +1,265 @@
+"""The functions of `jnd.linalg`. A matrix is the last two axes; any before them are a batch."""
+
+import functools
+from collections.abc import Callable
+from typing import Literal, NamedTuple, ParamSpec
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jnd._core.array import ArrayLike, Like, NDArray, R, Rank2, raw, wrap
+from jnd._core.dtypes import DTypeLike
+from jnd._core.errors import as_axes, as_int, check_choice, naming
+from jnd._core.op import op
+from jnd._ops import products, reduction
+from jnd._ops.elementwise import inexact, magnitude
+from jnd._ops.reduction import Axes, extreme, root, widened
+from jnd._ops.structure import matrices
+
+P = ParamSpec("P")
+
+
+class Eig(NamedTuple):
+    """Eigenvalues, and their eigenvectors as columns."""
+
+    eigenvalues: NDArray
+    eigenvectors: NDArray
+
+
+class QR(NamedTuple):
+    """Orthonormal columns and an upper triangle."""
+
+    Q: NDArray
+    R: NDArray
+
+
+class SVD(NamedTuple):
+    """The factors of `U @ diag(S) @ Vh`."""
+
+    U: NDArray
+    S: NDArray
+    Vh: NDArray
+
+
+class Slogdet(NamedTuple):
+    """A determinant's sign, and the logarithm of its size."""
+
+    sign: NDArray
+    logabsdet: NDArray
+
+
+def _square(x: ArrayLike) -> jax.Array:
+    data = matrices(x)
+    if data.shape[-1] != data.shape[-2]:
+        raise ValueError(f"x must hold square matrices, got shape {data.shape}")
+    return data
+
+
+@jax.custom_jvp
+def _from_lower(x: jax.Array) -> jax.Array:
+    """The Hermitian matrix with the lower triangle of `x`; JAX would average the two triangles."""
+    return jnp.tril(x) + jnp.tril(x, -1).mT.conj()
+
+
+# As in torch, a gradient is shared between the triangles, so a step keeps the matrix Hermitian.
+_from_lower.defjvps(lambda dx, _, x: (dx + dx.mT.conj()) / 2)
+
+
+def _failing(reason: str) -> Callable[[Callable[P, NDArray]], Callable[P, NDArray]]:
+    """Raise, as NumPy does, where concrete and finite matrices gave NaN or infinity."""
+
+    def decorate(f: Callable[P, NDArray]) -> Callable[P, NDArray]:
+        @functools.wraps(f)
+        def call(*args: P.args, **kwargs: P.kwargs) -> NDArray:
+            y = f(*args, **kwargs)
+            failed = not isinstance(y.data, jax.core.Tracer) and not np.isfinite(y.data).all()
+            if failed and reduction.is_valid(args):
+                raise np.linalg.LinAlgError(f"{f.__name__}: {reason}")
+            return y
+
+        return call
+
+    return decorate
+
+
+@_failing("x is not positive definite")
+@op
+def cholesky(x: ArrayLike, /, *, upper: bool = False) -> NDArray:
+    """The lower `L` with `L @ L.mT == x`, or its transpose. Only that triangle of `x` is read."""
+    data = inexact(_square(x))
+    lower = jnp.linalg.cholesky(_from_lower(data.mT.conj() if upper else data))
+    return wrap(lower.mT.conj() if upper else lower)
+
+
+@op
+def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> NDArray:
+    """The cross products of the vectors of length 3 along `axis`."""
+    return wrap(jnp.linalg.cross(raw(x1), raw(x2), axis=axis))
+
+
+@op
+def det(x: ArrayLike, /) -> NDArray:
+    """The determinant."""
+    return wrap(jnp.linalg.det(_square(x)))
+
+
+@op
+def slogdet(x: ArrayLike, /) -> Slogdet:
+    """The determinant as `(sign, logabsdet)`, which does not overflow."""
+    return Slogdet(*map(wrap, jnp.linalg.slogdet(_square(x))))
+
+
+@op
+def diagonal(x: ArrayLike, /, *, offset: int = 0) -> NDArray:
+    """The diagonal that lies `offset` above the main one."""
+    return wrap(jnp.linalg.diagonal(matrices(x), offset=offset))
+
+
+@naming
+def trace(x: ArrayLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> NDArray:
+    """The sum of `diagonal`."""
+    return reduction.sum(diagonal(x, offset=offset), -1, dtype=dtype)
+
+
+@op
+def eig(x: ArrayLike, /) -> Eig:
+    """The complex eigenvalues and right eigenvectors, in no fixed order."""
+    return Eig(*map(wrap, jnp.linalg.eig(_square(x))))
+
+
+@op
+def eigvals(x: ArrayLike, /) -> NDArray:
+    """The eigenvalues of `eig`."""
+    return wrap(jnp.linalg.eigvals(_square(x)))
+
+
+@op
+def eigh(x: ArrayLike, /) -> Eig:
+    """Rising eigenvalues and the eigenvectors of a Hermitian matrix, from its lower triangle."""
+    return Eig(*map(wrap, jnp.linalg.eigh(_from_lower(inexact(_square(x))))))
+
+
+@op
+def eigvalsh(x: ArrayLike, /) -> NDArray:
+    """The eigenvalues of `eigh`."""
+    return wrap(jnp.linalg.eigvalsh(_from_lower(inexact(_square(x)))))
+
+
+@_failing("x is singular")
+@op
+def inv(x: ArrayLike, /) -> NDArray:
+    """The inverse."""
+    return wrap(jnp.linalg.inv(_square(x)))
+
+
+@_failing("x1 is singular")
+@op
+def solve(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
+    """The `y` with `x1 @ y == x2`. `x2` is a vector only if its rank is 1."""
+    a, b = _square(x1), raw(x2)
+    if b.ndim == 0 or b.shape[-2 if b.ndim > 1 else 0] != a.shape[-1]:
+        raise ValueError(f"x2 must have a row for each of x1, got shapes {a.shape} and {b.shape}")
+    return wrap(jnp.linalg.solve(a, b))
+
+
+def _tolerance(x: jax.Array, rtol: ArrayLike | None) -> jax.Array:
+    return raw(max(x.shape[-2:]) * float(jnp.finfo(x.dtype).eps) if rtol is None else rtol)
+
+
+@op
+def pinv(x: Like[R], /, *, rtol: ArrayLike | None = None) -> NDArray[R]:
+    """The pseudo-inverse. Singular values count as zero as in `matrix_rank`."""
+    data = inexact(matrices(x))
+    return wrap(jnp.linalg.pinv(data, rtol=_tolerance(data, rtol)))
+
+
+@op
+def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> NDArray:
+    """How many singular values exceed `rtol` times the largest; by default `max(m, n) * eps`."""
+    data = inexact(matrices(x))
+    values = jnp.linalg.svdvals(data)
+    return wrap((values > _tolerance(data, rtol)[..., None] * values[..., :1]).sum(-1))
+
+
+@naming
+def matrix_power(x: Like[R], n: int, /) -> NDArray[R]:
+    """The product of `n` copies of `x`, or of `-n` copies of its inverse."""
+    return _matrix_power(inv(x) if as_int("n", n) < 0 else x, abs(n))
+
+
+@op
+def _matrix_power(x: ArrayLike, n: int) -> NDArray:
+    return wrap(jnp.linalg.matrix_power(_square(x), n))
+
+
+@op
+def outer(x1: Like[Literal[1]], x2: Like[Literal[1]], /) -> Rank2:
+    """The outer product of two vectors. `jnd.outer` takes any ranks."""
+    return products.outer(x1, x2)
+
+
+@op
+def qr(x: ArrayLike, /, *, mode: str = "reduced") -> QR:
+    """The factors of `Q @ R`. With `mode="complete"`, `Q` is square."""
+    check_choice("mode", mode, ("reduced", "complete"))
+    return QR(*map(wrap, jnp.linalg.qr(matrices(x), mode)))
+
+
+@op
+def svd(x: ArrayLike, /, *, full_matrices: bool = True) -> SVD:
+    """The singular value decomposition. With `full_matrices`, `U` and `Vh` are square."""
+    return SVD(*map(wrap, jnp.linalg.svd(matrices(x), full_matrices=full_matrices)))
+
+
+@op
+def svdvals(x: ArrayLike, /) -> NDArray:
+    """The singular values, largest first."""
+    return wrap(jnp.linalg.svdvals(matrices(x)))
+
+
+def _norm(x: jax.Array, axes: tuple[int, ...], ord: float) -> jax.Array:
+    sizes = magnitude(x)
+    if ord == np.inf:
+        return extreme(jnp.max, sizes, axes, initial=None if x.size else 0)
+    if ord == -np.inf:
+        return extreme(jnp.min, sizes, axes)
+    if ord in (0, 1):
+        return (sizes if ord else sizes != 0).sum(axes, x.real.dtype)
+    if ord == 2:
+        return root((sizes * sizes).sum(axes))
+    powers = jnp.where(sizes == 0, 0 if ord > 0 else np.inf, jnp.where(sizes == 0, 1, sizes) ** ord)
+    total = powers.sum(axes)
+    return root(total, ord) if ord > 0 else total ** (1 / ord)
+
+
+@op(static_argnames="ord")
+def vector_norm(
+    x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
+) -> NDArray:
+    """`sum(abs(x) ** ord) ** (1 / ord)`, with slope 0 at 0. `ord=0` counts what is not zero."""
+    data = inexact(raw(x))
+    axes = as_axes("axis", axis, data.ndim)
+    norm = _norm(widened(data), axes, ord).astype(data.real.dtype)
+    return wrap(jnp.expand_dims(norm, axes) if keepdims else norm)
+
+
+@op(static_argnames="ord")
+def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> NDArray:
+    """The Frobenius norm, the nuclear norm ("nuc"), or the norm that 1, 2 or infinity induces.
+
+    A negative `ord` takes the smallest column sum, singular value or row sum, not the largest.
+    """
+    check_choice("ord", ord, ("fro", "nuc", 1, -1, 2, -2, np.inf, -np.inf))
+    data = inexact(matrices(x))
+    wide = widened(data)
+    if isinstance(ord, str):
+        norm = _norm(wide, (-2, -1), 2) if ord == "fro" else jnp.linalg.svdvals(wide).sum(-1)
+    else:
+        lines = (
+            jnp.linalg.svdvals(wide)
+            if abs(ord) == 2
+            else magnitude(wide).sum(-2 if abs(ord) == 1 else -1)
+        )
+        norm = _norm(lines, (-1,), np.inf if ord > 0 else -np.inf)
+    return wrap((norm[..., None, None] if keepdims else norm).astype(data.real.dtype))

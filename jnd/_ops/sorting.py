@@ -1,0 +1,165 @@
+"""Sorting, searching and sets. NaN counts as the largest value, and ties keep their order."""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, raw, wrap
+from jnd._core.dtypes import is_floating
+from jnd._core.errors import BoundsError, as_axis, as_int, check_choice, naming
+from jnd._core.op import op
+from jnd._ops.elements import take
+from jnd._ops.reduction import widened
+from jnd._ops.scalars import check_promotion
+
+
+class TopK(NamedTuple):
+    """The best elements, best first, and where they were."""
+
+    values: NDArray
+    indices: NDArray
+
+
+class UniqueAll(NamedTuple):
+    """The distinct values, where each first was, which one each element is, and their counts."""
+
+    values: NDArray
+    indices: NDArray
+    inverse_indices: NDArray
+    counts: NDArray
+
+
+class UniqueCounts(NamedTuple):
+    """The distinct values and their counts."""
+
+    values: NDArray
+    counts: NDArray
+
+
+class UniqueInverse(NamedTuple):
+    """The distinct values, and which one each element is."""
+
+    values: NDArray
+    inverse_indices: NDArray
+
+
+@op
+def sort(
+    x: Like[R], /, axis: int = -1, *, descending: bool = False, stable: bool = True
+) -> NDArray[R]:
+    """`x` sorted along an axis."""
+    order = argsort(x, axis, descending=descending, stable=stable)
+    # Through the indices, so that among ties the gradient follows them.
+    return wrap(jnp.take_along_axis(raw(x), order.data, axis))
+
+
+@op
+def argsort(
+    x: Like[R], /, axis: int = -1, *, descending: bool = False, stable: bool = True
+) -> NDArray[R]:
+    """The indices that sort `x` along an axis."""
+    data = raw(x)
+    along = as_axis("axis", axis, data.ndim)
+    return wrap(jnp.argsort(data, along, descending=descending, stable=stable))
+
+
+@op
+def topk(x: ArrayLike, k: int, axis: int = -1, largest: bool = True) -> TopK:
+    """The `k` largest or smallest elements along an axis, as `(values, indices)`, best first.
+
+    >>> values, indices = jnd.topk(jnd.array([3, 9, 9, 1]), 2)
+    >>> values.tolist(), indices.tolist()
+    ([9, 9], [1, 2])
+    """
+    data = raw(x)
+    along = as_axis("axis", axis, data.ndim)
+    if as_int("k", k, 0) > data.shape[along]:
+        raise BoundsError(f"k={k} is past the length of axis={axis} of shape {data.shape}")
+    keys = _keys(lax.stop_gradient(data), largest)
+    indices = jnp.moveaxis(lax.top_k(jnp.moveaxis(keys, along, -1), k)[1], -1, along).astype(int)
+    return TopK(wrap(jnp.take_along_axis(data, indices, along)), wrap(indices))
+
+
+def _keys(x: jax.Array, largest: bool) -> jax.Array:
+    """Values that `lax.top_k` puts in the right order. It tells -0 from 0, and -NaN from NaN."""
+    if x.dtype.kind == "c":
+        raise TypeError(f"x must be real, got dtype {x.dtype}")
+    if not is_floating(x.dtype):
+        return (x if largest else ~x).astype(jnp.promote_types(x.dtype, jnp.uint8))
+    plain = jnp.where(jnp.isnan(x), jnp.nan, jnp.where(x == 0, 0, widened(x)))
+    return plain if largest else -plain
+
+
+@naming
+def searchsorted(
+    x1: Like[Literal[1]], x2: Like[R], /, side: str = "left", sorter: ArrayLike | None = None
+) -> NDArray[R]:
+    """Where each of `x2` would go in the sorted vector `x1`: to the left or right of its equals.
+
+    If `x1` is not sorted, `sorter` gives the indices that sort it.
+    """
+    return _searchsorted(x1 if sorter is None else take(x1, sorter), x2, side)
+
+
+@op
+def _searchsorted(x1: Like[Literal[1]], x2: ArrayLike, side: str) -> NDArray:
+    check_choice("side", side, ("left", "right"))
+    return wrap(jnp.searchsorted(*_comparable(x1, x2), side=side).astype(int))
+
+
+def _comparable(x1: ArrayLike, x2: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """Both in one dtype. A Python int is not narrowed to the other's, in which it could wrap."""
+    a, b = raw(x1), raw(x2)
+    if a.dtype.kind in "iu" and b.dtype.kind in "iu":
+        check_promotion(*(x.dtype for x in (a, b) if not x.weak_type))
+        common = jnp.promote_types(a.dtype, b.dtype)
+        return (a, b) if jnp.uint32 in (a.dtype, b.dtype) else (a.astype(common), b.astype(common))
+    return a, b
+
+
+@op
+def isin(x1: Like[R], x2: ArrayLike, /, *, invert: bool = False) -> NDArray[R]:
+    """Where `x1` has a value that `x2` has too; with `invert`, where it has not."""
+    return wrap(jnp.isin(*_comparable(x1, x2), invert=invert))
+
+
+def _concrete(x: ArrayLike) -> jax.Array:
+    data = raw(x)
+    if isinstance(data, jax.core.Tracer) and data.to_concrete_value() is None:
+        raise TypeError(
+            "the result's shape depends on the values of x, so x cannot be traced. Under jit, use "
+            "jnd.where, or jax.numpy's function with size="
+        )
+    return data
+
+
+@naming
+def nonzero(x: ArrayLike, /) -> tuple[Rank1, ...]:
+    """The indices of the elements that are not zero, one vector for each axis."""
+    return tuple(map(wrap, jnp.nonzero(_concrete(x))))
+
+
+@naming
+def unique_all(x: ArrayLike, /) -> UniqueAll:
+    """`unique_values`, with first positions, the inverse and the counts."""
+    return UniqueAll(*map(wrap, jnp.unique_all(_concrete(x))))
+
+
+@naming
+def unique_counts(x: ArrayLike, /) -> UniqueCounts:
+    """`unique_values`, and how often each occurs."""
+    return UniqueCounts(*map(wrap, jnp.unique_counts(_concrete(x))))
+
+
+@naming
+def unique_inverse(x: ArrayLike, /) -> UniqueInverse:
+    """`unique_values`, and the indices into them that rebuild `x`."""
+    return UniqueInverse(*map(wrap, jnp.unique_inverse(_concrete(x))))
+
+
+@naming
+def unique_values(x: ArrayLike, /) -> Rank1:
+    """The distinct values, sorted. Each NaN is distinct."""
+    return wrap(jnp.unique_values(_concrete(x)))
