@@ -22,24 +22,43 @@ _MAX_TAPS = 49
 _PIECE_BYTES = 3 << 20
 
 
-def conv(x: jax.Array, weight: jax.Array, window: Window, groups: int) -> jax.Array:
-    """Cross-correlate NC... input with OI... weights."""
+def conv(
+    x: jax.Array, weight: jax.Array, bias: jax.Array | None, window: Window, groups: int
+) -> jax.Array:
+    """Cross-correlate NC... input with OI... weights, and add a bias."""
     plain = functools.partial(plain_conv, window=window, groups=groups)
-    form = _cpu_form(x, weight, window, groups)
-    if form is None:
-        return plain(x, weight)
 
-    def cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
-        weight = lax.transpose(weight, (*range(2, weight.ndim), 1, 0))
-        return channels_first(form(channels_last(x), weight, window))
+    def cpu(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+        form = _cpu_form(x, weight, window, groups)
+        if form is None:
+            return plain(x, weight, bias)
+        y = form(channels_last(x), lax.transpose(weight, (*range(2, weight.ndim), 1, 0)), window)
+        return channels_first(y if bias is None else y + lax.broadcast_to_rank(bias, y.ndim))
 
-    return by_platform(x, weight, cpu=cpu, plain=plain)
+    return by_platform(x, weight, bias, cpu=cpu, plain=plain)
 
 
-def plain_conv(x: jax.Array, weight: jax.Array, window: Window, groups: int) -> jax.Array:
+def plain_conv(
+    x: jax.Array, weight: jax.Array, bias: jax.Array | None, window: Window, groups: int
+) -> jax.Array:
     """XLA's convolution, which reaches cuDNN or the matrix unit."""
-    return lax.conv_general_dilated(
+    y = lax.conv_general_dilated(
         x, weight, window.stride, window.padding, None, window.dilation, None, groups
+    )
+    return y if bias is None else y + jnp.expand_dims(bias, (0, *range(2, y.ndim)))
+
+
+def conv_transpose(
+    x: jax.Array, weight: jax.Array, window: Window, extra: tuple[int, ...], groups: int
+) -> jax.Array:
+    """The transpose of `conv` in its input, with `extra` further outputs at the end of each axis."""
+    inputs, outputs, *size = weight.shape
+    weight = weight.reshape(groups, inputs // groups, outputs, *size).swapaxes(1, 2)
+    weight = lax.rev(weight.reshape(groups * outputs, inputs // groups, *size), range(2, x.ndim))
+    axes = zip(window.span, window.padding, extra, strict=True)
+    padding = [(span - 1 - lo, span - 1 - hi + e) for span, (lo, hi), e in axes]
+    return lax.conv_general_dilated(
+        x, weight, (1,) * len(size), padding, window.stride, window.dilation, None, groups
     )
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jnd._kernels.platform import by_platform, channels_first, channels_last
+from jnd._kernels.platform import by_platform, channels_first, channels_last, elementwise
 
 # The output, then each channel's mean and biased variance.
 Normalized = tuple[jax.Array, jax.Array, jax.Array]
@@ -21,6 +21,12 @@ def batch_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float) -> 
         return channels_first(y.reshape(x.shape)), mean, var
 
     return by_platform(x, weight, bias, cpu=cpu, plain=functools.partial(plain_batch_norm, eps=eps))
+
+
+def affine(x: jax.Array, mean: jax.Array, scale: jax.Array, shift: jax.Array) -> jax.Array:
+    """`(x - mean) * scale + shift` for each channel of NC... input."""
+    spread = [jnp.expand_dims(v, (0, *range(2, x.ndim))) for v in (mean, scale, shift)]
+    return elementwise(lambda x, mean, scale, shift: (x - mean) * scale + shift, x, *spread)
 
 
 def plain_batch_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float) -> Normalized:

@@ -1,0 +1,208 @@
+"""Pooling to a given output size."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+
+from jnd._core.array import ArrayLike, Like, NDArray, wrap
+from jnd._core.errors import as_ints
+from jnd._core.op import op
+from jnd._kernels import pool as kernels
+from jnd.nn.functional._arguments import (
+    Ints,
+    R1d,
+    R2d,
+    R3d,
+    as_given,
+    batched,
+    floating,
+    widened,
+)
+
+# None keeps an axis as it is.
+OutputSize: TypeAlias = int | Sequence[int | None] | None
+Ratios: TypeAlias = float | Sequence[float] | None
+
+
+@op
+def adaptive_avg_pool1d(input: Like[R1d], output_size: OutputSize) -> NDArray[R1d]:
+    """`adaptive_avg_pool2d` over one axis."""
+    return adaptive_avg_pool(1, input, output_size)
+
+
+@op
+def adaptive_avg_pool2d(input: Like[R2d], output_size: OutputSize) -> NDArray[R2d]:
+    """Means over windows chosen to give `output_size`, in which None keeps an axis's length.
+
+    Going from length `n` to `m`, window `i` runs from `floor(i n / m)` to `ceil((i + 1) n / m)`.
+
+    >>> F.adaptive_avg_pool2d(jnd.ones((8, 3, 7, 5)), 1).shape
+    (8, 3, 1, 1)
+    """
+    return adaptive_avg_pool(2, input, output_size)
+
+
+@op
+def adaptive_avg_pool3d(input: Like[R3d], output_size: OutputSize) -> NDArray[R3d]:
+    """`adaptive_avg_pool2d` over three axes."""
+    return adaptive_avg_pool(3, input, output_size)
+
+
+@op
+def adaptive_max_pool1d(
+    input: Like[R1d], output_size: OutputSize, return_indices: bool = False
+) -> Any:
+    """`adaptive_max_pool2d` over one axis."""
+    return _adaptive_max_pool(1, input, output_size, return_indices)
+
+
+@op
+def adaptive_max_pool2d(
+    input: Like[R2d], output_size: OutputSize, return_indices: bool = False
+) -> Any:
+    """Maxima over the windows of `adaptive_avg_pool2d`, with indices as from `max_pool2d`."""
+    return _adaptive_max_pool(2, input, output_size, return_indices)
+
+
+@op
+def adaptive_max_pool3d(
+    input: Like[R3d], output_size: OutputSize, return_indices: bool = False
+) -> Any:
+    """`adaptive_max_pool2d` over three axes."""
+    return _adaptive_max_pool(3, input, output_size, return_indices)
+
+
+@op(static_argnames="output_ratio")
+def fractional_max_pool2d(
+    input: Like[R2d],
+    kernel_size: Ints,
+    output_size: Ints | None = None,
+    output_ratio: Ratios = None,
+    return_indices: bool = False,
+    *,
+    key: jax.Array,
+) -> Any:
+    """Maxima over windows at random uneven steps, drawn anew for each channel of each image.
+
+    Give either `output_size`, or `output_ratio` as a fraction of the input's size.
+    """
+    return _fractional(2, input, kernel_size, output_size, output_ratio, return_indices, key)
+
+
+@op(static_argnames="output_ratio")
+def fractional_max_pool3d(
+    input: Like[R3d],
+    kernel_size: Ints,
+    output_size: Ints | None = None,
+    output_ratio: Ratios = None,
+    return_indices: bool = False,
+    *,
+    key: jax.Array,
+) -> Any:
+    """`fractional_max_pool2d` over three axes."""
+    return _fractional(3, input, kernel_size, output_size, output_ratio, return_indices, key)
+
+
+def adaptive_avg_pool(dims: int, input: ArrayLike, output_size: OutputSize) -> NDArray:
+    """The body of the adaptive average pools."""
+    given = floating("input", input)
+    x = widened(batched(given, dims))
+    sizes = _output_sizes(x, output_size)
+    if all(m and n % m == 0 for n, m in zip(x.shape[2:], sizes, strict=True)):
+        x = kernels.block_means(x, sizes)
+    for axis, m in enumerate(sizes, 2):
+        if m != x.shape[axis]:
+            index, lengths = _windows(x.shape[axis], m)
+            others = [a for a in range(x.ndim + 1) if a not in (axis, axis + 1)]
+            inside = np.expand_dims(np.arange(index.shape[1]) < lengths[:, None], others)
+            total = jnp.where(inside, x.take(index, axis), 0).sum(axis + 1)
+            x = total / inside.sum(axis + 1).astype(x.dtype)
+    return wrap(as_given(x, given).astype(given.dtype))
+
+
+def _adaptive_max_pool(
+    dims: int, input: ArrayLike, output_size: OutputSize, return_indices: bool
+) -> Any:
+    given = floating("input", input)
+    x = batched(given, dims)
+    sizes = _output_sizes(x, output_size)
+    windows = [_windows(n, m)[0][None, None] for n, m in zip(x.shape[2:], sizes, strict=True)]
+    return _largest(x, windows, given, return_indices)
+
+
+def _fractional(
+    dims: int,
+    input: ArrayLike,
+    kernel_size: Ints,
+    output_size: Ints | None,
+    output_ratio: Ratios,
+    return_indices: bool,
+    key: jax.Array,
+) -> Any:
+    given = floating("input", input)
+    x = batched(given, dims)
+    if (output_size is None) == (output_ratio is None):
+        raise ValueError("give exactly one of output_size and output_ratio")
+    if output_size is None:
+        ratios = np.broadcast_to(np.asarray(output_ratio), dims)
+        output_size = [int(n * ratio) for n, ratio in zip(x.shape[2:], ratios, strict=True)]
+    kernel = as_ints("kernel_size", kernel_size, dims, 1)
+    sizes = as_ints("output_size", output_size, dims, 1)
+    offsets = jax.random.uniform(key, (dims, *x.shape[:2], 1), jnp.float32)
+    windows = []
+    for n, k, m, u in zip(x.shape[2:], kernel, sizes, offsets, strict=True):
+        if m + k - 1 > n:
+            raise ValueError(
+                f"output_size={sizes} with kernel_size={kernel} is too large "
+                f"for an input of size {x.shape[2:]}"
+            )
+        step = (n - k) / max(m - 1, 1)
+        starts = jnp.floor((np.arange(m)[None, None] + u) * step) - jnp.floor(u * step)
+        windows.append(
+            starts.astype(int).at[..., -1].set(n - k)[..., None] + np.arange(k)[None, None, None]
+        )
+    return _largest(x, windows, given, return_indices)
+
+
+def _output_sizes(x: jax.Array, output_size: OutputSize) -> tuple[int, ...]:
+    lengths = x.shape[2:]
+    if 0 in lengths:
+        raise ValueError(f"input has an empty spatial axis: its shape is {x.shape}")
+    asked = output_size if isinstance(output_size, Sequence) else [output_size] * len(lengths)
+    if len(asked) != len(lengths):
+        raise ValueError(f"output_size must have {len(lengths)} entries, got {output_size}")
+    kept = [n if m is None else m for n, m in zip(lengths, asked, strict=True)]
+    return as_ints("output_size", kept, len(lengths), 0)
+
+
+def _windows(n: int, m: int) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]:
+    """The positions in each of `m` windows, short ones repeating their last, and their lengths."""
+    i = np.arange(m)
+    start, stop = i * n // max(m, 1), -(-(i + 1) * n // max(m, 1))
+    index = np.minimum(start[:, None] + np.arange((stop - start).max(initial=1)), stop[:, None] - 1)
+    return index.astype(np.int32), (stop - start).astype(np.int32)
+
+
+def _largest(x: jax.Array, windows: Sequence[Any], given: jax.Array, return_indices: bool) -> Any:
+    """Maxima over windows given for each axis as positions of shape `(N, C, windows, taps)`."""
+    dims = len(windows)
+    position: Any = 0
+    for axis, window in enumerate(windows):
+        others = [2 + a + half for half in (0, dims) for a in range(dims) if a != axis]
+        position = position * x.shape[2 + axis] + jnp.expand_dims(window, others)
+    sizes, taps = position.shape[2 : 2 + dims], math.prod(position.shape[2 + dims :])
+    position = jnp.broadcast_to(
+        position.reshape(*position.shape[:2], *sizes, taps), (*x.shape[:2], *sizes, taps)
+    )
+    seen = kernels.at_positions(jax.lax.stop_gradient(x), position)
+    # The last NaN wins, or else the first of the largest.
+    last_nan = jnp.where(jnp.isnan(seen), position, -1).max(-1)
+    first = jnp.take_along_axis(position, seen.argmax(-1, keepdims=True), -1)[..., 0]
+    index = jnp.where(last_nan >= 0, last_nan, first)
+    values = wrap(as_given(kernels.at_positions(x, index), given))
+    return (values, wrap(as_given(index, given))) if return_indices else values

@@ -1,0 +1,110 @@
+"""Types and checks that the network ops share."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jnd._core.array import ArrayLike, raw
+from jnd._core.errors import check_floating, check_rank
+
+Ints: TypeAlias = int | Sequence[int]
+
+# The ranks of an op that takes one, two or three spatial axes, with or without a batch axis.
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    R1d = TypeVar("R1d", bound=Literal[2, 3], default=Any)
+    R2d = TypeVar("R2d", bound=Literal[3, 4], default=Any)
+    R3d = TypeVar("R3d", bound=Literal[4, 5], default=Any)
+else:
+    from typing import TypeVar
+
+    R1d, R2d, R3d = TypeVar("R1d"), TypeVar("R2d"), TypeVar("R3d")
+
+
+def floating(name: str, value: ArrayLike) -> jax.Array:
+    """The argument `name` as a bare array of floats."""
+    x = raw(value)
+    check_floating(name, x)
+    return x
+
+
+def inexact(name: str, value: ArrayLike) -> jax.Array:
+    """The argument `name` as a bare array of real or complex floats."""
+    x = raw(value)
+    return x if jnp.iscomplexobj(x) else floating(name, x)
+
+
+def integers(name: str, value: ArrayLike, hint: str = "") -> jax.Array:
+    """The argument `name` as a bare array of integers."""
+    x = raw(value)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        hint = hint or f"Convert it with {name}.astype(jnd.int32)"
+        raise TypeError(f"{name} must have an integer dtype, got {x.dtype}. {hint}")
+    return x if x.dtype.itemsize >= 4 else x.astype(jnp.int32)
+
+
+def weights(name: str, value: ArrayLike, x: jax.Array) -> jax.Array:
+    """The argument `name` in the dtype of `x`: the input's dtype is the one computed in."""
+    w = inexact(name, value)
+    if jnp.iscomplexobj(w) and not jnp.iscomplexobj(x):
+        raise TypeError(f"{name} has dtype {w.dtype}, but the input has {x.dtype}")
+    return w.astype(x.dtype)
+
+
+def shaped_weights(name: str, value: ArrayLike, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """`weights`, which must have this shape."""
+    w = weights(name, value, x)
+    check_shape(name, w, shape)
+    return w
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """Half precision as float32, in which sums and statistics are worked."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def batched(x: jax.Array, dims: int) -> jax.Array:
+    """An input with `dims` spatial axes, with a batch axis added if it has none."""
+    check_rank("input", x.shape, (dims + 1, dims + 2))
+    return x if x.ndim == dims + 2 else x[None]
+
+
+def as_given(y: jax.Array, x: jax.Array) -> jax.Array:
+    """Undo `batched`: `y` without its batch axis if the input `x` had none."""
+    return y if y.ndim == x.ndim else y[0]
+
+
+def check_shape(name: str, x: jax.Array, shape: tuple[int, ...]) -> None:
+    """Raise unless the argument `name` has this shape."""
+    if x.shape != tuple(shape):
+        raise ValueError(f"{name} must have shape {tuple(shape)}, got {x.shape}")
+
+
+def check_min_rank(name: str, x: jax.Array, rank: int) -> None:
+    """Raise unless the argument `name` has at least this rank."""
+    if x.ndim < rank:
+        raise ValueError(f"{name} must have rank {rank} or more, got shape {x.shape}")
+
+
+def check_channels(shape: tuple[int, ...], axis: int, expected: int) -> None:
+    """Raise unless an input of this shape has the expected number of channels."""
+    if shape[axis] == expected:
+        return
+    message = f"expected {expected} channels on axis {axis}, got {shape[axis]} in shape {shape}"
+    if shape[-1] == expected:
+        order = (*range(axis), len(shape) - 1, *range(axis, len(shape) - 1))
+        message += (
+            f". It looks channels-last (NHWC), and jnd is channels-first (NCHW): x.permute{order}"
+        )
+    elif axis == 0 and expected == 1:
+        message += ". If this is a batch with no channel axis, add one: x[:, None]"
+    raise ValueError(message)
+
+
+def check_probability(name: str, p: float) -> None:
+    """Raise unless the argument `name` is from 0 to 1."""
+    if not 0 <= p <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {name}={p!r}")

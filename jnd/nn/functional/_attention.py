@@ -1,0 +1,216 @@
+"""Attention."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
+from jnd._core.dtypes import is_floating
+from jnd._core.op import op
+from jnd.nn.functional._arguments import (
+    check_min_rank,
+    check_probability,
+    check_shape,
+    floating,
+    weights,
+    widened,
+)
+from jnd.nn.functional._dropout import dropout
+from jnd.nn.functional._linear import linear
+
+_Sequence = Like[Literal[2, 3]]
+_Optional = ArrayLike | None
+
+
+@op(static_argnames="dropout_p")
+def scaled_dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    attn_mask: _Optional = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    dropout_key: jax.Array | None = None,
+) -> NDArray:
+    """`softmax(query @ key.T * scale + mask) @ value`. A query that may see nothing gives zeros.
+
+    Args:
+        query: `(..., heads, L, E)`.
+        key: `(..., heads, S, E)`.
+        value: `(..., heads, S, V)`.
+        attn_mask: Broadcasts to `(..., heads, L, S)`. Booleans, of which True may be seen, or
+            floats to add to the scores.
+        dropout_p: The rate of dropout on the attention weights.
+        is_causal: Whether query `i` sees only the keys up to `i`.
+        scale: `1 / sqrt(E)` by default.
+        enable_gqa: Whether runs of query heads share one key and value head.
+        dropout_key: The random key, needed if `dropout_p` is above 0.
+    """
+    q = floating("query", query)
+    k, v = weights("key", key, q), weights("value", value, q)
+    for name, x in {"query": q, "key": k, "value": v}.items():
+        check_min_rank(name, x, 3 if enable_gqa else 2)
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise ValueError(
+            "expected query (..., L, E), key (..., S, E) and value (..., S, V), "
+            f"got shapes {q.shape}, {k.shape} and {v.shape}"
+        )
+    if enable_gqa:
+        if q.shape[-3] % k.shape[-3] or q.shape[-3] % v.shape[-3]:
+            raise ValueError(f"the heads of key {k.shape} must divide those of query {q.shape}")
+        k, v = (jnp.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    masks = [] if attn_mask is None else [_mask("attn_mask", attn_mask)]
+    if is_causal:
+        masks.append(jnp.tri(q.shape[-2], k.shape[-2], dtype=bool))
+    return wrap(_attend(q, k, v, masks, scale, dropout_p, dropout_key, blind_is_zero=True)[0])
+
+
+@op(static_argnames="dropout_p")
+def multi_head_attention_forward(
+    query: _Sequence,
+    key: _Sequence,
+    value: _Sequence,
+    embed_dim_to_check: int,
+    num_heads: int,
+    in_proj_weight: _Optional,
+    in_proj_bias: _Optional,
+    bias_k: _Optional,
+    bias_v: _Optional,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_proj_weight: ArrayLike,
+    out_proj_bias: _Optional,
+    training: bool = True,
+    key_padding_mask: _Optional = None,
+    need_weights: bool = True,
+    attn_mask: _Optional = None,
+    use_separate_proj_weight: bool = False,
+    q_proj_weight: _Optional = None,
+    k_proj_weight: _Optional = None,
+    v_proj_weight: _Optional = None,
+    static_k: _Optional = None,
+    static_v: _Optional = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+    *,
+    dropout_key: jax.Array | None = None,
+) -> tuple[NDArray, NDArray | None]:
+    """What `nn.MultiheadAttention` computes, on `(L, N, E)` or `(L, E)` input. See that layer."""
+    inputs = [floating("query", query), floating("key", key), floating("value", value)]
+    unbatched = inputs[0].ndim == 2
+    if (
+        inputs[1].shape[:-1] != inputs[2].shape[:-1]
+        or inputs[0].shape[1:-1] != inputs[1].shape[1:-1]
+    ):
+        raise ValueError(
+            "query, key and value must share a batch size, and key and value a length; with the "
+            f"length first their shapes are {[x.shape for x in inputs]}. Is batch_first set right?"
+        )
+    if inputs[0].shape[-1] != embed_dim_to_check or embed_dim_to_check % num_heads:
+        raise ValueError(
+            f"query must have embed_dim={embed_dim_to_check} features, which num_heads="
+            f"{num_heads} must divide, got shape {inputs[0].shape}"
+        )
+    matrices: Any = [q_proj_weight, k_proj_weight, v_proj_weight]
+    if not use_separate_proj_weight and in_proj_weight is not None:
+        matrices = jnp.split(raw(in_proj_weight), 3)
+    biases: Any = [None] * 3 if in_proj_bias is None else jnp.split(raw(in_proj_bias), 3)
+
+    def heads(x: jax.Array) -> jax.Array:
+        x = x[:, None] if x.ndim == 2 else x
+        return x.reshape(*x.shape[:2], num_heads, x.shape[2] // num_heads).transpose(1, 2, 0, 3)
+
+    q, k, v = (heads(linear(*each).data) for each in zip(inputs, matrices, biases, strict=True))
+    batch, _, queries, width = q.shape
+    k = k if static_k is None else raw(static_k).reshape(batch, num_heads, -1, width)
+    v = v if static_v is None else raw(static_v).reshape(batch, num_heads, -1, width)
+    keys = k.shape[2]
+
+    masks = []
+    if attn_mask is not None:
+        mask = _mask("attn_mask", attn_mask, hides=True)
+        each_head = (batch * num_heads,) if mask.ndim > 2 else ()
+        check_shape("attn_mask", mask, (*each_head, queries, keys))
+        masks.append(mask.reshape(batch, num_heads, queries, keys) if each_head else mask)
+    elif is_causal:
+        masks.append(jnp.tri(queries, keys, dtype=bool))
+    if key_padding_mask is not None:
+        mask = _mask("key_padding_mask", key_padding_mask, hides=True)
+        check_shape("key_padding_mask", mask, (keys,) if unbatched else (batch, keys))
+        masks.append(mask.reshape(batch, 1, 1, keys))
+
+    appended = []
+    if bias_k is not None and bias_v is not None:
+        appended.append((heads(weights("bias_k", bias_k, q)), heads(weights("bias_v", bias_v, q))))
+    if add_zero_attn:
+        appended.append((jnp.zeros((), q.dtype),) * 2)
+    for extra in appended:
+        k, v = (
+            jnp.concatenate([x, jnp.broadcast_to(row, (batch, num_heads, 1, width))], 2)
+            for x, row in zip((k, v), extra, strict=True)
+        )
+        masks = [
+            jnp.pad(m, [(0, 0)] * (m.ndim - 1) + [(0, 1)], constant_values=m.dtype == bool)
+            for m in masks
+        ]
+
+    rate = dropout_p if training else 0.0
+    y, attention = _attend(q, k, v, masks, None, rate, dropout_key, not need_weights)
+    y = y.transpose(2, 0, 1, 3).reshape(*inputs[0].shape)
+    output = linear(y, out_proj_weight, out_proj_bias)
+    if not need_weights:
+        return output, None
+    attention = attention.mean(1) if average_attn_weights else attention
+    return output, wrap(attention[0] if unbatched else attention)
+
+
+def _mask(name: str, value: ArrayLike, hides: bool = False) -> jax.Array:
+    """A float mask as it is, or a boolean one in which True may be seen."""
+    mask = raw(value)
+    if mask.dtype == bool:
+        return ~mask if hides else mask
+    if not is_floating(mask.dtype):
+        meaning = "hidden" if hides else "seen"
+        raise TypeError(
+            f"{name} must hold floats, or booleans of which True is {meaning}, got {mask.dtype}"
+        )
+    return mask
+
+
+def _attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    masks: list[jax.Array],
+    scale: float | None,
+    dropout_p: float,
+    dropout_key: jax.Array | None,
+    blind_is_zero: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """The output and the attention weights."""
+    check_probability("dropout_p", dropout_p)
+    wide = jnp.promote_types(q.dtype, jnp.float32)
+    scores = jnp.matmul(q, k.mT, preferred_element_type=wide)
+    scores *= max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    for mask in masks:
+        if mask.ndim > scores.ndim or any(
+            m not in (1, n) for m, n in zip(mask.shape[::-1], scores.shape[::-1], strict=False)
+        ):
+            raise ValueError(f"attn_mask {mask.shape} must broadcast to the scores {scores.shape}")
+        mask = jax.lax.broadcast_to_rank(mask, scores.ndim)
+        scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + widened(mask)
+    if masks and blind_is_zero:
+        blind = (scores == -jnp.inf).all(-1, keepdims=True)
+        attention = jnp.where(blind, 0, jax.nn.softmax(jnp.where(blind, 0, scores)))
+    else:
+        attention = jax.nn.softmax(scores)
+    attention = attention.astype(q.dtype)
+    if dropout_p:
+        if dropout_key is None:
+            raise ValueError(f"dropout_p={dropout_p} needs a random key: pass dropout_key=")
+        attention = dropout(attention, dropout_p, key=dropout_key).data
+    return attention @ v, attention

@@ -1,0 +1,236 @@
+"""Losses over classes."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jnd._core.array import ArrayLike, Like, operand, raw
+from jnd._core.bounds import check_concrete, in_range
+from jnd._core.dtypes import is_floating
+from jnd._core.errors import check_choice
+from jnd._core.op import op
+from jnd._ops.activation import log_softmax, logsigmoid
+from jnd.nn.functional._arguments import (
+    check_min_rank,
+    check_probability,
+    check_shape,
+    integers,
+    shaped_weights,
+)
+from jnd.nn.functional._distance import at_least
+from jnd.nn.functional._reduction import Loss, prediction, reduced, spread
+
+_PerClass = Like[Literal[1]] | None
+
+
+def _check_labels(input: ArrayLike, target: ArrayLike, ignore_index: int | None = None) -> None:
+    if shape := jnp.shape(operand(input)):
+        check_concrete("target", target, 0, shape[min(1, len(shape) - 1)], ignore_index)
+
+
+def _check_probabilities(input: ArrayLike, target: ArrayLike) -> None:
+    for name, value in {"input": operand(input), "target": operand(target)}.items():
+        if not isinstance(value, jax.core.Tracer):
+            host = np.asarray(value)
+            if (outside := (host < 0) | (host > 1)).any():
+                hint = ". For logits use binary_cross_entropy_with_logits" * (name == "input")
+                raise ValueError(f"{name} must be from 0 to 1, got {host[outside][0]}{hint}")
+
+
+@op(check=_check_labels)
+def nll_loss(
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: _PerClass = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Loss:
+    """`cross_entropy` for an input that already holds log-probabilities."""
+    return _of_labels(prediction("input", input), target, weight, ignore_index, reduction, 0.0)
+
+
+@op(static_argnames="label_smoothing", check=_check_labels)
+def cross_entropy(
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: _PerClass = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Loss:
+    """The negative log-probability that `softmax(input)` gives to the target.
+
+    Args:
+        input: Logits, `(C,)` or `(N, C, ...)`.
+        target: Labels, in the input's shape without `C`, or probabilities in its whole shape. A
+            label out of range is an `IndexError`, or NaN if it is traced.
+        weight: A weight for each class. A mean over labels divides by the sum of their weights.
+        ignore_index: A label that adds nothing, and is not counted.
+        reduction: "mean" or "sum", which give a bare JAX scalar, or "none".
+        label_smoothing: The share of the target that is spread evenly over the classes.
+
+    >>> round(float(F.cross_entropy(jnd.zeros((2, 4)), jnd.array([0, 3]))), 4)
+    1.3863
+    """
+    x = prediction("input", input)
+    check_min_rank("input", x, 1)
+    check_probability("label_smoothing", label_smoothing)
+    axis = min(1, x.ndim - 1)
+    log_probs, t = log_softmax(x, axis).data, raw(target)
+    if t.shape != x.shape or not is_floating(t.dtype):
+        return _of_labels(log_probs, t, weight, ignore_index, reduction, label_smoothing)
+    if ignore_index >= 0:
+        raise ValueError(f"ignore_index={ignore_index} has no meaning for probabilities")
+    t = t.astype(x.dtype) * (1 - label_smoothing) + label_smoothing / max(x.shape[axis], 1)
+    return reduced(-(log_probs * t * _class_weights(weight, x)).sum(axis), reduction)
+
+
+@op(check=_check_probabilities)
+def binary_cross_entropy(
+    input: ArrayLike, target: ArrayLike, weight: ArrayLike | None = None, *, reduction: str = "mean"
+) -> Loss:
+    """`-t log(x) - (1 - t) log(1 - x)` for probabilities `x`, with each log at least -100."""
+    x, t = _same_shape(input, target)
+    losses = _binary_entropy(x, t)
+    return reduced(losses if weight is None else losses * spread("weight", weight, x), reduction)
+
+
+@op
+def binary_cross_entropy_with_logits(
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: ArrayLike | None = None,
+) -> Loss:
+    """`binary_cross_entropy` of `sigmoid(input)`, with `pos_weight` on the positive term."""
+    x, t = _same_shape(input, target)
+    positive: Any = 1 if pos_weight is None else (spread("pos_weight", pos_weight, x) - 1) * t + 1
+    losses = (1 - t) * x - positive * logsigmoid(x).data
+    return reduced(losses if weight is None else losses * spread("weight", weight, x), reduction)
+
+
+@op
+def multilabel_soft_margin_loss(
+    input: ArrayLike, target: ArrayLike, weight: ArrayLike | None = None, *, reduction: str = "mean"
+) -> Loss:
+    """`binary_cross_entropy_with_logits`, averaged over the classes on the last axis."""
+    losses = binary_cross_entropy_with_logits(input, target, weight, reduction="none").data
+    return reduced(jnp.atleast_1d(losses).mean(-1), reduction)
+
+
+@op(check=lambda input, target: _check_labels(input, target))
+def multi_margin_loss(
+    input: Like[Literal[0, 1, 2]],
+    target: ArrayLike,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: _PerClass = None,
+    *,
+    reduction: str = "mean",
+) -> Loss:
+    """The sum over wrong classes `i` of `max(0, margin - x[target] + x[i]) ** p`, divided by C."""
+    check_choice("p", p, (1, 2))
+    x, given = jnp.atleast_2d(prediction("input", input)), integers("target", target)
+    check_shape("target", jnp.atleast_1d(given), x.shape[:1])
+    t = given.reshape(-1, 1)
+    gaps = margin - jnp.take_along_axis(x, t, 1, mode="clip") + x
+    wrong = jnp.arange(x.shape[1])[None] != t
+    losses = jnp.where(wrong & ~(gaps <= 0), gaps**p, 0).mean(1, keepdims=True)
+    losses *= jnp.take_along_axis(_class_weights(weight, x), t, 1, mode="clip")
+    losses = jnp.where(in_range("target", t, 0, x.shape[1]), losses, jnp.nan)
+    return reduced(losses.reshape(given.shape), reduction)
+
+
+@op(check=lambda input, target: _check_labels(input, target, -1))
+def multilabel_margin_loss(
+    input: Like[Literal[0, 1, 2]], target: ArrayLike, *, reduction: str = "mean"
+) -> Loss:
+    """The sum of `max(0, 1 - x[j] + x[i])` over right `j` and wrong `i`, divided by C.
+
+    Each row of `target` lists the right classes, and ends at the first -1.
+    """
+    given = prediction("input", input)
+    x, t = jnp.atleast_2d(given), jnp.atleast_2d(integers("target", target))
+    check_shape("target", t, x.shape)
+    listed = jnp.cumsum(t < 0, 1) == 0
+    right = ((t[..., None] == jnp.arange(x.shape[1])[None, None]) & listed[..., None]).any(1)
+    gaps = 1 - jnp.take_along_axis(x, t, 1, mode="clip")[..., None] + x[:, None]
+    counted = listed[..., None] & ~right[:, None] & ~(gaps <= 0)
+    losses = jnp.where(counted, gaps, 0).sum((1, 2)) / x.shape[1]
+    losses = jnp.where(in_range("target", t, -1, x.shape[1]).all(1), losses, jnp.nan)
+    return reduced(losses.reshape(given.shape[:-1]), reduction)
+
+
+def _of_labels(
+    log_probs: jax.Array,
+    target: ArrayLike,
+    weight: ArrayLike | None,
+    ignore_index: int,
+    reduction: str,
+    smoothing: float,
+) -> Loss:
+    check_min_rank("input", log_probs, 1)
+    axis = min(1, log_probs.ndim - 1)
+    classes = log_probs.shape[axis]
+    shape = log_probs.shape[:axis] + log_probs.shape[axis + 1 :]
+    labels = integers("target", target, "Labels are ints; probabilities have the input's shape")
+    if labels.shape != shape and (shape, labels.shape) != ((), (1,)):
+        hint = ""
+        if labels.shape == log_probs.shape:
+            hint = ". For one-hot targets pass floats, or their argmax"
+        elif labels.shape == log_probs.shape[:-1]:
+            hint = ". Classes go on axis 1: use jnd.moveaxis(input, -1, 1)"
+        raise ValueError(
+            f"target must have shape {shape} for input of shape {log_probs.shape}, "
+            f"got {labels.shape}{hint}"
+        )
+    labels = jnp.expand_dims(labels.reshape(shape), axis)
+    can_occur = jnp.iinfo(labels.dtype).min <= ignore_index <= jnp.iinfo(labels.dtype).max
+    ignored = labels == ignore_index if can_occur else jnp.zeros(labels.shape, bool)
+    valid = in_range("target", labels, 0, classes, ignored)
+
+    weights = _class_weights(weight, log_probs)
+    share = jnp.where(ignored, 0, weights.ravel().at[labels].get(mode="clip"))
+    picked = jnp.take_along_axis(log_probs, labels, axis, mode="clip")
+    losses = -jnp.where(ignored, 0, picked) * share
+    if smoothing:
+        everything = -(log_probs * weights).sum(axis, keepdims=True)
+        losses = (1 - smoothing) * losses + jnp.where(ignored, 0, everything) * smoothing / classes
+    # With every label ignored the mean is NaN, as in torch, but its gradient is zero.
+    total = share.sum()
+    losses = jnp.where(valid, losses, jnp.nan).squeeze(axis)
+    loss = reduced(losses, reduction, jnp.where(total == 0, 1, total))
+    return loss + jnp.where(total == 0, jnp.nan, 0) if reduction == "mean" else loss
+
+
+def _class_weights(weight: ArrayLike | None, x: jax.Array) -> jax.Array:
+    """The weight of each class, shaped to broadcast against `x`."""
+    axis = min(1, x.ndim - 1)
+    ones = jnp.ones(x.shape[axis], x.dtype)
+    weights = ones if weight is None else shaped_weights("weight", weight, x, ones.shape)
+    return jnp.expand_dims(weights, [a for a in range(x.ndim) if a != axis])
+
+
+def _same_shape(input: ArrayLike, target: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    x = prediction("input", input)
+    t = raw(target).astype(x.dtype)
+    check_shape("target", t, x.shape)
+    return x, t
+
+
+@jax.custom_jvp
+def _binary_entropy(x: jax.Array, t: jax.Array) -> jax.Array:
+    return (t - 1) * at_least(jnp.log1p(-x), -100) - t * at_least(jnp.log(x), -100)
+
+
+# torch's slopes, which stay finite and nonzero where the logs are held at -100.
+_binary_entropy.defjvps(
+    lambda dx, _, x, t: dx * ((x - t) / jnp.maximum(x * (1 - x), 1e-12)),
+    lambda dt, _, x, t: dt * (jnp.log1p(-x) - jnp.log(x)),
+)

@@ -1,0 +1,223 @@
+"""Convolutions and their transposes."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from jnd._core.array import ArrayLike, Like, NDArray, wrap
+from jnd._core.errors import as_int, as_ints, check_choice
+from jnd._core.op import op
+from jnd._kernels import conv as kernels
+from jnd._kernels.window import Window
+from jnd.nn.functional._arguments import (
+    Ints,
+    R1d,
+    R2d,
+    R3d,
+    as_given,
+    batched,
+    check_channels,
+    inexact,
+    shaped_weights,
+    weights,
+)
+
+Bias = Like[Literal[1]] | None
+
+
+@op
+def conv1d(
+    input: Like[R1d],
+    weight: Like[Literal[3]],
+    bias: Bias = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> NDArray[R1d]:
+    """`conv2d` over one axis: input `(N, C, L)` or `(C, L)`, weight `(O, C / groups, k)`."""
+    return _conv(input, weight, bias, stride, padding, dilation, groups)
+
+
+@op
+def conv2d(
+    input: Like[R2d],
+    weight: Like[Literal[4]],
+    bias: Bias = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> NDArray[R2d]:
+    """Cross-correlate images with filters, in the input's dtype.
+
+    Args:
+        input: `(N, C, H, W)` or `(C, H, W)`.
+        weight: `(O, C / groups, kH, kW)`.
+        bias: `(O,)`.
+        stride: The step between windows.
+        padding: Zeros added on both sides, or "valid" for none, or "same" to keep the size.
+        dilation: The step between a window's taps.
+        groups: The number of separate groups of channels; `C` makes it depthwise.
+
+    >>> F.conv2d(jnd.iota((1, 8, 8)), jnd.iota((1, 1, 3, 3)))[0, 0].tolist()
+    [474.0, 510.0, 546.0, 582.0, 618.0, 654.0]
+    """
+    return _conv(input, weight, bias, stride, padding, dilation, groups)
+
+
+@op
+def conv3d(
+    input: Like[R3d],
+    weight: Like[Literal[5]],
+    bias: Bias = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> NDArray[R3d]:
+    """`conv2d` over three axes: input `(N, C, D, H, W)` or `(C, D, H, W)`."""
+    return _conv(input, weight, bias, stride, padding, dilation, groups)
+
+
+@op
+def conv_transpose1d(
+    input: Like[R1d],
+    weight: Like[Literal[3]],
+    bias: Bias = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+) -> NDArray[R1d]:
+    """`conv_transpose2d` over one axis."""
+    return _transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+@op
+def conv_transpose2d(
+    input: Like[R2d],
+    weight: Like[Literal[4]],
+    bias: Bias = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+) -> NDArray[R2d]:
+    """The transpose of `conv2d` with the same arguments. `weight` is `(C, O / groups, kH, kW)`.
+
+    A strided convolution maps several sizes to one; `output_padding` picks which to go back to.
+    """
+    return _transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+@op
+def conv_transpose3d(
+    input: Like[R3d],
+    weight: Like[Literal[5]],
+    bias: Bias = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+) -> NDArray[R3d]:
+    """`conv_transpose2d` over three axes."""
+    return _transposed(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_window(size: Sequence[int], stride: Ints, padding: Ints | str, dilation: Ints) -> Window:
+    """The window that a convolution's arguments describe."""
+    dims = len(size)
+    window = Window(
+        as_ints("kernel_size", size, dims, 1),
+        as_ints("stride", stride, dims, 1),
+        ((0, 0),) * dims,
+        as_ints("dilation", dilation, dims, 1),
+    )
+    if not isinstance(padding, str):
+        return window._replace(padding=tuple((p, p) for p in as_ints("padding", padding, dims, 0)))
+    check_choice("padding", padding, ("valid", "same"))
+    if padding == "valid":
+        return window
+    if max(window.stride) > 1:
+        raise ValueError(f"padding='same' needs stride=1, got stride={stride}. Pad by a number")
+    return window._replace(padding=tuple(((n - 1) // 2, n // 2) for n in window.span))
+
+
+def conv_input(input: ArrayLike, channels: int, window: Window) -> jax.Array:
+    """The input of a convolution, checked and with a batch axis."""
+    given = inexact("input", input)
+    dims = len(window.size)
+    x = batched(given, dims)
+    check_channels(given.shape, given.ndim - dims - 1, channels)
+    if min(window.output_shape(x.shape[2:])) < 1:
+        raise ValueError(
+            f"a kernel that spans {window.span} does not fit in an input of size {x.shape[2:]} "
+            f"with padding {tuple(lo for lo, _ in window.padding)}"
+        )
+    return x
+
+
+def _conv(
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None,
+    stride: Ints,
+    padding: Ints | str,
+    dilation: Ints,
+    groups: int,
+) -> NDArray:
+    given = inexact("input", input)
+    w = weights("weight", weight, given)
+    _check_groups(w, groups)
+    window = conv_window(w.shape[2:], stride, padding, dilation)
+    x = conv_input(given, w.shape[1] * groups, window)
+    b = None if bias is None else shaped_weights("bias", bias, x, w.shape[:1])
+    return wrap(as_given(kernels.conv(x, w, b, window, groups), given))
+
+
+def _transposed(
+    dims: int,
+    input: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None,
+    stride: Ints,
+    padding: Ints,
+    output_padding: Ints,
+    groups: int,
+    dilation: Ints,
+) -> NDArray:
+    given = inexact("input", input)
+    x, w = batched(given, dims), weights("weight", weight, given)
+    _check_groups(w, groups)
+    check_channels(given.shape, given.ndim - dims - 1, w.shape[0])
+    window = conv_window(w.shape[2:], stride, as_ints("padding", padding, dims, 0), dilation)
+    extra = as_ints("output_padding", output_padding, dims, 0)
+    if any(e >= max(s, d) for e, s, d in zip(extra, window.stride, window.dilation, strict=True)):
+        raise ValueError(
+            f"output_padding must be smaller than stride or dilation, got "
+            f"output_padding={output_padding}, stride={stride} and dilation={dilation}"
+        )
+    if min(sizes := transposed_size(x.shape[2:], window, extra)) < 1:
+        raise ValueError(f"padding={padding} leaves an output of size {sizes}")
+    y = kernels.conv_transpose(x, w, window, extra, groups)
+    if bias is not None:
+        b = shaped_weights("bias", bias, x, y.shape[1:2])
+        y += jnp.expand_dims(b, (0, *range(2, y.ndim)))
+    return wrap(as_given(y, given))
+
+
+def transposed_size(sizes: Sequence[int], window: Window, extra: Sequence[int]) -> tuple[int, ...]:
+    """The size of an input that `window` maps to `sizes`: the smallest, plus `extra`."""
+    axes = zip(sizes, window.stride, window.padding, window.span, extra, strict=True)
+    return tuple((n - 1) * s - lo - hi + span + e for n, s, (lo, hi), span, e in axes)
+
+
+def _check_groups(w: jax.Array, groups: int) -> None:
+    if len(w) % as_int("groups", groups, 1):
+        raise ValueError(f"groups={groups} must divide axis 0 of weight, of shape {w.shape}")

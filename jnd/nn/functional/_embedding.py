@@ -1,0 +1,157 @@
+"""Looking up rows by index."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jnd._core.array import ArrayLike, Like, NDArray, Rank2, operand, raw, wrap
+from jnd._core.bounds import check_concrete, in_range
+from jnd._core.errors import as_int, check_choice
+from jnd._core.op import op
+from jnd.nn.functional._arguments import floating, integers, shaped_weights
+from jnd.nn.functional._distance import p_norm
+
+
+def _check_rows(input: ArrayLike, weight: ArrayLike) -> None:
+    if shape := jnp.shape(operand(weight)):
+        check_concrete("index", input, 0, shape[0])
+
+
+def _check_bags(input: ArrayLike, weight: ArrayLike, offsets: ArrayLike | None) -> None:
+    _check_rows(input, weight)
+    if offsets is not None and not isinstance(operand(offsets), jax.core.Tracer):
+        check_concrete("offset", offsets, 0, jnp.size(operand(input)) + 1)
+        starts = np.ravel(operand(offsets))
+        if starts[:1].any() or (starts[1:] < starts[:-1]).any():
+            raise ValueError(f"offsets must start at 0 and never fall, got offsets={starts}")
+
+
+@op(static_argnames=("max_norm", "norm_type"), check=_check_rows)
+def embedding(
+    input: ArrayLike,
+    weight: Like[Literal[2]],
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> NDArray:
+    """The rows of `weight` that `input` names. An index out of range is an error, or NaN if traced.
+
+    Args:
+        input: Indices, of any shape.
+        weight: `(rows, width)`.
+        padding_idx: A row that gets no gradient.
+        max_norm: Rows with a larger norm are scaled down to it. `weight` itself does not change.
+        norm_type: Which norm that is.
+        scale_grad_by_freq: Whether a row's gradient is divided by how often it was looked up.
+        sparse: Ignored: gradients are always dense.
+    """
+    index, table = integers("input", input), floating("weight", weight)
+    valid = in_range("index", index, 0, len(table))[..., None]
+    rows = table.at[index].get(mode="clip")
+    scale = jnp.ones(index.shape, rows.dtype)
+    if scale_grad_by_freq:
+        scale /= jnp.zeros(len(table), jnp.int32).at[index].add(1)[index].astype(rows.dtype)
+    if padding_idx is not None:
+        scale = jnp.where(index == padding_row(padding_idx, len(table)), 0, scale)
+    if scale_grad_by_freq or padding_idx is not None:
+        rows = _with_slope(rows, scale[..., None], rows)
+    if max_norm is not None:
+        norm = p_norm(rows, norm_type, (-1,))
+        shrunk = jnp.where(norm > max_norm, rows * (max_norm / (norm + 1e-7)), rows)
+        rows = _with_slope(rows, jnp.ones_like(norm), shrunk)
+    return wrap(jnp.where(valid, rows, jnp.nan))
+
+
+@op(static_argnames=("max_norm", "norm_type"), check=_check_bags)
+def embedding_bag(
+    input: Like[Literal[1, 2]],
+    weight: Like[Literal[2]],
+    offsets: Like[Literal[1]] | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: ArrayLike | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Rank2:
+    """The "sum", "mean" or "max" of the embeddings in each bag; zeros for an empty bag.
+
+    A bag is a row of `input`, or the run of a rank-1 `input` that starts at one of `offsets`.
+    `padding_idx` is left out of every bag.
+    """
+    check_choice("mode", mode, ("sum", "mean", "max"))
+    index = integers("input", input)
+    if (index.ndim == 1) == (offsets is None):
+        raise ValueError("offsets must be given for input of rank 1, and only then")
+    if offsets is None:
+        bags, bag = len(index), jnp.repeat(jnp.arange(len(index)), index.shape[1])
+    else:
+        starts = integers("offsets", offsets)
+        bags = len(starts) - include_last_offset
+        bag = jnp.searchsorted(starts, jnp.arange(len(index)), side="right") - 1
+    flat = index.ravel()
+    rows = embedding(flat, weight, None, max_norm, norm_type, scale_grad_by_freq).data
+    if per_sample_weights is not None:
+        if mode != "sum":
+            raise ValueError(f"per_sample_weights needs mode='sum', got mode={mode!r}")
+        factors = shaped_weights("per_sample_weights", per_sample_weights, rows, index.shape)
+        rows *= factors.reshape(-1, 1)
+    if padding_idx is not None:
+        bag = jnp.where(flat == padding_row(padding_idx, len(raw(weight))), bags, bag)
+    count = jax.ops.segment_sum(jnp.ones_like(bag), bag, bags)[:, None]
+    if mode == "max":
+        return wrap(jnp.where(count > 0, _first_largest(rows, bag, bags), 0))
+    total = jax.ops.segment_sum(rows, bag, bags)
+    return wrap(total if mode == "sum" else total / jnp.maximum(count, 1).astype(total.dtype))
+
+
+def one_hot(tensor: ArrayLike, num_classes: int = -1) -> NDArray:
+    """A new last axis that is 1 at each index and 0 elsewhere, as integers.
+
+    `num_classes` is by default one more than the largest index, which cannot be known under `jit`.
+    A traced index out of range gives a row of zeros, or an error under `jnd.checked`.
+    """
+    if num_classes == -1:
+        index = operand(tensor)
+        if isinstance(index, jax.core.Tracer) or not np.size(index):
+            raise ValueError("one_hot: give num_classes, since the input is traced or empty")
+        num_classes = max(int(np.max(index)) + 1, 1)
+    return _one_hot(tensor, num_classes)
+
+
+@op(check=lambda tensor, num_classes: check_concrete("index", tensor, 0, num_classes))
+def _one_hot(tensor: ArrayLike, num_classes: int) -> NDArray:
+    index = integers("tensor", tensor)
+    in_range("index", index, 0, as_int("num_classes", num_classes, 1))
+    return wrap(jax.nn.one_hot(index, num_classes, dtype=int))
+
+
+def padding_row(padding_idx: int, rows: int) -> int:
+    """`padding_idx`, counted from the front."""
+    if not -rows <= padding_idx < rows:
+        raise IndexError(f"padding_idx={padding_idx} is out of range for {rows} rows")
+    return padding_idx % rows
+
+
+@jax.custom_jvp
+def _with_slope(x: jax.Array, slope: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, differentiated as if it were `slope * x`."""
+    return value
+
+
+_with_slope.defjvps(lambda dx, _, x, slope, value: dx * slope, None, None)
+
+
+def _first_largest(rows: jax.Array, bag: jax.Array, bags: int) -> jax.Array:
+    """Each bag's maximum, taken from one row so that a tie does not share the gradient."""
+    seen = lax.stop_gradient(rows)
+    best = jax.ops.segment_max(seen, bag, bags).at[bag].get(mode="clip")
+    place = jnp.where((seen == best) | jnp.isnan(seen), jnp.arange(len(rows))[:, None], len(rows))
+    return jnp.take_along_axis(rows, jax.ops.segment_min(place, bag, bags), 0, mode="clip")

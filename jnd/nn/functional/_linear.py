@@ -1,0 +1,54 @@
+"""Linear and bilinear maps."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
+from jnd._core.op import op
+from jnd.nn.functional._arguments import check_min_rank, inexact, shaped_weights, weights
+
+
+@op
+def linear(input: ArrayLike, weight: Like[Literal[1, 2]], bias: ArrayLike | None = None) -> NDArray:
+    """`input @ weight.T + bias` in the input's dtype, for a weight of shape `(out, in)`."""
+    x = inexact("input", input)
+    w = weights("weight", weight, x)
+    _check_features("input", x, w.shape[-1])
+    y = lax.dot_general(x, w, (((x.ndim - 1,), (w.ndim - 1,)), ((), ())))
+    if bias is not None:
+        shape = () if raw(bias).ndim == 0 else w.shape[:-1]
+        y += lax.broadcast_to_rank(shaped_weights("bias", bias, x, shape), y.ndim)
+    return wrap(y)
+
+
+@op
+def bilinear(
+    input1: ArrayLike,
+    input2: ArrayLike,
+    weight: Like[Literal[3]],
+    bias: Like[Literal[1]] | None = None,
+) -> NDArray:
+    """`input1 @ weight[o] @ input2 + bias[o]` for each output `o`."""
+    a = inexact("input1", input1)
+    b, w = weights("input2", input2, a), weights("weight", weight, a)
+    _check_features("input1", a, w.shape[1])
+    _check_features("input2", b, w.shape[2])
+    if a.shape[:-1] != b.shape[:-1]:
+        raise ValueError(f"the inputs' batch axes differ: shapes {a.shape} and {b.shape}")
+    y = jnp.einsum("...i,oij,...j->...o", a, w, b)
+    if bias is not None:
+        y += lax.broadcast_to_rank(shaped_weights("bias", bias, a, w.shape[:1]), y.ndim)
+    return wrap(y)
+
+
+def _check_features(name: str, x: jax.Array, expected: int) -> None:
+    check_min_rank(name, x, 1)
+    if x.shape[-1] != expected:
+        hint = ". To take every feature of an image, flatten it first" if x.ndim > 2 else ""
+        raise ValueError(
+            f"expected {expected} features on the last axis of {name}, "
+            f"got {x.shape[-1]} in shape {x.shape}{hint}"
+        )

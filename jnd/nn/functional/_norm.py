@@ -1,0 +1,239 @@
+"""Normalisation. Statistics are worked in float32 or wider, whatever the input's dtype."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
+from jnd._core.errors import as_int
+from jnd._core.op import op
+from jnd._kernels import norm as kernels
+from jnd.nn.functional._arguments import (
+    Ints,
+    check_channels,
+    check_min_rank,
+    floating,
+    shaped_weights,
+    widened,
+)
+
+PerChannel = Like[Literal[1]] | None
+
+
+@op(static_argnames="eps")
+def batch_norm(
+    input: ArrayLike,
+    running_mean: PerChannel,
+    running_var: PerChannel,
+    weight: PerChannel = None,
+    bias: PerChannel = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """Normalise each channel of `(N, C, ...)` input, then scale by `weight` and add `bias`.
+
+    In inference it uses the running statistics and returns the output. In training it uses the
+    batch's mean and biased variance, and returns `(output, new_mean, new_var)`: the running
+    statistics moved by `momentum` towards that mean and the unbiased variance, or None for None.
+
+    >>> x = jnd.array([[1.0], [3.0]])
+    >>> y, mean, var = F.batch_norm(x, jnd.zeros(1), jnd.ones(1), training=True, momentum=0.5)
+    >>> mean.item(), var.item()
+    (1.0, 1.5)
+    """
+    given, x, scale, shift = _per_channel(input, weight, bias, running_mean, running_var, eps)
+    if not training:
+        return _by_running(x, running_mean, running_var, scale, shift, eps, given)
+    count = x.size // x.shape[1] if x.shape[1] else 0
+    if count == 1:
+        raise ValueError(
+            f"training needs more than one value per channel, got input of shape {x.shape}. "
+            "Use a larger batch, or drop a last batch of one"
+        )
+    if count == 0:
+        return wrap(given), running_mean, running_var
+    y, mean, var = kernels.batch_norm(x, scale, shift, eps)
+    moved = _moved(running_mean, mean, momentum)
+    return wrap(y.astype(given.dtype)), moved, _moved(running_var, _unbiased(var, count), momentum)
+
+
+@op(static_argnames="eps")
+def instance_norm(
+    input: ArrayLike,
+    running_mean: PerChannel = None,
+    running_var: PerChannel = None,
+    weight: PerChannel = None,
+    bias: PerChannel = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """Normalise each channel of each sample of `(N, C, ...)` input.
+
+    Given running statistics to update, it returns `(output, new_mean, new_var)` as `batch_norm`
+    does. With `use_input_stats=False` it normalises by them instead.
+    """
+    given, x, scale, shift = _per_channel(input, weight, bias, running_mean, running_var, eps)
+    if not use_input_stats:
+        return _by_running(x, running_mean, running_var, scale, shift, eps, given)
+    count = math.prod(x.shape[2:])
+    if count == 1:
+        raise ValueError(f"needs more than one spatial element, got input of shape {x.shape}")
+    y, mean, var = _standardized(x, tuple(range(2, x.ndim)), eps)
+    output = wrap(_by_channel(y, scale, shift).astype(given.dtype))
+    if running_mean is None:
+        return output
+    mean, var = (s.reshape(x.shape[:2]).mean(0) for s in (mean, _unbiased(var, count)))
+    return output, _moved(running_mean, mean, momentum), _moved(running_var, var, momentum)
+
+
+@op(static_argnames="eps")
+def group_norm(
+    input: Like[R],
+    num_groups: int,
+    weight: PerChannel = None,
+    bias: PerChannel = None,
+    eps: float = 1e-5,
+) -> NDArray[R]:
+    """Normalise each of `num_groups` groups of channels in each sample of `(N, C, ...)` input."""
+    given, x, scale, shift = _per_channel(input, weight, bias, None, None, eps)
+    if x.shape[1] % as_int("num_groups", num_groups, 1):
+        raise ValueError(f"num_groups={num_groups} must divide the channels of shape {x.shape}")
+    groups = x.reshape(x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups)
+    y = _standardized(groups, (2,), eps)[0].reshape(x.shape)
+    return wrap(_by_channel(y, scale, shift).astype(given.dtype))
+
+
+@op(static_argnames="eps")
+def layer_norm(
+    input: Like[R],
+    normalized_shape: Ints,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+) -> NDArray[R]:
+    """Normalise over the last axes, which must have `normalized_shape`, as the weights must."""
+    x = floating("input", input)
+    axes = _last_axes(x, normalized_shape)
+    y = _standardized(widened(x), axes, eps)[0]
+    return wrap(_elementwise_affine(y, axes, weight, bias).astype(x.dtype))
+
+
+@op(static_argnames="eps")
+def rms_norm(
+    input: Like[R],
+    normalized_shape: Ints,
+    weight: ArrayLike | None = None,
+    eps: float | None = None,
+) -> NDArray[R]:
+    """Divide by the root mean square over the last axes. `eps` defaults to the machine epsilon."""
+    given = floating("input", input)
+    x, axes = widened(given), _last_axes(given, normalized_shape)
+    eps = float(jnp.finfo(x.dtype).eps) if eps is None else eps
+    y = x * lax.rsqrt((x * x).mean(axes, keepdims=True) + eps)
+    return wrap(_elementwise_affine(y, axes, weight, None).astype(given.dtype))
+
+
+@op
+def local_response_norm(
+    input: Like[R], size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> NDArray[R]:
+    """`x / (k + alpha * mean(x²)) ** beta`, with the mean over `size` neighbouring channels."""
+    given = floating("input", input)
+    check_min_rank("input", given, 3)
+    x, ones = widened(given), (1,) * given.ndim
+    padding = [(0, 0), (size // 2, (as_int("size", size, 1) - 1) // 2), *[(0, 0)] * (x.ndim - 2)]
+    total = lax.reduce_window(x * x, 0.0, lax.add, (1, size, *ones[2:]), ones, padding)
+    return wrap((x / (k + alpha * total / size) ** beta).astype(given.dtype))
+
+
+def _per_channel(
+    input: ArrayLike,
+    weight: ArrayLike | None,
+    bias: ArrayLike | None,
+    running_mean: ArrayLike | None,
+    running_var: ArrayLike | None,
+    eps: float,
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """The input as given and widened, and a scale and a shift for each channel."""
+    given = floating("input", input)
+    check_min_rank("input", given, 2)
+    if eps < 0:
+        raise ValueError(f"eps cannot be negative, got eps={eps}")
+    if (running_mean is None) != (running_var is None):
+        raise ValueError("give both of running_mean and running_var, or neither")
+    for vector in (running_mean, running_var, weight, bias):
+        if vector is not None:
+            check_channels(given.shape, 1, len(raw(vector)))
+    x = widened(given)
+    ones = jnp.ones(x.shape[1], x.dtype)
+    scale = ones if weight is None else shaped_weights("weight", weight, x, ones.shape)
+    shift = 0 * ones if bias is None else shaped_weights("bias", bias, x, ones.shape)
+    return given, x, scale, shift
+
+
+def _by_running(
+    x: jax.Array,
+    mean: ArrayLike | None,
+    var: ArrayLike | None,
+    scale: jax.Array,
+    shift: jax.Array,
+    eps: float,
+    given: jax.Array,
+) -> NDArray:
+    if mean is None or var is None:
+        raise ValueError("outside training, running_mean and running_var are needed; got None")
+    scale *= lax.rsqrt(raw(var).astype(x.dtype) + eps)
+    y = kernels.affine(x, raw(mean).astype(x.dtype), scale, shift)
+    return wrap(y.astype(given.dtype))
+
+
+def _by_channel(y: jax.Array, scale: jax.Array, shift: jax.Array) -> jax.Array:
+    axes = (0, *range(2, y.ndim))
+    return y * jnp.expand_dims(scale, axes) + jnp.expand_dims(shift, axes)
+
+
+def _standardized(
+    x: jax.Array, axes: tuple[int, ...], eps: float
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    mean = x.mean(axes, keepdims=True)
+    centred = x - mean
+    var = (centred * centred).mean(axes, keepdims=True)
+    return centred * lax.rsqrt(var + eps), mean, var
+
+
+def _unbiased(var: jax.Array, count: int) -> jax.Array:
+    return var + var / (count - 1)
+
+
+def _moved(running: ArrayLike | None, batch: jax.Array, momentum: float) -> NDArray | None:
+    if running is None:
+        return None
+    old = floating("a running statistic", running)
+    moved = (1 - momentum) * widened(old) + momentum * lax.stop_gradient(batch)
+    return wrap(moved.astype(old.dtype))
+
+
+def _last_axes(x: jax.Array, normalized_shape: Ints) -> tuple[int, ...]:
+    shape = (
+        tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+    )
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ValueError(f"input must end in normalized_shape={shape}, got shape {x.shape}")
+    return tuple(range(x.ndim - len(shape), x.ndim))
+
+
+def _elementwise_affine(
+    y: jax.Array, axes: tuple[int, ...], weight: ArrayLike | None, bias: ArrayLike | None
+) -> jax.Array:
+    shape = y.shape[axes[0] :]
+    if weight is not None:
+        y *= lax.broadcast_to_rank(shaped_weights("weight", weight, y, shape), y.ndim)
+    if bias is not None:
+        y += lax.broadcast_to_rank(shaped_weights("bias", bias, y, shape), y.ndim)
+    return y

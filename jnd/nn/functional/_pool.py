@@ -1,0 +1,264 @@
+"""Pooling over windows of a fixed size."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
+from jnd._core.errors import as_ints
+from jnd._core.op import op
+from jnd._kernels import pool as kernels
+from jnd._kernels.window import Window
+from jnd.nn.functional._arguments import (
+    Ints,
+    R1d,
+    R2d,
+    R3d,
+    as_given,
+    batched,
+    floating,
+    widened,
+)
+
+
+@op
+def max_pool1d(
+    input: Like[R1d],
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`max_pool2d` over one axis."""
+    return max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+
+@op
+def max_pool2d(
+    input: Like[R2d],
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The largest element of each window. The first of equals takes the gradient, and NaN wins.
+
+    Args:
+        input: `(N, C, H, W)` or `(C, H, W)`.
+        kernel_size: The window.
+        stride: The step between windows; by default their size.
+        padding: Added on both sides, and never the largest. At most half the window.
+        dilation: The step between a window's taps.
+        ceil_mode: Whether to keep a last window that hangs over the end.
+        return_indices: Whether to return `(values, indices)`, with each winner's position in its
+            flattened `H * W` plane, as `max_unpool2d` takes them.
+
+    >>> F.max_pool2d(jnd.iota((1, 4, 4)), 2).tolist()
+    [[[5.0, 7.0], [13.0, 15.0]]]
+    """
+    return max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+
+@op
+def max_pool3d(
+    input: Like[R3d],
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`max_pool2d` over three axes."""
+    return max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+
+@op
+def avg_pool1d(
+    input: Like[R1d],
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> NDArray[R1d]:
+    """`avg_pool2d` over one axis."""
+    return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
+
+
+@op
+def avg_pool2d(
+    input: Like[R2d],
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> NDArray[R2d]:
+    """The mean of each window. Its first arguments are those of `max_pool2d`.
+
+    With `count_include_pad` the padding counts as zeros; what `ceil_mode` overhangs never counts.
+    `divisor_override` divides each sum in place of the count.
+    """
+    options = (ceil_mode, count_include_pad, divisor_override)
+    return _avg_pool(2, input, kernel_size, stride, padding, *options)
+
+
+@op
+def avg_pool3d(
+    input: Like[R3d],
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> NDArray[R3d]:
+    """`avg_pool2d` over three axes."""
+    options = (ceil_mode, count_include_pad, divisor_override)
+    return _avg_pool(3, input, kernel_size, stride, padding, *options)
+
+
+@op(static_argnames="norm_type")
+def lp_pool1d(
+    input: Like[R1d],
+    norm_type: float,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    ceil_mode: bool = False,
+) -> NDArray[R1d]:
+    """`lp_pool2d` over one axis."""
+    return _lp_pool(1, input, norm_type, kernel_size, stride, ceil_mode)
+
+
+@op(static_argnames="norm_type")
+def lp_pool2d(
+    input: Like[R2d],
+    norm_type: float,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    ceil_mode: bool = False,
+) -> NDArray[R2d]:
+    """`sum(x ** p) ** (1 / p)` over each window, where `p` is `norm_type`."""
+    return _lp_pool(2, input, norm_type, kernel_size, stride, ceil_mode)
+
+
+@op(static_argnames="norm_type")
+def lp_pool3d(
+    input: Like[R3d],
+    norm_type: float,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    ceil_mode: bool = False,
+) -> NDArray[R3d]:
+    """`lp_pool2d` over three axes."""
+    return _lp_pool(3, input, norm_type, kernel_size, stride, ceil_mode)
+
+
+def pool_window(
+    dims: int, kernel_size: Ints, stride: Ints | None, padding: Ints, dilation: Ints = 1
+) -> Window:
+    """The window that a pool's arguments describe."""
+    size = as_ints("kernel_size", kernel_size, dims, 1)
+    window = Window(
+        size,
+        size if stride is None or stride in ((), []) else as_ints("stride", stride, dims, 1),
+        tuple((p, p) for p in as_ints("padding", padding, dims, 0)),
+        as_ints("dilation", dilation, dims, 1),
+    )
+    if any(2 * p > k for (p, _), k in zip(window.padding, size, strict=True)):
+        raise ValueError(
+            f"padding must be at most half of kernel_size={kernel_size}, got padding={padding}"
+        )
+    return window
+
+
+def max_pool(
+    dims: int,
+    input: ArrayLike,
+    kernel_size: Ints,
+    stride: Ints | None,
+    padding: Ints,
+    dilation: Ints,
+    ceil_mode: bool,
+    return_indices: bool,
+) -> Any:
+    """The body of the max pools."""
+    given = raw(input)
+    if given.dtype == bool or jnp.iscomplexobj(given):
+        raise TypeError(f"input must hold real numbers, got dtype {given.dtype}")
+    x = batched(given, dims)
+    window = _fitted(pool_window(dims, kernel_size, stride, padding, dilation), x, ceil_mode)
+    if not return_indices:
+        return wrap(as_given(kernels.max_pool(x, window), given))
+    return tuple(wrap(as_given(y, given)) for y in kernels.max_pool_with_indices(x, window))
+
+
+def _fitted(window: Window, x: jax.Array, ceil_mode: bool) -> Window:
+    """`window`, with the padding at each end grown by what `ceil_mode` overhangs."""
+    padding = []
+    for n, (p, _), span, s in zip(
+        x.shape[2:], window.padding, window.span, window.stride, strict=True
+    ):
+        steps = (n + 2 * p - span + (s - 1 if ceil_mode else 0)) // s
+        if ceil_mode and steps * s >= n + p:  # A window must start before the input ends.
+            steps -= 1
+        if steps < 0 or n == 0:
+            raise ValueError(
+                f"kernel_size={window.size} does not fit in an input of size {x.shape[2:]}"
+            )
+        padding.append((p, max(p, steps * s + span - n - p)))
+    return window._replace(padding=tuple(padding))
+
+
+def _avg_pool(
+    dims: int,
+    input: ArrayLike,
+    kernel_size: Ints,
+    stride: Ints | None,
+    padding: Ints,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> NDArray:
+    given = floating("input", input)
+    x = widened(batched(given, dims))
+    window = _fitted(pool_window(dims, kernel_size, stride, padding), x, ceil_mode)
+    if divisor_override == 0:
+        raise ValueError("divisor_override must not be 0")
+    counts = []
+    for axis, positions in enumerate(window.output_shape(x.shape[2:])):
+        p = window.padding[axis][0]
+        start = np.arange(positions) * window.stride[axis] - p
+        reach = p if count_include_pad else 0
+        stop = np.minimum(start + window.size[axis], x.shape[2 + axis] + reach)
+        counts.append(stop - np.maximum(start, -reach))
+    divisor = np.asarray(divisor_override or functools.reduce(np.multiply.outer, counts), x.dtype)
+    return wrap(as_given(kernels.mean_pool(x, window, divisor), given).astype(given.dtype))
+
+
+def _lp_pool(
+    dims: int, input: ArrayLike, p: float, kernel_size: Ints, stride: Ints | None, ceil_mode: bool
+) -> NDArray:
+    x = floating("input", input)
+    if p == 0:
+        raise ValueError("norm_type must not be 0")
+    if math.isinf(p):
+        sign = math.copysign(1, p)
+        largest = max_pool(dims, sign * abs(x), kernel_size, stride, 0, 1, ceil_mode, False)
+        return wrap(sign * largest.data)
+    powers = widened(x) ** (int(p) if p == int(p) else p)
+    mean = _avg_pool(dims, powers, kernel_size, stride, 0, ceil_mode, True, None).data
+    total = mean * math.prod(as_ints("kernel_size", kernel_size, dims, 1))
+    # The root has no finite slope at 0.
+    root = jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / p))
+    return wrap(root.astype(x.dtype))

@@ -1,0 +1,121 @@
+"""Recurrences on `lax.scan`, with torch's gate order."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jnd._core.array import ArrayLike, NDArray, Rank3, raw, wrap
+from jnd._core.bounds import check_concrete, in_range
+from jnd._core.op import op
+from jnd._ops.activation import relu
+from jnd.nn.functional._arguments import check_shape, floating, integers, shaped_weights
+from jnd.nn.functional._dropout import dropout
+from jnd.nn.functional._linear import linear
+
+# `(h,)`, or for an LSTM `(h, c)`.
+State = tuple[jax.Array, ...]
+
+
+class CellWeights(NamedTuple):
+    """The weights of one layer in one direction."""
+
+    weight_ih: NDArray
+    weight_hh: NDArray
+    bias_ih: NDArray | None = None
+    bias_hh: NDArray | None = None
+    weight_hr: NDArray | None = None
+
+
+def _lstm(from_input: jax.Array, from_hidden: jax.Array, state: State) -> State:
+    i, f, g, o = jnp.split(from_input + from_hidden, 4, -1)
+    c = lax.logistic(f) * state[1] + lax.logistic(i) * jnp.tanh(g)
+    return lax.logistic(o) * jnp.tanh(c), c
+
+
+def _gru(from_input: jax.Array, from_hidden: jax.Array, state: State) -> State:
+    (ri, zi, ni), (rh, zh, nh) = jnp.split(from_input, 3, -1), jnp.split(from_hidden, 3, -1)
+    new = jnp.tanh(ni + lax.logistic(ri + rh) * nh)
+    return (new + lax.logistic(zi + zh) * (state[0] - new),)
+
+
+_CELLS: dict[str, Callable[[jax.Array, jax.Array, State], State]] = {
+    "lstm": _lstm,
+    "gru": _gru,
+    "tanh": lambda a, b, _: (jnp.tanh(a + b),),
+    "relu": lambda a, b, _: (relu(a + b).data,),
+}
+GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
+
+
+def _check_lengths(input: ArrayLike, lengths: ArrayLike | None) -> None:
+    if lengths is not None:
+        check_concrete("length", lengths, 0, len(raw(input)) + 1)
+
+
+@op(static_argnames="dropout_p", check=_check_lengths)
+def recurrence(
+    kind: str,
+    input: Rank3,
+    initial: Sequence[NDArray] | None,
+    cells: list[CellWeights],
+    bidirectional: bool = False,
+    lengths: ArrayLike | None = None,
+    dropout_p: float = 0.0,
+    key: jax.Array | None = None,
+) -> tuple[NDArray, tuple[NDArray, ...]]:
+    """Run a stack of recurrent layers over `(L, N, features)` input.
+
+    `cells` and the first axis of each state run over layers, and within a layer over directions.
+    It returns the last layer's outputs and the final states.
+    """
+    x = floating("input", input)
+    hidden = cells[0].weight_hh.shape
+    widths = [hidden[1], *[hidden[0] // 4] * (kind == "lstm")]
+    shapes = [(len(cells), x.shape[1], width) for width in widths]
+    if initial is None:
+        states = [jnp.zeros(shape, x.dtype) for shape in shapes]
+    else:
+        named = zip(("h", "c"), initial, shapes, strict=False)
+        states = [shaped_weights(f"the initial {name}", s, x, shape) for name, s, shape in named]
+
+    live = None
+    if lengths is not None:
+        ends = integers("lengths", lengths)
+        check_shape("lengths", ends, x.shape[1:2])
+        valid = in_range("length", ends, 0, len(x) + 1)[None, :, None]
+        live = (jnp.arange(len(x))[:, None] < ends[None])[..., None]
+        # Whatever the padding holds, it must not reach the gradients.
+        x = jnp.where(valid, jnp.where(live, x, 0), jnp.nan)
+
+    directions, finals = 1 + bidirectional, []
+    for first in range(0, len(cells), directions):
+        if first and dropout_p and key is not None:
+            x = dropout(x, dropout_p, key=jax.random.fold_in(key, first)).data
+        outputs = []
+        for i in range(first, first + directions):
+            final, y = _one_way(kind, x, tuple(s[i] for s in states), cells[i], live, i > first)
+            finals.append(final)
+            outputs.append(y)
+        x = jnp.concatenate(outputs, -1)
+    return wrap(x), tuple(wrap(jnp.stack(each)) for each in zip(*finals, strict=True))
+
+
+def _one_way(
+    kind: str, x: jax.Array, start: State, cell: CellWeights, live: jax.Array | None, reverse: bool
+) -> tuple[State, jax.Array]:
+    def step(state: State, now: tuple[jax.Array, jax.Array | None]) -> tuple[State, jax.Array]:
+        from_input, alive = now
+        new = _CELLS[kind](from_input, linear(state[0], cell.weight_hh, cell.bias_hh).data, state)
+        if cell.weight_hr is not None:
+            new = (linear(new[0], cell.weight_hr).data, *new[1:])
+        if alive is None:
+            return new, new[0]
+        held = tuple(jnp.where(alive, a, b) for a, b in zip(new, state, strict=True))
+        return held, jnp.where(alive, new[0], 0)
+
+    # The input's share of every step is one large product.
+    from_input = linear(x, cell.weight_ih, cell.bias_ih).data
+    return lax.scan(step, start, (from_input, live), reverse=reverse)

@@ -1,0 +1,122 @@
+"""Putting pooled values back where they came from."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jnd._core.array import ArrayLike, Like, NDArray, operand, wrap
+from jnd._core.bounds import check_concrete, in_range
+from jnd._core.errors import as_ints, check_rank
+from jnd._core.op import op
+from jnd.nn.functional._arguments import Ints, R1d, R2d, R3d, check_shape, floating, integers
+
+
+def _index_check(dims: int) -> Callable[..., None]:
+    def check(
+        input: ArrayLike,
+        indices: ArrayLike,
+        kernel_size: Ints,
+        stride: Ints | None,
+        padding: Ints,
+        output_size: Sequence[int] | None,
+    ) -> None:
+        shape = jnp.shape(operand(input))
+        sizes = _sizes(dims, shape, kernel_size, stride, padding, output_size)
+        check_concrete("index", indices, 0, math.prod(sizes))
+
+    return check
+
+
+@op(check=_index_check(1))
+def max_unpool1d(
+    input: Like[R1d],
+    indices: Like[R1d],
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Sequence[int] | None = None,
+) -> NDArray[R1d]:
+    """`max_unpool2d` over one axis."""
+    return _unpool(1, input, indices, kernel_size, stride, padding, output_size)
+
+
+@op(check=_index_check(2))
+def max_unpool2d(
+    input: Like[R2d],
+    indices: Like[R2d],
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Sequence[int] | None = None,
+) -> NDArray[R2d]:
+    """Zeros, with each value of `input` at the index that `max_pool2d` returned for it.
+
+    Pooling maps several sizes to one: `output_size` picks one other than the smallest.
+    """
+    return _unpool(2, input, indices, kernel_size, stride, padding, output_size)
+
+
+@op(check=_index_check(3))
+def max_unpool3d(
+    input: Like[R3d],
+    indices: Like[R3d],
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Sequence[int] | None = None,
+) -> NDArray[R3d]:
+    """`max_unpool2d` over three axes."""
+    return _unpool(3, input, indices, kernel_size, stride, padding, output_size)
+
+
+def _sizes(
+    dims: int,
+    shape: tuple[int, ...],
+    kernel_size: Ints,
+    stride: Ints | None,
+    padding: Ints,
+    output_size: Sequence[int] | None,
+) -> tuple[int, ...]:
+    check_rank("input", shape, (dims + 1, dims + 2))
+    kernel = as_ints("kernel_size", kernel_size, dims, 1)
+    steps = kernel if stride is None else as_ints("stride", stride, dims, 1)
+    axes = zip(shape[-dims:], kernel, steps, as_ints("padding", padding, dims, 0), strict=True)
+    usual = tuple((n - 1) * s + k - 2 * p for n, k, s, p in axes)
+    if output_size is None:
+        return as_ints("the output's size", usual, dims, 0)
+    sizes = as_ints("output_size", tuple(output_size)[-dims:], dims, 0)
+    if any(abs(m - n) >= s for m, n, s in zip(sizes, usual, steps, strict=True)):
+        raise ValueError(f"output_size must be within a stride of {usual}, got {output_size}")
+    return sizes
+
+
+def _unpool(
+    dims: int,
+    input: ArrayLike,
+    indices: ArrayLike,
+    kernel_size: Ints,
+    stride: Ints | None,
+    padding: Ints,
+    output_size: Sequence[int] | None,
+) -> NDArray:
+    x, index = floating("input", input), integers("indices", indices)
+    check_shape("indices", index, x.shape)
+    sizes = _sizes(dims, x.shape, kernel_size, stride, padding, output_size)
+    planes = (math.prod(x.shape[:-dims]), math.prod(x.shape[-dims:]))
+    index = index.reshape(planes)
+    valid = in_range("index", index, 0, math.prod(sizes)).all(1, keepdims=True)
+    y = _scatter(jnp.zeros((planes[0], math.prod(sizes)), x.dtype), index, x.reshape(planes))
+    return wrap(jnp.where(valid, y, jnp.nan).reshape(*x.shape[:-dims], *sizes))
+
+
+@jax.custom_jvp
+def _scatter(zeros: jax.Array, index: jax.Array, x: jax.Array) -> jax.Array:
+    return zeros.at[jnp.arange(len(x))[:, None], index].set(x)
+
+
+# Overlapping windows can share a winner. torch gives each of them the gradient.
+_scatter.defjvps(
+    None, None, lambda dx, _, zeros, index, x: zeros.at[jnp.arange(len(x))[:, None], index].add(dx)
+)
