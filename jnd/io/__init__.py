@@ -1,7 +1,22 @@
 """Reading and writing arrays, checkpoints and images, without torch."""
 
 from jnd.io._errors import LoadError
+from jnd.io._folder import ImageFolder
+from jnd.io._image import load_image, save_image
 from jnd.io._limits import Limits
-from jnd.io._load import load
+from jnd.io._load import ArrayInfo, inspect, load
+from jnd.io._placeholder import Placeholder
+from jnd.io._save import save
 
-__all__ = ["Limits", "LoadError", "load"]
+__all__ = [
+    "ArrayInfo",
+    "ImageFolder",
+    "Limits",
+    "LoadError",
+    "Placeholder",
+    "inspect",
+    "load",
+    "load_image",
+    "save",
+    "save_image",
+]

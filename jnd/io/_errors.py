@@ -19,6 +19,10 @@ class LoadOverflowError(LoadError, OverflowError):
     """A value does not fit in the dtype that it must take; an `OverflowError`, as everywhere."""
 
 
+class LoadMemoryError(LoadError, MemoryError):
+    """The file is within the limits, but the memory ran out."""
+
+
 def cut_off(what: str, needed: int, present: int) -> LoadError:
     """The error for a file that ends too soon."""
     return LoadError(
@@ -29,7 +33,7 @@ def cut_off(what: str, needed: int, present: int) -> LoadError:
 
 @contextmanager
 def naming(name: str) -> Iterator[None]:
-    """Start the message of a `LoadError` from this block with the file or entry that it is about."""
+    """Start the message of a `LoadError` from this block with the file or entry it is about."""
     try:
         yield
     except LoadError as error:

@@ -8,13 +8,13 @@ import numpy as np
 
 from jnd._core.dtypes import cast_exactly
 from jnd.io._errors import LoadError, parsing
+from jnd.io._limits import DEFLATE_MAX_RATIO
 from jnd.io._source import Source, drain
 from jnd.io._stored import Host, Stored, byte_count, checked_shape
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _LONGEST_HEADER = 4 + 4 * 255
 GZIP_MAGIC = b"\x1f\x8b\x08"
-DEFLATE_MAX_RATIO = 1032
 
 
 def matches(head: bytes) -> bool:

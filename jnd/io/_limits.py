@@ -23,7 +23,7 @@ class Limits:
     rank: int = 32
     nesting: int = 200
     pixels: int = 2**28
-    expanded_bytes: int = 2**31
+    expanded_bytes: int = 2**30
     expansion: int = 32
 
     def __post_init__(self) -> None:
@@ -32,6 +32,8 @@ class Limits:
 
 
 DEFAULT_LIMITS = Limits()
+# No deflate stream inflates by more, so a larger claim is false.
+DEFLATE_MAX_RATIO = 1032
 
 
 def check_limit(limits: Limits, name: str, amount: int, what: str) -> None:

@@ -1,23 +1,118 @@
 """Reading a file of any format."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar, overload
 
-from jnd._core.array import NDArray
-from jnd.io import _idx
-from jnd.io._errors import LoadError
+import numpy as np
+
+from jnd._core.dtypes import DType, DTypeLike, as_dtype
+from jnd._core.errors import as_int
+from jnd._core.shape import Shape
+from jnd.io import _formats
+from jnd.io._arrays import materialise
+from jnd.io._contents import Key, leaves, select
+from jnd.io._errors import LoadError, listing
 from jnd.io._limits import DEFAULT_LIMITS, Limits
+from jnd.io._restore import restore, restore_model
 from jnd.io._source import File, open_source
+from jnd.io._stored import Stored
+from jnd.nn import Layer
+
+T = TypeVar("T")
 
 
-def load(path: File, *, limits: Limits = DEFAULT_LIMITS) -> Any:
-    """Read an IDX file, gzipped or not."""
+class ArrayInfo(NamedTuple):
+    """The shape of an array in a file, and the dtype that it has there."""
+
+    shape: Shape
+    dtype: DType
+
+
+@overload
+def load(
+    path: File,
+    *,
+    key: Key | None = None,
+    rank: int | None = None,
+    dtype: DTypeLike | None = None,
+    like: None = None,
+    limits: Limits = ...,
+) -> Any: ...
+@overload
+def load(path: File, *, key: Key | None = None, like: T, limits: Limits = ...) -> T: ...
+def load(
+    path: File,
+    *,
+    key: Key | None = None,
+    rank: int | None = None,
+    dtype: DTypeLike | None = None,
+    like: Any = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Any:
+    """Read an array, or nested containers of them. The format is told from the content.
+
+    It reads PyTorch checkpoints, safetensors and their shard indexes, .npy, .npz, .chdata, IDX and
+    images. Nothing that a file names is imported or called.
+
+    Args:
+        path: A path, or a binary file, which is read from its position to its end.
+        key: The one entry to read: a key, a path such as `"state_dict.fc.weight"`, or a tuple of
+            keys. The rest of the file is not read.
+        rank: The rank that the array must have.
+        dtype: What to cast to. Among several arrays, a float dtype applies only to the floats.
+            Without it, float64 is narrowed with a warning, unless JAX's 64-bit types are on.
+        like: A model, train state or other pytree. The result is a copy of it that holds the file's
+            values, in its dtypes and on its devices.
+        limits: How much the file may ask for.
+
+    Raises:
+        LoadError: The file is damaged, is in no known format, or lacks what was asked for.
+
+    >>> io.save("run.pt", {"epoch": 3, "model": {"bias": np.zeros(2, np.float32)}})
+    >>> io.load("run.pt")["epoch"]
+    3
+    >>> io.load("run.pt", key="model.bias", rank=1).shape
+    (2,)
+    """
+    if like is not None and (rank is not None or dtype is not None):
+        raise ValueError("like= already gives ranks and dtypes: leave out rank= and dtype=")
+    target = None if dtype is None else as_dtype(dtype)
     with open_source(path, limits) as source:
-        head = source.peek(0, 4)
-        if head.startswith(_idx.GZIP_MAGIC):
-            stored = _idx.read_gzipped(source)
-        elif _idx.matches(head):
-            stored = _idx.read(source)
-        else:
-            raise LoadError("it is not an IDX file")
-        source.check_expansion(stored.cost)
-        return NDArray(stored.read())
+        tree = _formats.read(source)
+        if key is not None:
+            tree = select(tree, key)
+        if rank is not None:
+            _check_rank(tree, as_int("rank", rank, 0), "it" if key is None else f"{key!r}")
+        if like is not None and not isinstance(like, Layer):
+            return restore(like, tree, source)
+        value = materialise(tree, source, target)
+        return value if like is None else restore_model(like, value)
+
+
+def inspect(path: File, *, limits: Limits = DEFAULT_LIMITS) -> dict[str, ArrayInfo]:
+    """The name, shape and dtype of each array in a file, without reading their data.
+
+    Each name works as `key=` in `load`. A file that is one array lists it under `""`.
+
+    >>> io.save("run.pt", {"epoch": 3, "model": {"bias": np.zeros(2)}})
+    >>> io.inspect("run.pt")
+    {'model.bias': ArrayInfo(shape=(2,), dtype=dtype('float64'))}
+    """
+    with open_source(path, limits) as source:
+        return {
+            name: ArrayInfo(Shape(leaf.shape), leaf.dtype.newbyteorder("="))
+            for name, leaf in leaves(_formats.read(source), source)
+            if isinstance(leaf, Stored)
+        }
+
+
+def _check_rank(value: Any, rank: int, subject: str) -> None:
+    if not isinstance(value, Stored | np.generic):
+        hint = f". Pick one of {listing(value)} with key=" if isinstance(value, Mapping) else ""
+        kind = type(value).__name__
+        raise LoadError(f"{subject} is a {kind}, not an array of rank {rank}{hint}")
+    if len(value.shape) != rank:
+        raise LoadError(
+            f"expected rank {rank}, but {subject} has rank {len(value.shape)} "
+            f"with shape {value.shape}"
+        )

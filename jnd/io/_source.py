@@ -10,11 +10,14 @@ from typing import IO, TypeAlias
 
 import numpy as np
 
-from jnd.io._errors import LoadError, cut_off, naming
+from jnd.io._errors import LoadError, LoadMemoryError, cut_off, naming
 from jnd.io._limits import Limits, check_expansion
 from jnd.io._stored import Host, allocate
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+
+# The expanded bytes that a repeated entry counts as: high, so that the limit comes within a second.
+_REPEAT_COST = 2**15
 
 
 class Source:
@@ -23,13 +26,15 @@ class Source:
     def __init__(self, file: File, limits: Limits, stack: ExitStack) -> None:
         self.name = name_of(file)
         self.limits = limits
-        self.path = Path(file).expanduser() if isinstance(file, str | os.PathLike) else None
-        opened = stack.enter_context(self.path.open("rb")) if self.path else file
-        self.file = _seekable(opened)
+        self.path: Path | None = None
+        if isinstance(file, str | os.PathLike):
+            self.path = Path(file).expanduser()
+            file = stack.enter_context(self.path.open("rb"))
+        self.file = _seekable(file)
         self.size = self.file.seek(0, os.SEEK_END)
         self.lock = threading.Lock()
         self._stack = stack
-        self._positional = bool(self.path) and self.file is opened and hasattr(os, "preadv")
+        self._positional = bool(self.path) and self.file is file and hasattr(os, "preadv")
         self._size_with_siblings = self.size
 
     def sibling(self, name: str) -> "Source":
@@ -48,6 +53,14 @@ class Source:
     def check_expansion(self, expanded: int) -> None:
         """Raise unless the limits let this file take `expanded` bytes of memory."""
         check_expansion(self.limits, expanded, self._size_with_siblings)
+
+    def check_work(self, entries: int) -> None:
+        """Raise if handling this many container entries is out of proportion to the file.
+
+        A pickle can mention one container any number of times, so a few bytes can stand for
+        billions of entries.
+        """
+        self.check_expansion((entries - 2 * self.size) * _REPEAT_COST)
 
     def peek(self, offset: int, count: int) -> bytes:
         """The `count` bytes at `offset`, or as many as there are."""
@@ -92,7 +105,12 @@ def drain(stream: IO[bytes], count: int) -> Host:
 def open_source(file: File, limits: Limits) -> Iterator[Source]:
     """Open `file`, and put its name in any `LoadError` from the block."""
     with ExitStack() as stack, naming(name_of(file)):
-        yield Source(file, limits, stack)
+        try:
+            yield Source(file, limits, stack)
+        except LoadError:
+            raise
+        except MemoryError as error:
+            raise LoadMemoryError("there is not enough memory to read it") from error
 
 
 def name_of(file: File) -> str:
@@ -102,7 +120,14 @@ def name_of(file: File) -> str:
     return os.fspath(name) if named else f"<{type(file).__name__}>"  # type: ignore[arg-type]
 
 
-def check_binary(file: object, method: str) -> None:
+def name_to_write(file: File, format: str | None) -> str:
+    """Lower-case text whose end tells what to write: the file's name, or else `format`."""
+    if not isinstance(file, str | os.PathLike):
+        _check_binary(file, "write")
+    return (Path(name_of(file)).name if format is None else f".{format.lstrip('.')}").lower()
+
+
+def _check_binary(file: object, method: str) -> None:
     """Raise unless `file` is a binary file that has the method `read` or `write`."""
     if isinstance(file, TextIOBase):
         raise TypeError(f'the file is open in text mode: open it with "{method[0]}b"')
@@ -113,7 +138,7 @@ def check_binary(file: object, method: str) -> None:
 
 def _seekable(file: IO[bytes]) -> IO[bytes]:
     """The file from its position on, as one that starts at 0 and can seek."""
-    check_binary(file, "read")
+    _check_binary(file, "read")
     if hasattr(file, "seekable") and file.seekable() and file.tell() == 0:
         return file
     return BytesIO(file.read())

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
@@ -20,7 +21,7 @@ Host: TypeAlias = npt.NDArray[Any]
 
 # XLA on CPU uses a host buffer in place if it starts at a multiple of this.
 _ALIGNMENT = 64
-_NUMPY_MAX_RANK = 64
+NUMPY_MAX_RANK = 64
 
 
 @dataclass(eq=False)
@@ -32,21 +33,23 @@ class Stored:
         dtype: Its dtype in the file.
         fetch: Reads the elements: in this shape, or flat in row-major order.
         scratch: Bytes that `fetch` needs beside its result, where the file need not hold them.
+        is_image: An image has a limit of its own, and may turn once all its EXIF data is read.
     """
 
     shape: tuple[int, ...]
     dtype: DType
     fetch: Callable[[], Host]
     scratch: int = 0
+    is_image: bool = False
 
     @property
     def cost(self) -> int:
-        """The bytes of memory that reading takes."""
-        return byte_count(self.shape, self.dtype) + self.scratch
+        """The bytes that count towards the limit on expanded size."""
+        return 0 if self.is_image else byte_count(self.shape, self.dtype) + self.scratch
 
     def read(self) -> Host:
         """The values."""
-        return self.fetch().reshape(self.shape)
+        return self.fetch() if self.is_image else self.fetch().reshape(self.shape)
 
 
 def checked_shape(shape: Any, limits: Limits) -> tuple[int, ...]:
@@ -54,12 +57,18 @@ def checked_shape(shape: Any, limits: Limits) -> tuple[int, ...]:
     if not isinstance(shape, tuple | list) or any(type(n) is not int for n in shape):
         raise LoadError("it is damaged: an array's shape is not a list of integers")
     check_limit(limits, "rank", len(shape), "an array has rank")
-    if len(shape) > _NUMPY_MAX_RANK:
-        raise LoadError(f"an array has rank {len(shape)}, and NumPy stops at {_NUMPY_MAX_RANK}")
+    if len(shape) > NUMPY_MAX_RANK:
+        raise LoadError(f"an array has rank {len(shape)}, and NumPy stops at {NUMPY_MAX_RANK}")
     # An empty array needs no bytes, so nothing else bounds its other axes.
     if any(n < 0 for n in shape) or math.prod(n or 1 for n in shape) >= 2**58:
         raise LoadError("it is damaged: an array has a negative or impossibly large size")
     return tuple(shape)
+
+
+def is_numeric(dtype: DType) -> bool:
+    """Whether JAX has this dtype, with 64-bit types on."""
+    exotic = dtype.kind in "mM" or dtype.type in (np.longdouble, np.clongdouble)
+    return not exotic and (dtype == np.bool_ or bool(jnp.issubdtype(dtype, jnp.number)))
 
 
 def byte_count(shape: tuple[int, ...], dtype: DType) -> int:
