@@ -1,8 +1,10 @@
+import jax
 import numpy as np
+import optax
 import pytest
 from PIL import Image
 
-from jnd import io
+from jnd import io, nn, training
 
 
 @pytest.fixture
@@ -50,3 +52,19 @@ def test_a_broken_image_is_named(root):
 def test_a_folder_without_classes(root):
     with pytest.raises(io.LoadError, match="each class a folder"):
         io.ImageFolder(root / "dog")
+
+
+def test_training_from_a_folder_resumes_from_a_file(root):
+    def fresh(seed):
+        key = jax.random.key(seed)
+        model = nn.Sequential(nn.Flatten(), nn.Linear(4, 2, key=key))
+        return training.TrainState.create(model, optimizer, key=key)
+
+    def trained(state):
+        return training.fit(state, io.ImageFolder(root, 2, "L"), batch_size=3, progress=False)[0]
+
+    optimizer = optax.adam(0.1)
+    io.save(path := root / "state.safetensors", state := trained(fresh(0)))
+    resumed, unbroken = trained(io.load(path, like=fresh(1))), trained(state)
+    assert int(resumed.step) == 2
+    jax.tree.map(np.testing.assert_array_equal, resumed, unbroken)
