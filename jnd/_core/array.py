@@ -30,7 +30,8 @@ class NDArray(Members[R]):
     data: jax.Array
 
     def __init__(self, data: "Like[R]") -> None:
-        _set_data(self, raw(data))
+        # JAX may share a NumPy array's memory, which its owner could then change.
+        _set_data(self, raw(data.copy() if isinstance(data, np.ndarray) else data))
 
     @property
     def shape(self) -> Shape:
@@ -190,11 +191,11 @@ def operand(x: Any) -> Any:
     """`x` as something that `jit` takes unharmed: a JAX or NumPy array, or a Python scalar."""
     if isinstance(x, NDArray):
         return x.data
-    if isinstance(x, jax.Array):
-        return x
     if type(x) in (bool, int, float, complex):
         if not abs(x) < 2**31:
             narrow(np.asarray(x))
+        return x
+    if isinstance(x, jax.Array):
         return x
     if isinstance(x, list | tuple):
         leaves = jax.tree.leaves(x)

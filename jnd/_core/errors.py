@@ -76,9 +76,9 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 
 def as_int(name: str, value: Any, minimum: int | None = None) -> int:
-    """The argument `name` as an int, no smaller than `minimum`."""
+    """The argument `name` as an int, no smaller than `minimum`. A symbolic length will do."""
     try:
-        number = operator.index(value)
+        number = value if jax.export.is_symbolic_dim(value) else operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an int, got {name}={value!r}") from None
     if minimum is not None and number < minimum:
@@ -116,11 +116,11 @@ def as_axes(name: str, axes: int | Sequence[int] | None, rank: int) -> tuple[int
 def as_shape(name: str, shape: int | Sequence[int]) -> tuple[int, ...]:
     """The argument `name` as a shape; a single int is a length."""
     lengths = shape if isinstance(shape, Sequence) else (shape,)
-    if not all(hasattr(n, "__index__") for n in lengths):
+    if not all(hasattr(n, "__index__") or jax.export.is_symbolic_dim(n) for n in lengths):
         raise TypeError(f"{name} must be an int or a sequence of ints, got {name}={shape!r}")
     if any(n < 0 for n in lengths):
         raise ValueError(f"{name} cannot have a negative length, got {name}={shape!r}")
-    return tuple(map(operator.index, lengths))
+    return tuple([n if type(n) is int else as_int(name, n) for n in lengths])
 
 
 def check_broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:

@@ -145,7 +145,7 @@ def _passage(parameter: inspect.Parameter, annotation: Any, static: bool) -> _Pa
         outside = _optional_array_outside if optional else _array_outside
         return _Passage(outside, _array_inside(name, annotation))
     if (element := annotations.array_element(annotation)) is not None:
-        inside = _array_inside(f"each of {name}", element)
+        inside = _array_inside(f"{name}[i]", element)
         return _Passage(
             lambda xs: None if xs is None else [_optional_array_outside(x) for x in xs],
             lambda xs: None if xs is None else tuple(map(inside, xs)),

@@ -68,7 +68,7 @@ def array(
 ) -> NDArray[R]:
     """An array of the values in `obj`. Floats default to float32, and integers to int32.
 
-    A value that does not fit the dtype raises `OverflowError`.
+    With `jax_enable_x64` both have 64 bits. A value that does not fit raises `OverflowError`.
 
     >>> jnd.array([[1, 2], [3, 4]], jnd.float32)
     NDArray([[1., 2.],
@@ -97,7 +97,7 @@ def fill_for(value: Any, dtype: DTypeLike | None) -> Any:
     return _typed(value) if dtype is None else _fitted(np.asarray(value), as_dtype(dtype))
 
 
-def _dtype(dtype: DTypeLike | None, default: DTypeLike = np.float32) -> DType:
+def _dtype(dtype: DTypeLike | None, default: DTypeLike = float) -> DType:
     return as_dtype(default if dtype is None else dtype)
 
 
@@ -258,7 +258,7 @@ def iota(shape: ShapeLike, dtype: DTypeLike = np.float32) -> NDArray:
 
 
 @op
-def meshgrid(*arrays: Like[Literal[1]], indexing: str = "xy") -> tuple[NDArray, ...]:
+def meshgrid(*arrays: Like[Literal[0, 1]], indexing: str = "xy") -> tuple[NDArray, ...]:
     """Coordinate grids, one for each vector. With "xy" the first two axes swap; with "ij" not."""
     check_choice("indexing", indexing, ("xy", "ij"))
-    return tuple(map(wrap, jnp.meshgrid(*map(raw, arrays), indexing=indexing)))
+    return tuple(map(wrap, jnp.meshgrid(*(raw(x).ravel() for x in arrays), indexing=indexing)))

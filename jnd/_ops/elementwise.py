@@ -13,7 +13,7 @@ from jnd._core.dtypes import is_floating
 from jnd._core.errors import check_broadcast, naming
 from jnd._core.op import op
 from jnd._ops.lifting import binary, unary
-from jnd._ops.scalars import beside
+from jnd._ops.scalars import beside, comparable
 
 
 def inexact(x: jax.Array) -> jax.Array:
@@ -60,7 +60,12 @@ def _power(a: jax.Array, b: jax.Array) -> jax.Array:
                 jnp.where((a == 0) & (b == 0), 1, a).astype(dtype), b.astype(dtype)
             )
         )
-    return jnp.where(b < 0, jnp.where(jnp.abs(a) == 1, jnp.power(a, b & 1), 0), jnp.power(a, b))
+    # JAX reads only the exponent's low 6 bits, and ignores its sign.
+    base, exponent = (v.astype(int if dtype.kind == "b" else dtype) for v in (a, b))
+    y = jnp.ones_like(base)
+    for bit in range(8 * base.dtype.itemsize):
+        y, base = jnp.where((exponent >> bit) & 1, y * base, y), base * base
+    return jnp.where((b < 0) & (jnp.abs(a) != 1), 0, y)
 
 
 abs = unary("abs", magnitude, "The absolute value. Its slope at 0 is 0.")
@@ -214,7 +219,7 @@ def isclose(
 ) -> NDArray:
     """Where `abs(a - b) <= atol + rtol * abs(b)`."""
     check_broadcast(a=raw(a).shape, b=raw(b).shape)
-    return wrap(jnp.isclose(raw(a), raw(b), rtol, atol, equal_nan))
+    return wrap(jnp.isclose(*comparable(a, b), rtol, atol, equal_nan))
 
 
 @naming

@@ -98,7 +98,7 @@ def fftfreq(
     n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: Device | None = None
 ) -> Rank1:
     """The frequencies of `fft` for `n` samples that are `d` apart."""
-    return array(np.fft.fftfreq(as_int("n", n, 1)) / d, dtype or np.float32, device=device)
+    return array(np.fft.fftfreq(as_int("n", n, 1)) / d, dtype, device=device)
 
 
 @naming
@@ -106,4 +106,4 @@ def rfftfreq(
     n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: Device | None = None
 ) -> Rank1:
     """The frequencies of `rfft` for `n` samples that are `d` apart."""
-    return array(np.fft.rfftfreq(as_int("n", n, 1)) / d, dtype or np.float32, device=device)
+    return array(np.fft.rfftfreq(as_int("n", n, 1)) / d, dtype, device=device)

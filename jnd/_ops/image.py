@@ -43,8 +43,8 @@ def resize(x: Like[R], size: int | Sequence[int], filter: str = "bilinear") -> N
         x: `(C, H, W)` or `(N, C, H, W)`. uint8 gives Pillow's very bytes. Floats are neither
             rounded nor clipped, so "bicubic" and "lanczos" can overshoot.
         size: `(height, width)`; or an int for the shorter side, which keeps the aspect ratio.
-        filter: "nearest", "box", "bilinear", "hamming", "bicubic" or "lanczos", or Pillow's
-            constant for one.
+        filter: "nearest", "box", "bilinear", "hamming", "bicubic", "lanczos", "mks2013" or
+            "mks2021"; or Pillow's constant for one.
 
     >>> jnd.image.resize(jnd.zeros((3, 480, 640)), 240).shape
     (3, 240, 320)

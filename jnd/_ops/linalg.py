@@ -2,19 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import Literal, NamedTuple, ParamSpec
+from typing import Any, Literal, NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank2, raw, wrap
 from jnd._core.dtypes import DTypeLike
-from jnd._core.errors import as_axes, as_int, check_choice, naming
+from jnd._core.errors import as_int, check_choice, naming
 from jnd._core.op import op
 from jnd._ops import products, reduction
 from jnd._ops.elementwise import inexact, magnitude
-from jnd._ops.reduction import Axes, extreme, root, widened
+from jnd._ops.reduction import Axes, extreme, reduced_axes, root, widened
 from jnd._ops.structure import matrices
 
 P = ParamSpec("P")
@@ -101,7 +102,10 @@ def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> NDArray:
 @op
 def det(x: ArrayLike, /) -> NDArray:
     """The determinant."""
-    return wrap(jnp.linalg.det(_square(x)))
+    data = _square(x)
+    return wrap(
+        jnp.linalg.det(data) if data.size else jnp.ones(data.shape[:-2], inexact(data).dtype)
+    )
 
 
 @op
@@ -163,18 +167,20 @@ def solve(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
     return wrap(jnp.linalg.solve(a, b))
 
 
-def _tolerance(x: jax.Array, rtol: ArrayLike | None) -> jax.Array:
-    return raw(max(x.shape[-2:]) * float(jnp.finfo(x.dtype).eps) if rtol is None else rtol)
+def _tolerance(x: jax.Array, rtol: Any) -> npt.NDArray[Any]:
+    eps = jnp.finfo(x.dtype).eps
+    return np.asarray(max(x.shape[-2:]) * eps if rtol is None else rtol, type(eps))
 
 
-@op
+# JAX cannot differentiate a pseudo-inverse whose tolerance is traced.
+@op(static_argnames="rtol")
 def pinv(x: Like[R], /, *, rtol: ArrayLike | None = None) -> NDArray[R]:
     """The pseudo-inverse. Singular values count as zero as in `matrix_rank`."""
     data = inexact(matrices(x))
     return wrap(jnp.linalg.pinv(data, rtol=_tolerance(data, rtol)))
 
 
-@op
+@op(static_argnames="rtol")
 def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> NDArray:
     """How many singular values exceed `rtol` times the largest; by default `max(m, n) * eps`."""
     data = inexact(matrices(x))
@@ -239,7 +245,7 @@ def vector_norm(
 ) -> NDArray:
     """`sum(abs(x) ** ord) ** (1 / ord)`, with slope 0 at 0. `ord=0` counts what is not zero."""
     data = inexact(raw(x))
-    axes = as_axes("axis", axis, data.ndim)
+    axes = reduced_axes(axis, data.ndim)
     norm = _norm(widened(data), axes, ord).astype(data.real.dtype)
     return wrap(jnp.expand_dims(norm, axes) if keepdims else norm)
 

@@ -18,16 +18,22 @@ from jnd._core.dtypes import ENABLE_X64, DTypeLike, as_dtype, is_floating
 from jnd._core.errors import as_axes, as_axis, as_int, naming
 from jnd._core.op import op
 from jnd._ops.elementwise import inexact, isclose
+from jnd._ops.scalars import comparable
 
 P = ParamSpec("P")
 Axes = int | Sequence[int] | None
+
+
+def reduced_axes(axis: Axes, rank: int) -> tuple[int, ...]:
+    """The axes to reduce. As in torch, a scalar may be reduced along axis 0 or -1."""
+    return () if rank == 0 and axis in (0, -1, (0,), (-1,)) else as_axes("axis", axis, rank)
 
 
 def _reduce(
     f: Callable[..., jax.Array], x: ArrayLike, axis: Axes, keepdims: bool, **options: Any
 ) -> NDArray:
     data = raw(x)
-    return wrap(f(data, as_axes("axis", axis, data.ndim), keepdims=keepdims, **options))
+    return wrap(f(data, reduced_axes(axis, data.ndim), keepdims=keepdims, **options))
 
 
 def _optional(dtype: DTypeLike | None) -> Any:
@@ -36,7 +42,7 @@ def _optional(dtype: DTypeLike | None) -> Any:
 
 def _check_filled(x: ArrayLike, axis: Axes) -> None:
     shape = raw(x).shape
-    if 0 in (shape[a] for a in as_axes("axis", axis, len(shape))):
+    if 0 in (shape[a] for a in reduced_axes(axis, len(shape))):
         raise ValueError(f"there is nothing to choose from along axis={axis} of shape {shape}")
 
 
@@ -161,14 +167,14 @@ def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> NDArra
 def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> NDArray:
     """The first index of what `max` gives; without an axis, its row-major position."""
     _check_filled(x, axis)
-    return wrap(jnp.argmax(raw(x), axis, keepdims=keepdims))
+    return wrap(jnp.argmax(raw(x), axis if raw(x).ndim else None, keepdims=keepdims))
 
 
 @op
 def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> NDArray:
     """The first index of what `min` gives; without an axis, its row-major position."""
     _check_filled(x, axis)
-    return wrap(jnp.argmin(raw(x), axis, keepdims=keepdims))
+    return wrap(jnp.argmin(raw(x), axis if raw(x).ndim else None, keepdims=keepdims))
 
 
 @op
@@ -193,7 +199,7 @@ def count_nonzero(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False)
 def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> NDArray:
     """`log(sum(exp(x)))`, without overflow. A row of minus infinity gives that, with slope 0."""
     data = widened(raw(x))
-    axes = as_axes("axis", axis, data.ndim)
+    axes = reduced_axes(axis, data.ndim)
     peak = lax.stop_gradient(jnp.max(data.real, axes, keepdims=True, initial=-jnp.inf))
     peak = jnp.where(jnp.isfinite(peak), peak, 0)
     total = jnp.exp(data - peak).sum(axes, keepdims=True)
@@ -216,7 +222,8 @@ def _accumulate(
     along = as_axis("axis", axis or 0, data.ndim)
     data = data.astype(target)
     work = widened(data) if jnp.issubdtype(target, jnp.inexact) else data
-    return wrap(f(work, axis=along, include_initial=initial).astype(target))
+    totals = f(work, axis=along, include_initial=initial).astype(target)
+    return wrap(totals if initial else totals.reshape(raw(x).shape))
 
 
 @_never_wrapping
@@ -266,7 +273,7 @@ def diff(
 @op
 def array_equal(a: ArrayLike, b: ArrayLike, equal_nan: bool = False) -> Rank0:
     """Whether the two have the same shape and the same values."""
-    return wrap(jnp.array_equal(raw(a), raw(b), equal_nan))
+    return wrap(jnp.array_equal(*comparable(a, b), equal_nan))
 
 
 @naming

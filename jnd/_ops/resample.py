@@ -16,6 +16,24 @@ def _bicubic(t: _Floats) -> _Floats:
     return np.where(t < 1, (1.5 * t - 2.5) * t * t + 1, ((2.5 - 0.5 * t) * t - 4) * t + 2) * (t < 2)
 
 
+def _magic_2013(t: _Floats) -> _Floats:
+    t = np.abs(t)
+    pieces = [17 / 16 - 7 / 4 * t * t, (1 - t) * (7 / 4 - t), -((t - 2.5) ** 2) / 8]
+    return np.select([t < end for end in (0.5, 1.5, 2.5)], pieces)
+
+
+def _magic_2021(t: _Floats) -> _Floats:
+    t = np.abs(t)
+    pieces = [
+        577 / 576 - 239 / 144 * t * t,
+        35 / 36 * (t - 1) * (t - 239 / 140),
+        (t - 2) * (65 / 24 - t) / 6,
+        (t - 3) * (t - 15 / 4) / 36,
+        -((t - 4.5) ** 2) / 288,
+    ]
+    return np.select([t < end for end in (0.5, 1.5, 2.5, 3.5, 4.5)], pieces)
+
+
 # Each filter's half-width, and its weight at an offset.
 _FILTERS: dict[str, tuple[float, Callable[[_Floats], _Floats]]] = {
     "box": (0.5, lambda t: 1.0 * ((t > -0.5) & (t <= 0.5))),
@@ -23,6 +41,8 @@ _FILTERS: dict[str, tuple[float, Callable[[_Floats], _Floats]]] = {
     "hamming": (1, lambda t: np.sinc(t) * (0.54 + 0.46 * np.cos(np.pi * t)) * (np.abs(t) < 1)),
     "bicubic": (2, _bicubic),
     "lanczos": (3, lambda t: np.sinc(t) * np.sinc(t / 3) * (np.abs(t) < 3)),
+    "mks2013": (2.5, _magic_2013),
+    "mks2021": (4.5, _magic_2021),
 }
 FILTERS = ("nearest", *_FILTERS)
 

@@ -3,10 +3,11 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jnd._core.array import NDArray, operand
+from jnd._core.array import ArrayLike, NDArray, operand, raw
 from jnd._core.dtypes import DType, narrow_dtype
 
 
@@ -39,6 +40,16 @@ def check_promotion(*dtypes: DType) -> None:
                 f"{' and '.join(map(str, dtypes))} have no common dtype without jax_enable_x64: "
                 "convert one with astype"
             )
+
+
+def comparable(x1: ArrayLike, x2: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """Traced operands that JAX can compare without wrapping a Python int into a narrow dtype."""
+    a, b = raw(x1), raw(x2)
+    if a.weak_type or b.weak_type:
+        a, b = (x.astype(int) if x.dtype.kind in "iu" and x.itemsize < 4 else x for x in (a, b))
+    else:
+        check_promotion(a.dtype, b.dtype)
+    return a, b
 
 
 @functools.cache

@@ -31,7 +31,7 @@ def reshape(x: ArrayLike, /, shape: Ints, *more: int, copy: bool | None = None) 
     known = math.prod(n for n in lengths if n != -1)
     free = lengths.count(-1)
     fits = known > 0 and data.size % known == 0 if free else known == data.size
-    if not fits or free > 1 or min(lengths, default=0) < -1:
+    if not fits or free > 1 or any(n < -1 for n in lengths):
         raise ValueError(
             f"cannot fit {data.size} elements of shape {data.shape} into shape={lengths}"
         )

@@ -12,7 +12,7 @@ from jnd._core.errors import BoundsError, as_axis, as_int, check_choice, naming
 from jnd._core.op import op
 from jnd._ops.elements import take
 from jnd._ops.reduction import widened
-from jnd._ops.scalars import check_promotion
+from jnd._ops.scalars import comparable
 
 
 class TopK(NamedTuple):
@@ -50,9 +50,8 @@ def sort(
     x: Like[R], /, axis: int = -1, *, descending: bool = False, stable: bool = True
 ) -> NDArray[R]:
     """`x` sorted along an axis."""
-    order = argsort(x, axis, descending=descending, stable=stable)
     # Through the indices, so that among ties the gradient follows them.
-    return wrap(jnp.take_along_axis(raw(x), order.data, axis))
+    return wrap(jnp.take_along_axis(raw(x), _order(x, axis, descending, stable), axis))
 
 
 @op
@@ -60,9 +59,13 @@ def argsort(
     x: Like[R], /, axis: int = -1, *, descending: bool = False, stable: bool = True
 ) -> NDArray[R]:
     """The indices that sort `x` along an axis."""
+    return wrap(_order(x, axis, descending, stable))
+
+
+def _order(x: ArrayLike, axis: int, descending: bool, stable: bool) -> jax.Array:
     data = raw(x)
     along = as_axis("axis", axis, data.ndim)
-    return wrap(jnp.argsort(data, along, descending=descending, stable=stable))
+    return jnp.argsort(data, along, descending=descending, stable=stable)
 
 
 @op
@@ -106,23 +109,13 @@ def searchsorted(
 @op
 def _searchsorted(x1: Like[Literal[1]], x2: ArrayLike, side: str) -> NDArray:
     check_choice("side", side, ("left", "right"))
-    return wrap(jnp.searchsorted(*_comparable(x1, x2), side=side).astype(int))
-
-
-def _comparable(x1: ArrayLike, x2: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    """Both in one dtype. A Python int is not narrowed to the other's, in which it could wrap."""
-    a, b = raw(x1), raw(x2)
-    if a.dtype.kind in "iu" and b.dtype.kind in "iu":
-        check_promotion(*(x.dtype for x in (a, b) if not x.weak_type))
-        common = jnp.promote_types(a.dtype, b.dtype)
-        return (a, b) if jnp.uint32 in (a.dtype, b.dtype) else (a.astype(common), b.astype(common))
-    return a, b
+    return wrap(jnp.searchsorted(*comparable(x1, x2), side=side).astype(int))
 
 
 @op
 def isin(x1: Like[R], x2: ArrayLike, /, *, invert: bool = False) -> NDArray[R]:
     """Where `x1` has a value that `x2` has too; with `invert`, where it has not."""
-    return wrap(jnp.isin(*_comparable(x1, x2), invert=invert))
+    return wrap(jnp.isin(*comparable(x1, x2), invert=invert))
 
 
 def _concrete(x: ArrayLike) -> jax.Array:

@@ -1,0 +1,1 @@
+"""jnd against torch's own operator samples. Run it all with `python -m tests.parity`."""
