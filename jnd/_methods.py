@@ -86,9 +86,24 @@ def _reflected(f: Callable[[Any, Any], NDArray]) -> Callable[[NDArray, Any], Any
     return lambda self, other: f(other, self) if isinstance(other, _OPERANDS) else NotImplemented
 
 
+def _along_axis(f: Callable[..., NDArray]) -> Callable[..., NDArray]:
+    """A softmax as a method. Beside `x.sum(axis=1)` it should take `axis` as well as `dim`."""
+
+    def method(
+        self: NDArray, dim: int = -1, dtype: Any = None, *, axis: int | None = None
+    ) -> NDArray:
+        return f(self, dim if axis is None else axis, dtype)
+
+    method.__doc__ = (
+        f"`jnd.nn.functional.{f.__name__}` along `dim` or `axis`: by default, the last."
+    )
+    return method
+
+
 def _bind() -> None:
     ops = collections.ChainMap(*map(vars, _FAMILIES))
     members = {name: ops[name] for name in Members.__annotations__ if name not in _OTHERS}
+    members |= {name: _along_axis(ops[name]) for name in ("softmax", "softmin", "log_softmax")}
     members |= {f"__{name}__": _operator(f) for name, f in (_ARITHMETIC | _COMPARISONS).items()}
     members |= {f"__r{name}__": _reflected(f) for name, f in _ARITHMETIC.items()}
     for name, member in (members | _OTHERS).items():

@@ -26,10 +26,14 @@ def _activate(
     f: Callable[[jax.Array], jax.Array],
     input: ArrayLike,
     integers: Literal["refuse", "keep", "promote"] = "refuse",
+    analytic: bool = False,
 ) -> NDArray:
-    """The traced body of every elementwise activation. Half precision is worked in float32."""
+    """The traced body of every elementwise activation. Half precision is worked in float32.
+
+    An `analytic` one also takes complex numbers.
+    """
     x = inexact(raw(input)) if integers == "promote" else raw(input)
-    if integers == "refuse":
+    if integers == "refuse" and not (analytic and x.dtype.kind == "c"):
         check_floating("input", x)
     return wrap(f(_widened(x)).astype(x.dtype))
 
@@ -144,7 +148,7 @@ def gelu(input: Like[R], approximate: str = "none") -> NDArray[R]:
 @op
 def silu(input: Like[R]) -> NDArray[R]:
     """`x * sigmoid(x)`."""
-    return _activate(lambda x: x * lax.logistic(x), input)
+    return _activate(lambda x: x * lax.logistic(x), input, analytic=True)
 
 
 @op

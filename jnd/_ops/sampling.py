@@ -174,7 +174,16 @@ def orthonormal(
     return wrap((scale * (q if rows >= columns else q.T)).reshape(lengths).astype(dtype))
 
 
-@op
+def _check_drawable(log_probs: ArrayLike, axis: int) -> None:
+    for values in _concrete(log_probs) or ():
+        along = as_axis("axis", axis, values.ndim)
+        if np.isnan(values).any() or not (values > -np.inf).any(along).all():
+            raise ValueError(
+                f"log_probs holds NaN, or a line along axis={axis} with no possible class"
+            )
+
+
+@op(check=_check_drawable)
 def categorical(key: jax.Array, log_probs: Like[R], axis: int = -1, num: int = 1) -> NDArray[R]:
     """`num` class indices drawn with replacement along `axis`, which stays, with length `num`.
 
@@ -183,7 +192,5 @@ def categorical(key: jax.Array, log_probs: Like[R], axis: int = -1, num: int = 1
     logits = raw(log_probs)
     check_floating("log_probs", logits)
     rows = jnp.moveaxis(widened(logits), as_axis("axis", axis, logits.ndim), -1)
-    if rows.shape[-1] == 0:
-        raise ValueError(f"log_probs has no classes along axis={axis} of shape {logits.shape}")
     draws = jax.random.categorical(key, rows, shape=(as_int("num", num, 0), *rows.shape[:-1]))
     return wrap(jnp.moveaxis(draws, 0, axis))

@@ -51,6 +51,12 @@ def test_softmax(name, shape, dim):
     same_as_torch(getattr(activation, name), getattr(F, name), awkward(shape, "float32"), dim)
 
 
+def test_the_softmax_methods_take_either_name_for_the_axis():
+    x = randn(2, 3, 4)
+    for ours, dim in [({}, -1), ({"axis": 1}, 1), ({"dim": 0}, 0)]:
+        assert_close(jnd.array(x).log_softmax(**ours), torch.tensor(x).log_softmax(dim))
+
+
 def test_prelu_and_glu():
     same_as_torch(activation.prelu, F.prelu, np.round(randn(2, 3, 4)), randn(3))
     same_as_torch(activation.glu, F.glu, randn(4, 3), dim=0)

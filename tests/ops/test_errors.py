@@ -72,6 +72,11 @@ CASES = [
     (lambda: random.randint(KEY, 2, 0, 300, jnd.uint8), OverflowError, "randint: ... maxval=300"),
     (lambda: random.uniform(KEY, 2, minval=2), ValueError, "uniform: ... minval=2"),
     (lambda: random.normal(KEY, 2, jnd.int32), TypeError, "normal: ... dtype=int32"),
+    (
+        lambda: random.categorical(KEY, X - jnd.inf),
+        ValueError,
+        "categorical: log_probs ... axis=-1",
+    ),
     (lambda: random.orthonormal(KEY, 3), ValueError, "orthonormal: ... shape=3"),
     (lambda: image.resize(X, 4), ValueError, "resize: x must have rank 3 or 4"),
     (lambda: image.resize(IMAGE, (0, 4)), ValueError, "resize: ... size=(0, 4)"),

@@ -20,6 +20,8 @@ PASS, REFUSED, MISSING, DIFFERENT = "pass", "refused", "missing", "different"
 TOLERANCE = 1e-4
 # Where torch updates running statistics in place, jnd returns them after its result.
 STATEFUL = (FUNCTIONAL + "batch_norm", FUNCTIONAL + "instance_norm")
+# Their samples give the weight before the indices, unlike the functions.
+WEIGHT_FIRST = (FUNCTIONAL + "embedding", FUNCTIONAL + "embedding_bag")
 
 
 class Verdict(NamedTuple):
@@ -39,7 +41,8 @@ class Different(Exception):
 
 def is_listed(entry):
     """Whether the entry belongs in the report: all of `nn.functional`, and what else jnd offers."""
-    return entry.name.startswith(FUNCTIONAL) or counterpart(entry) is not None
+    offered = entry.name.startswith(FUNCTIONAL) or counterpart(entry) is not None
+    return offered and bool(entry.supported_dtypes("cpu"))
 
 
 def judge(name, limit=None, ours=None):
@@ -47,18 +50,15 @@ def judge(name, limit=None, ours=None):
     entry = ENTRIES[name]
     ours = ours or counterpart(entry)
     reasons = {REFUSED: [], DIFFERENT: []}
-    total, drew = 0, False
+    drew = False
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         samples = list(enumerate(_samples(entry)))
         if limit is not None:
             samples = random.Random(name).sample(samples, min(limit, len(samples)))
         for number, sample in samples:
-            try:
-                case = Case(entry, sample)
-            except (RuntimeError, ValueError, IndexError):
-                continue  # torch itself has no answer.
-            total, drew = total + 1, drew or case.drew
+            case = Case(entry, sample)
+            drew |= case.drew
             try:
                 if ours is not None:
                     case.check(ours)
@@ -67,6 +67,7 @@ def judge(name, limit=None, ours=None):
             except Exception as error:
                 first_line = str(error).partition("\n")[0]
                 reasons[REFUSED].append(f"sample {number}: {type(error).__name__}: {first_line}")
+    total = len(samples)
     if ours is None:
         return Verdict(name, MISSING, 0, total, drew, "")
     status = next((status for status in (DIFFERENT, REFUSED) if reasons[status]), PASS)
@@ -86,12 +87,10 @@ def judge_aloud(name):
 
 def _samples(entry):
     supported = entry.supported_dtypes("cpu")
-    for dtype in (torch.float32, torch.int64, torch.complex64):
-        if dtype in supported:
-            torch.manual_seed(0)
-            differentiable = entry.supports_autograd and dtype == torch.float32
-            return entry.sample_inputs("cpu", dtype, requires_grad=differentiable)
-    return []
+    dtype = next(d for d in (torch.float32, torch.int64, torch.complex64) if d in supported)
+    torch.manual_seed(0)
+    differentiable = entry.supports_autograd and dtype == torch.float32
+    return entry.sample_inputs("cpu", dtype, requires_grad=differentiable)
 
 
 class Case:
@@ -102,7 +101,10 @@ class Case:
         kwargs = {k: v for k, v in sample.kwargs.items() if k not in ("device", "requires_grad")}
         if kwargs.get("inplace") is False:
             del kwargs["inplace"]
-        leaves, self.tree = jax.tree.flatten(_plain(((sample.input, *sample.args), kwargs)))
+        args = (sample.input, *sample.args)
+        leaves, self.tree = jax.tree.flatten(
+            _plain((args[::-1] if entry.name in WEIGHT_FIRST else args, kwargs))
+        )
         # Copied first, since torch may write to its arguments.
         self.leaves = [_to_numpy(x) if isinstance(x, torch.Tensor) else x for x in leaves]
         self.varied = [i for i, x in enumerate(leaves) if getattr(x, "requires_grad", False)]
