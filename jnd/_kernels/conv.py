@@ -51,7 +51,7 @@ def plain_conv(
 def conv_transpose(
     x: jax.Array, weight: jax.Array, window: Window, extra: tuple[int, ...], groups: int
 ) -> jax.Array:
-    """The transpose of `conv` in its input, with `extra` further outputs at the end of each axis."""
+    """The transpose of `conv` in its input, with `extra` more outputs ending each axis."""
     inputs, outputs, *size = weight.shape
     weight = weight.reshape(groups, inputs // groups, outputs, *size).swapaxes(1, 2)
     weight = lax.rev(weight.reshape(groups * outputs, inputs // groups, *size), range(2, x.ndim))

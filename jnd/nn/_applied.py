@@ -20,7 +20,7 @@ class Applied(Layer):
         if function is not None:
             cls._function = function
         if cls.__module__.startswith("jnd."):  # A user's subclass keeps its own `__init__`.
-            dataclasses.dataclass(cls, eq=False, repr=False)  # type: ignore[call-overload]
+            dataclasses.dataclass(cls, eq=False, repr=False)
 
     def _apply(self, *inputs: Any, **more: Any) -> Any:
         fields = dataclasses.fields(self)  # type: ignore[arg-type]

@@ -102,10 +102,19 @@ class MultiheadAttention(Layer):
 
         dropout_key = key_if_training(ctx, needed=self.dropout > 0)
         output, weights = F.multi_head_attention_forward(
-            *(length_first(query), length_first(key), length_first(value)),
-            *(self.embed_dim, self.num_heads, self.in_proj_weight, self.in_proj_bias),
-            *(self.bias_k, self.bias_v, self.add_zero_attn, self.dropout),
-            *(self.out_proj.weight, self.out_proj.bias),
+            length_first(query),
+            length_first(key),
+            length_first(value),
+            self.embed_dim,
+            self.num_heads,
+            self.in_proj_weight,
+            self.in_proj_bias,
+            self.bias_k,
+            self.bias_v,
+            self.add_zero_attn,
+            self.dropout,
+            self.out_proj.weight,
+            self.out_proj.bias,
             training=dropout_key is not None,
             key_padding_mask=key_padding_mask,
             need_weights=need_weights,

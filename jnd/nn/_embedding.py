@@ -74,8 +74,13 @@ class EmbeddingBag(_Table):
         per_sample_weights: ArrayLike | None = None,
     ) -> Rank2:
         return F.embedding_bag(
-            *(indices, self.weight, offsets),
-            *(self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode),
+            indices,
+            self.weight,
+            offsets,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.mode,
             per_sample_weights=per_sample_weights,
             include_last_offset=self.include_last_offset,
             padding_idx=self.padding_idx,

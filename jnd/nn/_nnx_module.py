@@ -15,9 +15,10 @@ class NNXModule(nnx.Module):
     """A jnd layer, with one NNX variable for each of its leaves."""
 
     def __init__(self, layer: Layer, key: jax.Array | None) -> None:
-        leaves, self._tree = jax.tree.flatten_with_path(layer)
+        leaves = jax.tree.leaves_with_path(layer)
+        self._tree = jax.tree.structure(layer)
         trained = {path for path, _ in jax.tree.leaves_with_path(parameters(layer))}
-        self._names = tuple(map(_name, (path for path, _ in leaves)))
+        self._names = tuple(_name(path) for path, _ in leaves)
         self.variables = nnx.Dict(
             {
                 _name(path): (nnx.Param if path in trained else nnx.BatchStat)(x)
@@ -41,7 +42,7 @@ class NNXModule(nnx.Module):
 
     def to_layer(self) -> Layer:
         """The jnd layer, with the weights and statistics as they are now."""
-        layer: Layer = self._tree.unflatten(self.variables[name][...] for name in self._names)
+        layer: Layer = jax.tree.unflatten(self._tree, [self.variables[k][...] for k in self._names])
         return layer
 
 

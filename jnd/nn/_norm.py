@@ -66,7 +66,6 @@ class _BatchNorm(_Tracking):
         ctx = self._tracker(ctx)
         now = ctx.current(self) if ctx else self
         arrays = (x, now.running_mean, now.running_var, self.weight, self.bias)
-        y: NDArray
         if now.num_batches_tracked is None:
             y = F.batch_norm(*arrays, training=True, eps=self.eps)[0]
         elif ctx is None:
@@ -76,7 +75,7 @@ class _BatchNorm(_Tracking):
             momentum: Any = 1 / count if self.momentum is None else self.momentum
             y, mean, var = F.batch_norm(*arrays, True, momentum, self.eps)
             ctx.update(self, running_mean=mean, running_var=var, num_batches_tracked=count)
-        return y
+        return wrap(y.data)
 
 
 class BatchNorm1d(_BatchNorm):
@@ -130,7 +129,10 @@ class _InstanceNorm(_Tracking):
         now = ctx.current(self) if ctx else self
         y = F.instance_norm(
             given if given.ndim == self._dims + 2 else given[None],
-            *(now.running_mean, now.running_var, self.weight, self.bias),
+            now.running_mean,
+            now.running_var,
+            self.weight,
+            self.bias,
             use_input_stats=ctx is not None or self.running_mean is None,
             momentum=self.momentum or 0.0,
             eps=self.eps,

@@ -89,7 +89,7 @@ class _Stack(_Gates):
         """Return the last layer's output at every step, and the final state of every layer.
 
         Args:
-            x: `(L, N, input_size)`, or `(N, L, input_size)` with `batch_first`, or `(L, input_size)`.
+            x: `(L, N, features)`, or `(N, L, features)` with `batch_first`, or `(L, features)`.
             hx: The initial state, `(layers * directions, N, hidden_size)`; for an LSTM the pair
                 `(h, c)`. Zeros by default. `ctx` may come in its place.
             ctx: The context, needed in training if there is dropout.

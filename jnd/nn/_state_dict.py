@@ -86,7 +86,7 @@ def _entries(layer: Layer, prefix: str, home: str) -> Iterator[tuple[str, str, A
 
 
 def _filled(layer: L, prefix: str, loaded: dict[str, Any]) -> L:
-    changes = {}
+    changes: dict[str, Any] = {}
     for name, child in children(layer).items():
         key = join(prefix, segment(layer, name))
         if isinstance(child, Layer):
@@ -113,7 +113,7 @@ def _converted(value: Any, old: Any) -> jax.Array:
         if not jnp.issubdtype(old.dtype, jnp.inexact) and (value != host).any():
             raise TypeError(f"the model has dtype {old.dtype}, which cannot hold these values")
     # Host arrays are copied: JAX could otherwise share memory that torch goes on changing.
-    return jnp.array(value, old.dtype, copy=isinstance(value, np.ndarray) or None)
+    return (jnp.array if isinstance(value, np.ndarray) else jnp.asarray)(value, old.dtype)
 
 
 def _is_optional(key: str) -> bool:

@@ -176,7 +176,7 @@ def _output_sizes(x: jax.Array, output_size: OutputSize) -> tuple[int, ...]:
     asked = output_size if isinstance(output_size, Sequence) else [output_size] * len(lengths)
     if len(asked) != len(lengths):
         raise ValueError(f"output_size must have {len(lengths)} entries, got {output_size}")
-    kept = [n if m is None else m for n, m in zip(lengths, asked, strict=True)]
+    kept = tuple(n if m is None else m for n, m in zip(lengths, asked, strict=True))
     return as_ints("output_size", kept, len(lengths), 0)
 
 

@@ -191,7 +191,7 @@ def _of_labels(
             f"got {labels.shape}{hint}"
         )
     labels = jnp.expand_dims(labels.reshape(shape), axis)
-    can_occur = jnp.iinfo(labels.dtype).min <= ignore_index <= jnp.iinfo(labels.dtype).max
+    can_occur = np.iinfo(labels.dtype).min <= ignore_index <= np.iinfo(labels.dtype).max
     ignored = labels == ignore_index if can_occur else jnp.zeros(labels.shape, bool)
     valid = in_range("target", labels, 0, classes, ignored)
 

@@ -54,7 +54,7 @@ def interpolate(
         return adaptive_avg_pool(len(sizes), given, sizes)
     x = given if mode in _ANY_RANK else widened(floating("input", given))
     # torch places samples in the input's precision, and its rounding decides ties.
-    real = np.float64 if x.dtype == np.float64 else np.float32
+    real: Any = np.float64 if x.dtype == np.float64 else np.float32
     for axis in reversed(range(2, x.ndim)):
         n, m, factor = x.shape[axis], sizes[axis - 2], factors[axis - 2]
         if align_corners:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
@@ -46,7 +47,7 @@ def batch_norm(
     >>> mean.item(), var.item()
     (1.0, 1.5)
     """
-    given, x, scale, shift = _per_channel(input, weight, bias, running_mean, running_var, eps)
+    given, x, scale, shift = _per_channel(input, weight, bias, running_mean, running_var)
     if not training:
         return _by_running(x, running_mean, running_var, scale, shift, eps, given)
     count = x.size // x.shape[1] if x.shape[1] else 0
@@ -78,7 +79,7 @@ def instance_norm(
     Given running statistics to update, it returns `(output, new_mean, new_var)` as `batch_norm`
     does. With `use_input_stats=False` it normalises by them instead.
     """
-    given, x, scale, shift = _per_channel(input, weight, bias, running_mean, running_var, eps)
+    given, x, scale, shift = _per_channel(input, weight, bias, running_mean, running_var)
     if not use_input_stats:
         return _by_running(x, running_mean, running_var, scale, shift, eps, given)
     count = math.prod(x.shape[2:])
@@ -101,7 +102,7 @@ def group_norm(
     eps: float = 1e-5,
 ) -> NDArray[R]:
     """Normalise each of `num_groups` groups of channels in each sample of `(N, C, ...)` input."""
-    given, x, scale, shift = _per_channel(input, weight, bias, None, None, eps)
+    given, x, scale, shift = _per_channel(input, weight, bias, None, None)
     if x.shape[1] % as_int("num_groups", num_groups, 1):
         raise ValueError(f"num_groups={num_groups} must divide the channels of shape {x.shape}")
     groups = x.reshape(x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups)
@@ -134,7 +135,7 @@ def rms_norm(
     """Divide by the root mean square over the last axes. `eps` defaults to the machine epsilon."""
     given = floating("input", input)
     x, axes = widened(given), _last_axes(given, normalized_shape)
-    eps = float(jnp.finfo(x.dtype).eps) if eps is None else eps
+    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
     y = x * lax.rsqrt((x * x).mean(axes, keepdims=True) + eps)
     return wrap(_elementwise_affine(y, axes, weight, None).astype(given.dtype))
 
@@ -158,13 +159,10 @@ def _per_channel(
     bias: ArrayLike | None,
     running_mean: ArrayLike | None,
     running_var: ArrayLike | None,
-    eps: float,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """The input as given and widened, and a scale and a shift for each channel."""
     given = floating("input", input)
     check_min_rank("input", given, 2)
-    if eps < 0:
-        raise ValueError(f"eps cannot be negative, got eps={eps}")
     if (running_mean is None) != (running_var is None):
         raise ValueError("give both of running_mean and running_var, or neither")
     for vector in (running_mean, running_var, weight, bias):

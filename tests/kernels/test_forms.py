@@ -1,0 +1,62 @@
+"""Each CPU form against the plain one, under every kind of derivative."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jnd._kernels import conv, norm, pool
+from jnd._kernels.window import Window
+
+
+def window(size, stride=1, padding=0, dilation=1, dims=2):
+    return Window(
+        (size,) * dims, (stride,) * dims, ((padding, padding),) * dims, (dilation,) * dims
+    )
+
+
+def convolution(x, outputs, window, groups=1):
+    shapes = [x, (outputs, x[1] // groups, *window.size), (outputs,)]
+    forms = (conv.conv, conv.plain_conv)
+    return *(lambda *arrays, f=f: f(*arrays, window, groups) for f in forms), shapes
+
+
+def max_pool(x, window):
+    return *(lambda x, f=f: f(x, window) for f in (pool.max_pool, pool.plain_max_pool)), [x]
+
+
+def batch_norm(x):
+    forms = (norm.batch_norm, norm.plain_batch_norm)
+    return *(lambda *arrays, f=f: f(*arrays, 1e-5) for f in forms), [x, x[1:2], x[1:2]]
+
+
+CASES = {
+    "pointwise": convolution((2, 5, 6, 7), 4, window(1, 2)),
+    "depthwise": convolution((2, 3, 7, 6), 6, window(3, 2, 1), groups=3),
+    "dilated depthwise": convolution((2, 3, 9), 3, window(3, 1, 2, 2, dims=1), groups=3),
+    "few channels": convolution((2, 3, 9, 8), 4, window(5, 2, 2)),
+    "dense": convolution((3, 9, 6, 7), 4, window(3, 1, 1)),
+    "dense 3d": convolution((2, 8, 4, 4, 5), 3, window(2, 2, 1, dims=3)),
+    "pool": max_pool((2, 3, 7, 6), window(2, 2)),
+    "overlapping pool": max_pool((2, 3, 7, 6), window(3, 2, 1)),
+    "batch norm": batch_norm((3, 4, 5, 2)),
+}
+
+
+def derivatives(f, arrays, tangents):
+    def scalar(*arrays):
+        return sum(jnp.sin(y).sum() for y in jax.tree.leaves(f(*arrays)))
+
+    grad = jax.grad(scalar, range(len(arrays)))
+    both = [jnp.stack(pair) for pair in zip(arrays, tangents, strict=True)]
+    return jax.jvp(f, arrays, tangents), jax.jvp(grad, arrays, tangents), jax.vmap(grad)(*both)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_form_is_the_plain_one(name):
+    fast, plain, shapes = CASES[name]
+    rng = np.random.default_rng(0)
+    arrays, tangents = ([rng.standard_normal(s, "f") / 2 for s in shapes] for _ in range(2))
+    got, want = (jax.jit(derivatives, static_argnums=0)(f, arrays, tangents) for f in (fast, plain))
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        np.testing.assert_allclose(a, b, atol=2e-4 * max(1, np.abs(b).max()))

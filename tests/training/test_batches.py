@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+
+import jnd
+from jnd.training import batches
+
+
+@pytest.mark.parametrize("length, size", [(10, 4), (8, 4), (3, 5), (1, 1), (9, 8)])
+def test_each_sample_comes_once_in_batches_of_one_shape(length, size):
+    data = (jnd.arange(length), {"double": 2 * np.arange(length)})
+    epoch = list(batches(data, size, key=jnd.random.key(0)))
+    assert {batch.arrays[0].shape for batch in epoch} == {(min(size, length),)}
+    assert sorted(x for b in epoch for x in b.arrays[0][: b.count]) == list(range(length))
+    assert all((b.arrays[1]["double"] == 2 * b.arrays[0]).all() for b in epoch)
+
+
+def test_the_key_decides_the_order():
+    def order(key):
+        return next(batches((np.arange(50),), 50, key=key)).arrays[0].tolist()
+
+    assert order(None) == list(range(50))
+    assert order(None) != order(jnd.random.key(0)) != order(jnd.random.key(1))
+    assert order(jnd.random.key(0)) == order(jnd.random.key(0))
+
+
+@pytest.mark.parametrize(
+    "data, size, error, text",
+    [
+        ((np.zeros(3), np.zeros(4)), 2, ValueError, "one row a sample"),
+        ((np.zeros(0),), 2, ValueError, "no samples"),
+        ((np.zeros(3),), 0, ValueError, "batch_size=0"),
+        (np.zeros(3), 2, TypeError, "tuple such as"),
+        ((np.array([2**40]),), 1, OverflowError, "jax_enable_x64"),
+    ],
+)
+def test_bad_data(data, size, error, text):
+    with pytest.raises(error, match=text):
+        batches(data, size)
