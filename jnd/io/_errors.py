@@ -1,8 +1,13 @@
-"""The one exception that reading a file raises."""
+"""`LoadError`, which is what reading a file raises, and its kinds."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
+
+_REGISTER = (
+    "Give each a JAX function with io.register_op(name, function), or save the model with "
+    "torch.export after run_decompositions()"
+)
 
 
 class LoadError(ValueError):
@@ -13,6 +18,24 @@ class LoadError(ValueError):
     """
 
     __module__ = "jnd.io"
+
+
+class UnsupportedOps(LoadError):
+    """A saved model uses ops that jnd does not have. `io.register_op` adds one.
+
+    Attributes:
+        ops: Their names, such as `"aten::histc"`, sorted.
+    """
+
+    __module__ = "jnd.io"
+
+    def __init__(self, ops: Iterable[str], remedy: str = _REGISTER) -> None:
+        self.ops = tuple(sorted(set(ops)))
+        names = ", ".join(repr(name)[1:-1][:120] for name in self.ops)
+        super().__init__(f"it uses {len(self.ops)} unsupported op(s): {names}. {remedy}")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.ops,), {"args": self.args}
 
 
 class LoadOverflowError(LoadError, OverflowError):

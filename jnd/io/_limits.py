@@ -16,6 +16,8 @@ class Limits:
         pixels: Height times width of one image.
         expanded_bytes: Bytes that the arrays read in one call may take, however small the file.
         expansion: Past `expanded_bytes`, how many times the file's own size they may take.
+        steps: Work in one call of a saved model: 1 for a statement, 10 for an op on tensors.
+        depth: Calls inside calls, in a saved model's code.
     """
 
     __module__ = "jnd.io"
@@ -25,6 +27,8 @@ class Limits:
     pixels: int = 2**28
     expanded_bytes: int = 2**30
     expansion: int = 32
+    steps: int = 10**6
+    depth: int = 64
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -83,6 +83,13 @@ def _entries(layer: Layer, prefix: str, home: str) -> Iterator[tuple[str, str, A
         if isinstance(held.get(first), Layer):
             keys = join(prefix, segment(layer, name)), join(home, segment(layer, first))
             yield from _entries(held[first], *keys)
+    # A saved model may tie arrays at any depth. It lists their further keys, each with the first.
+    for alias, first in structure.static.get("_tied_keys", {}).items():
+        array: Any = layer
+        for name in first.split("."):
+            array = getattr(array, name, None)
+        if array is not None:
+            yield join(prefix, alias), join(home, first), array
 
 
 def _filled(layer: L, prefix: str, loaded: dict[str, Any]) -> L:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from jnd._core.dtypes import DType
 from jnd.io._contents import leaves, rebuild
@@ -32,15 +32,25 @@ def find_root(archive: Archive) -> str | None:
     return min(roots, key=len, default=None)
 
 
+def is_verified(archive: Archive) -> bool:
+    """Whether the archive is small enough for its storages' checksums to be checked."""
+    return archive.source.size <= _VERIFIED_BYTES
+
+
+def refuse_2019_layout() -> NoReturn:
+    """Raise for an archive that has `model.json` in place of `data.pkl`."""
+    raise LoadError(
+        "it is TorchScript in the legacy layout of 2019 (model.json), which torch itself no "
+        "longer reads: convert it with torch 1.x"
+    )
+
+
 def read_zip(archive: Archive, root: str) -> Any:
     """What a zip checkpoint holds, or the tensors of a TorchScript archive that has no code."""
     if root + "archive_format" in archive:
         raise LoadError("it is a program from torch.export: open it with io.load_model")
     if root + "data.pkl" not in archive:
-        raise LoadError(
-            "it is TorchScript in the legacy layout of 2019 (model.json), which torch itself no "
-            "longer reads: convert it with torch 1.x"
-        )
+        refuse_2019_layout()
     if root + "constants.pkl" not in archive:
         return _resolve(unpickle_record(archive, root, "data"), archive.source)
     code = (name for name in archive if name.startswith(root + "code/") and name.endswith(".py"))
@@ -62,7 +72,7 @@ def unpickle_record(
             record = f"{root}{name}/{key}"
             if size > (present := archive.size(record)):
                 raise cut_off(f"the storage {key!r:.40}", size, present)
-            fetch = partial(archive.buffer, record, verify=archive.source.size <= _VERIFIED_BYTES)
+            fetch = partial(archive.buffer, record, verify=is_verified(archive))
             compressed = archive.is_compressed(record)
             storages[key, dtype] = Storage(dtype, size, fetch, big_endian, compressed)
         return storages[key, dtype]

@@ -1,0 +1,27 @@
+"""torch's ops on JAX arrays: one table, for TorchScript and for exported programs."""
+
+from jnd.io._torch.aten import (
+    attention,
+    creation,
+    indexing,
+    linalg,
+    losses,
+    network,
+    pointwise,
+    pooling,
+    random,
+    recurrent,
+    reduction,
+    shaping,
+    views,
+)
+from jnd.io._torch.aten.dispatch import apply, is_supported
+from jnd.io._torch.aten.table import qualified, register
+
+# Importing these modules fills the table.
+FAMILIES = (
+    *(attention, creation, indexing, linalg, losses, network, pointwise, pooling),
+    *(random, recurrent, reduction, shaping, views),
+)
+
+__all__ = ["apply", "is_supported", "qualified", "register"]

@@ -1,0 +1,165 @@
+"""Products, distances, linear algebra and Fourier transforms."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jnd._core.array import raw
+from jnd._ops import products
+from jnd.io._torch.aten.pointwise import add, mul
+from jnd.io._torch.aten.promotion import cast, dtype_of, promote
+from jnd.io._torch.aten.reduction import vector_norm
+from jnd.io._torch.aten.table import Function, Kind, aten, define
+from jnd.nn import functional as F
+
+# By the number that the lowest ops give them: no scaling, 1/sqrt(n), 1/n.
+_NORMS = ("backward", "ortho", "forward")
+
+
+def _added_to(product: Function) -> Function:
+    def combine(self: Array, a: Array, b: Array, beta: Any = 1, alpha: Any = 1) -> Any:
+        result = raw(product(a, b))
+        result = result if alpha == 1 else mul(result, alpha)
+        return result if beta == 0 else add(result, self, beta)  # At 0, NaNs are not passed on.
+
+    return combine
+
+
+@aten("linalg_norm")
+def _norm(
+    self: Array, ord: Any = None, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Array:
+    x = cast(self, dtype_of(dtype))
+    if ord in (None, "fro") or len(dim or x.shape) == 1:
+        return vector_norm(x, None if ord == "fro" else ord, dim, keepdim)
+    return jnp.linalg.norm(x, ord, tuple(dim or (0, 1)), keepdim)  # type: ignore[no-any-return]
+
+
+@aten("cdist _cdist_forward")
+def _cdist(x1: Array, x2: Array, p: float = 2, compute_mode: Any = None) -> Array:
+    return vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
+
+
+@aten("cross")
+def _cross(self: Array, other: Array, dim: int | None = None) -> Array:
+    return jnp.cross(self, other, axis=self.shape.index(3) if dim is None else dim)
+
+
+@aten("_weight_norm")
+def _weight_norm(v: Array, g: Array, dim: int = 0) -> Array:
+    return v * (g / _norm_except_dim(v, 2, dim))
+
+
+@aten("norm_except_dim")
+def _norm_except_dim(v: Array, pow: int = 2, dim: int = 0) -> Array:
+    if dim == -1:
+        return vector_norm(v, pow)
+    others = [d for d in range(v.ndim) if d != dim % v.ndim]
+    return vector_norm(v, pow, others, True) if others else jnp.abs(v)
+
+
+@aten("_trilinear")
+def _trilinear(*args: Any) -> Array:
+    a, b, c = (jnp.expand_dims(x, dims) for x, dims in zip(args[:3], args[3:6], strict=True))
+    return (a * b * c).sum(tuple(args[6]))
+
+
+@aten("_fft_r2c")
+def _fft_r2c(self: Array, dim: Sequence[int], normalization: int, onesided: bool) -> Array:
+    return (jnp.fft.rfftn if onesided else jnp.fft.fftn)(self, None, dim, _NORMS[normalization])
+
+
+@aten("_fft_c2r")
+def _fft_c2r(self: Array, dim: Sequence[int], normalization: int, last_dim_size: int) -> Array:
+    sizes = [*(self.shape[d] for d in dim[:-1]), last_dim_size]
+    return jnp.fft.irfftn(self, sizes, dim, _NORMS[2 - normalization])
+
+
+@aten("_fft_c2c")
+def _fft_c2c(self: Array, dim: Sequence[int], normalization: int, forward: bool) -> Array:
+    if forward:
+        return jnp.fft.fftn(self, None, dim, _NORMS[normalization])
+    return jnp.fft.ifftn(self, None, dim, _NORMS[2 - normalization])
+
+
+@aten("stft")
+def _stft(
+    self: Array,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Array | None = None,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+    align_to_window: bool | None = None,
+) -> Array:
+    if align_to_window or isinstance(onesided, str):
+        raise ValueError("align_to_window and the overload that centres are not supported")
+    window = jnp.ones(win_length or n_fft, self.dtype) if window is None else window
+    spare = n_fft - len(window)
+    starts = np.arange(0, self.shape[-1] - n_fft + 1, hop_length or n_fft // 4)
+    window = jnp.pad(window, (spare // 2, spare - spare // 2))
+    frames = self[..., starts[:, None] + np.arange(n_fft)] * window
+    real = frames.dtype.kind != "c"
+    transform = jnp.fft.rfft if real and onesided is not False else jnp.fft.fft
+    spectrum = transform(frames).swapaxes(-1, -2) / (math.sqrt(n_fft) if normalized else 1)
+    as_pairs = real if return_complex is None else not return_complex
+    return jnp.stack([spectrum.real, spectrum.imag], -1) if as_pairs else spectrum
+
+
+def _transform(f: Function) -> Function:
+    return lambda self, n=None, dim=-1, norm=None: f(self, n, dim, norm)
+
+
+def _transform_over(f: Function, default: Any) -> Function:
+    def transform(self: Array, s: Any = None, dim: Any = default, norm: Any = None) -> Any:
+        return f(self, s, range(-len(s), 0) if dim is None and s else dim, norm)
+
+    return transform
+
+
+for _name in ("fft", "ifft", "rfft", "irfft"):
+    _over = getattr(jnp.fft, f"{_name}n")
+    define({f"fft_{_name}": _transform(getattr(jnp.fft, _name))})
+    define({f"fft_{_name}2": _transform_over(_over, (-2, -1))})
+    define({f"fft_{_name}n": _transform_over(_over, None)})
+
+define({"matmul linalg_matmul mm bmm mv dot": products.matmul}, Kind.HELD)
+define(
+    {
+        "addmm baddbmm addmv": _added_to(products.matmul),
+        "addbmm": _added_to(lambda a, b: (a @ b).sum(0)),
+        "addr": _added_to(jnp.outer),
+        "outer ger": lambda self, vec2: jnp.outer(*promote(self, vec2)),
+        "inner": jnp.inner,
+        "vdot": jnp.vdot,
+        "kron": jnp.kron,
+        "einsum": lambda equation, tensors, path=None: jnp.einsum(equation, *promote(*tensors)),
+        "tensordot": lambda self, other, mine, theirs: jnp.tensordot(self, other, (mine, theirs)),
+        "trace": jnp.trace,
+        "linalg_vecdot": lambda x, y, dim=-1: (x.conj() * y).sum(dim),
+        "linalg_cross": lambda self, other, dim=-1: _cross(self, other, dim),
+        "linalg_matrix_norm": lambda self, ord="fro", dim=(-2, -1), keepdim=False, dtype=None: (
+            _norm(self, ord, dim, keepdim, dtype)
+        ),
+        "inverse linalg_inv": jnp.linalg.inv,
+        "linalg_inv_ex": lambda a, check_errors=False: (
+            jnp.linalg.inv(a),
+            jnp.zeros(a.shape[:-2], jnp.int32),
+        ),
+        "det linalg_det": jnp.linalg.det,
+        "slogdet linalg_slogdet": lambda a: tuple(jnp.linalg.slogdet(a)),
+        "matrix_power linalg_matrix_power": jnp.linalg.matrix_power,
+        "linalg_cholesky": lambda a, upper=False: jnp.linalg.cholesky(a, upper=upper),
+        "cosine_similarity": F.cosine_similarity,
+        "pairwise_distance": F.pairwise_distance,
+        "pdist _pdist_forward": F.pdist,
+        "fft_fftshift": lambda self, dim=None: jnp.fft.fftshift(self, dim),
+        "fft_ifftshift": lambda self, dim=None: jnp.fft.ifftshift(self, dim),
+    }
+)

@@ -1,0 +1,83 @@
+"""torch's dtypes by number, and its rules for mixing them."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jnd._core.dtypes import DType, is_floating, narrow_dtype
+
+_NAMES = "uint8 int8 int16 int32 int64 float16 float32 float64 - complex64 complex128 bool"
+# As TorchScript numbers them.
+CODES = {i: jnp.dtype(name) for i, name in enumerate(_NAMES.split()) if name != "-"}
+CODES[15] = jnp.dtype(jnp.bfloat16)
+_DEFAULTS = {bool: np.bool_, int: np.int64, float: np.float32, complex: np.complex64}
+
+
+def dtype_of(dtype: Any, default: Any = None) -> Any:
+    """The dtype in which JAX holds what a model asks for by number or dtype; for None, `default`."""
+    if (dtype := default if dtype is None else dtype) is None:
+        return None
+    if isinstance(dtype, int) and dtype not in CODES:
+        raise TypeError(f"torch's dtype number {dtype} is not supported")
+    return narrow_dtype(CODES[dtype] if isinstance(dtype, int) else jnp.dtype(dtype))
+
+
+def code_of(dtype: DType) -> int:
+    """The number of a dtype. The widest integers that JAX has stand for int64."""
+    dtype = np.dtype(np.int64) if dtype == dtype_of(np.int64) else dtype
+    return next(code for code, known in CODES.items() if known == dtype)
+
+
+def result_type(*operands: Any) -> DType:
+    """Tensors with axes decide, then those without, then numbers: each only within its kind."""
+    tiers: list[list[DType]] = [[], [], []]
+    for x in operands:
+        if type(x) in _DEFAULTS:
+            tiers[2].append(dtype_of(_DEFAULTS[type(x)]))
+        elif x is not None:
+            tiers[0 if x.ndim else 1].append(x.dtype)
+    result, *others = (functools.reduce(jnp.promote_types, tier) for tier in tiers if tier)
+    for other in others:
+        if _category(other) > _category(result):
+            result = jnp.promote_types(result, other)
+    return result
+
+
+def promote(*operands: Any) -> list[Any]:
+    """The operands as arrays of their common dtype. None stays."""
+    dtype = result_type(*operands)
+    return [None if x is None else cast(x, dtype) for x in operands]
+
+
+def cast(x: Any, dtype: Any) -> jax.Array:
+    """An array or a number in `dtype`, or as it is for None."""
+    if type(x) not in _DEFAULTS:
+        return x if dtype is None or x.dtype == dtype else x.astype(dtype)  # type: ignore[no-any-return]
+    dtype = result_type(x) if dtype is None else jnp.dtype(dtype)
+    if type(x) is int and dtype.kind in "iu":
+        info = np.iinfo(dtype)
+        # Models use int64's extremes to mean "no bound", and the narrowed extremes do as well.
+        x = {2**63 - 1: info.max, -(2**63): info.min}.get(x, x)
+        if dtype.itemsize < 4:
+            return jnp.asarray(np.asarray(x).astype(dtype))
+    elif type(x) is float and math.isfinite(x) and abs(x) > 1e308 and is_floating(dtype):
+        x = math.copysign(float(jnp.finfo(dtype).max), x)
+    return jnp.asarray(float(x) if type(x) is int and dtype.kind not in "iub" else x, dtype)
+
+
+def floating(x: jax.Array) -> jax.Array:
+    """`x`, in torch's default float dtype if it holds integers or booleans."""
+    return x if _category(x.dtype) > 1 else x.astype(jnp.float32)
+
+
+def long(x: jax.Array) -> jax.Array:
+    """Indices or counts, in the dtype that torch gives them."""
+    return x.astype(dtype_of(np.int64))
+
+
+def _category(dtype: DType) -> int:
+    return 2 if is_floating(dtype) else {"b": 0, "i": 1, "u": 1, "c": 3}[dtype.kind]

@@ -1,0 +1,1 @@
+"""Programs from `torch.export`, in .pt2 archives."""

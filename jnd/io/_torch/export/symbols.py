@@ -1,0 +1,56 @@
+"""The sizes and conditions of a dynamic export, which are SymPy and Python text. Never `eval`ed."""
+
+import ast
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul},
+    **{ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod},
+    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
+    **{ast.Gt: operator.gt, ast.GtE: operator.ge, ast.USub: operator.neg, ast.Not: operator.not_},
+    **{ast.And: all, ast.Or: any},
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Integer": int,
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "FloorDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    **{"Max": max, "Min": min, "max": max, "min": min, "abs": abs},
+    **{"math.floor": math.floor, "math.ceil": math.ceil, "math.trunc": math.trunc},
+}
+
+
+def symbols_in(expression: str) -> set[str]:
+    """The names of the symbols in SymPy text."""
+    return set(re.findall(r"Symbol\('(\w+)'", expression))
+
+
+def evaluate(expression: str, known: Mapping[str, int]) -> Any:
+    """The value of `expression`, or None if it uses anything that is not known here."""
+    try:
+        return _value(ast.parse(expression, mode="eval").body, known)
+    except (KeyError, SyntaxError, ArithmeticError, TypeError):
+        return None
+
+
+def _value(node: ast.expr, known: Mapping[str, int]) -> Any:
+    match node:
+        case ast.Constant(int() | float() as number):
+            return number
+        case ast.Call(ast.Name("Symbol"), [ast.Constant(str(name))]):
+            return known[name]
+        case ast.Call(function, args):
+            return _FUNCTIONS[ast.unparse(function)](*(_value(arg, known) for arg in args))
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+            return _OPERATORS[type(op)](_value(left, known), _value(right, known))
+        case ast.UnaryOp(op, operand):
+            return _OPERATORS[type(op)](_value(operand, known))
+        case ast.BoolOp(op, values):
+            return _OPERATORS[type(op)](_value(value, known) for value in values)
+    return known[ast.unparse(node)]

@@ -1,0 +1,1 @@
+"""TorchScript archives, whose code is interpreted."""
