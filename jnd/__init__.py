@@ -92,18 +92,15 @@ __all__ = [
 # fmt: on
 
 if _typing.TYPE_CHECKING:
-    from jnd import export as export, io as io, models as models, nn as nn, training as training
+    from jnd import export as export, io as io, models as models, nn as nn
+    from jnd import porting as porting, training as training
 else:
-    _LAZY = ("export", "io", "models", "nn", "training")
+    _LAZY = ("export", "io", "models", "nn", "porting", "training")
 
     def __getattr__(name):
         """Import the larger subpackages on first use, which keeps `import jnd` quick."""
         if name in _LAZY:
-            try:
-                return _importlib.import_module(f"jnd.{name}")
-            except ModuleNotFoundError as error:
-                if error.name != f"jnd.{name}":
-                    raise
+            return _importlib.import_module(f"jnd.{name}")
         raise AttributeError(f"module 'jnd' has no attribute {name!r}")
 
     def __dir__():

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from jnd._core.display import array_repr
+from jnd._core.display import array_html, array_repr
 from jnd._core.dtypes import DType, narrow
 from jnd._core.members import Members
 from jnd._core.members import R as R
@@ -123,6 +123,9 @@ class NDArray(Members[R]):
 
     def __repr__(self) -> str:
         return array_repr(self.data)
+
+    def _repr_html_(self) -> str | None:
+        return array_html(self.data)
 
     def __format__(self, spec: str) -> str:
         return format(self.data, spec) if spec else repr(self)

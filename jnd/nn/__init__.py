@@ -135,6 +135,7 @@ from jnd.nn._rearrange import (
 )
 from jnd.nn._recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell
 from jnd.nn._state_dict import load_state_dict, state_dict
+from jnd.nn._summary import Summary, summary
 from jnd.nn._transforms import Remat, Scan
 
 __all__ = [
@@ -259,6 +260,7 @@ __all__ = [
     "Softplus",
     "Softshrink",
     "Softsign",
+    "Summary",
     "Tanh",
     "Tanhshrink",
     "Threshold",
@@ -280,6 +282,7 @@ __all__ = [
     "set_at",
     "set_trainable",
     "state_dict",
+    "summary",
     "to_nnx",
     "train",
     "value_and_grad",

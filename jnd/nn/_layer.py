@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import jax
@@ -17,8 +18,11 @@ from jnd._core.serialization import register_node
 from jnd.nn import _static
 from jnd.nn._structure import Structure
 
-T = TypeVar("T")
 _ARRAYS = (NDArray, jax.Array, np.ndarray)
+# While it is set, every call of a layer goes through it.
+observer: ContextVar[Callable[["Layer", Callable[[], Any]], Any] | None] = ContextVar(
+    "observer", default=None
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,11 +102,14 @@ class Layer(metaclass=_LayerType):
         return layer
 
     def __repr__(self) -> str:
-        settings = [f"{k}={_short(v)}" for k, v in attributes(self).items() if k[0] != "_"]
-        if not any(isinstance(child, Layer) for child in children(self).values()):
-            return f"{type(self).__name__}({', '.join(settings)})"
-        lines = "".join(f"\n{setting}," for setting in settings).replace("\n", "\n  ")
-        return f"{type(self).__name__}({lines}\n)"
+        from jnd.nn._display import layer_repr
+
+        return layer_repr(self) if "_structure" in vars(self) else object.__repr__(self)
+
+    def _repr_html_(self) -> str:
+        from jnd.nn._display import layer_html
+
+        return layer_html(self)
 
     if not TYPE_CHECKING:  # A checker would stop reporting misspelt attributes.
 
@@ -251,12 +258,14 @@ def _check_ownership(layer: Layer) -> None:
                 )
 
 
-def _with_path_in_errors(call: Callable[..., T]) -> Callable[..., T]:
+def _with_path_in_errors(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
-    def wrapper(self: Layer, /, *args: Any, **kwargs: Any) -> T:
+    def wrapper(self: Layer, /, *args: Any, **kwargs: Any) -> Any:
         try:
             with jax.named_scope(type(self).__name__):
-                return call(self, *args, **kwargs)
+                if (observe := observer.get()) is None:
+                    return call(self, *args, **kwargs)
+                return observe(self, lambda: call(self, *args, **kwargs))
         except Exception as error:
             if has_plain_message(error):
                 _prefix_path(error, self)
@@ -273,13 +282,6 @@ def _prefix_path(error: Exception, layer: Layer) -> None:
     path = join(above, path)
     error._jnd_layer = (id(layer), path, culprit, message)  # type: ignore[attr-defined]
     error.args = (f"layer {path!r} ({culprit}): {message}" if path else f"{culprit}: {message}",)
-
-
-def _short(value: Any) -> str:
-    data = value.data if isinstance(value, NDArray) else value
-    if isinstance(data, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
-        return f"{data.dtype}[{', '.join(map(str, data.shape))}]"
-    return str(value.__name__) if inspect.isfunction(value) else repr(data)
 
 
 def _assemble(cls: type[L], structure: Structure, values: Any) -> L:

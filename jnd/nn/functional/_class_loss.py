@@ -1,5 +1,6 @@
 """Losses over classes."""
 
+import math
 from typing import Any, Literal
 
 import jax
@@ -20,6 +21,7 @@ from jnd.nn.functional._arguments import (
     shaped_weights,
 )
 from jnd.nn.functional._distance import at_least
+from jnd.nn.functional._linear import linear
 from jnd.nn.functional._reduction import Loss, prediction, reduced, spread
 
 _PerClass = Like[Literal[1]] | None
@@ -87,6 +89,43 @@ def cross_entropy(
         raise ValueError(f"ignore_index={ignore_index} has no meaning for probabilities")
     t = t.astype(x.dtype) * (1 - label_smoothing) + label_smoothing / max(x.shape[axis], 1)
     return reduced(-(log_probs * t * _class_weights(weight, x)).sum(axis), reduction)
+
+
+def _check_weight_rows(
+    linear_weight: ArrayLike, target: ArrayLike, ignore_index: int | None
+) -> None:
+    if shape := jnp.shape(operand(linear_weight)):
+        check_concrete(
+            "target", target, 0, shape[0], -100 if ignore_index is None else ignore_index
+        )
+
+
+@op(static_argnames="label_smoothing", check=_check_weight_rows)
+def linear_cross_entropy(
+    input: Like[Literal[1, 2]],
+    linear_weight: ArrayLike,
+    target: ArrayLike,
+    *,
+    linear_bias: ArrayLike | None = None,
+    weight: _PerClass = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+) -> Loss:
+    """`cross_entropy` of `linear(input, ...)`, for a `linear_weight` of shape `(C, ..., in)`."""
+    matrix = raw(linear_weight)
+    check_min_rank("linear_weight", matrix, 2)
+    rows = math.prod(matrix.shape[:-1])
+    bias = None if linear_bias is None else raw(linear_bias).ravel()
+    logits = linear(input, matrix.reshape(rows, matrix.shape[-1]), bias).data
+    return cross_entropy(
+        logits.reshape(logits.shape[:-1] + matrix.shape[:-1]),
+        target,
+        weight,
+        ignore_index=-100 if ignore_index is None else ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
 
 
 @op(check=_check_probabilities)

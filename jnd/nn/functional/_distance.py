@@ -11,6 +11,7 @@ import numpy as np
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, wrap
 from jnd._core.errors import as_axis
 from jnd._core.op import op
+from jnd._ops.reduction import extreme
 from jnd.nn.functional._arguments import Ints, floating, widened
 
 
@@ -76,9 +77,9 @@ def p_norm(x: jax.Array, p: float, axes: tuple[int, ...]) -> jax.Array:
     if p == 0:
         return (x != 0).sum(axes, keepdims=True).astype(x.dtype)
     if math.isinf(p):
-        if p > 0:
-            return size.max(axes, keepdims=True, initial=-math.inf if x.size else 0)
-        return size.min(axes, keepdims=True)
+        if not x.size:
+            return size.sum(axes, keepdims=True)
+        return extreme(jnp.max if p > 0 else jnp.min, size, axes, keepdims=True)
     powers = x * x if p == 2 else _power(size, p)
     return _power(powers.sum(axes, keepdims=True), 1 / p)
 

@@ -32,7 +32,7 @@ def test_case(name):
         return getattr(F, case["op"])(**args)
 
     if error := case["expected"].get("raises"):
-        with pytest.raises(getattr(builtins, error), match="out of range|jax_enable_x64"):
+        with pytest.raises(getattr(builtins, error), match=r"out of range|jax_enable_x64"):
             run()
         return
     result = run()

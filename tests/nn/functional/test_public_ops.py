@@ -19,12 +19,12 @@ TWO_ARRAYS = """l1_loss mse_loss smooth_l1_loss huber_loss poisson_nll_loss soft
     cosine_similarity pairwise_distance kl_div"""
 
 CASES = {
-    **{name: (ROWS, POSITIVE) for name in TWO_ARRAYS.split()},
-    **{name: (ROWS, LABELS) for name in ["cross_entropy", "nll_loss", "multi_margin_loss"]},
-    **{name: (IMAGES, 2) for name in ["pixel_shuffle", "pixel_unshuffle", "channel_shuffle"]},
-    **{name: (IMAGES, 2) for name in ["unfold", "group_norm", "local_response_norm"]},
-    **{name: (ROWS, (4,)) for name in ["layer_norm", "rms_norm"]},
-    **{name: (IMAGES, 0.5, True) for name in ["dropout", "alpha_dropout", "feature_alpha_dropout"]},
+    **dict.fromkeys(TWO_ARRAYS.split(), (ROWS, POSITIVE)),
+    **dict.fromkeys(["cross_entropy", "nll_loss", "multi_margin_loss"], (ROWS, LABELS)),
+    **dict.fromkeys(["pixel_shuffle", "pixel_unshuffle", "channel_shuffle"], (IMAGES, 2)),
+    **dict.fromkeys(["unfold", "group_norm", "local_response_norm"], (IMAGES, 2)),
+    **dict.fromkeys(["layer_norm", "rms_norm"], (ROWS, (4,))),
+    **dict.fromkeys(["dropout", "alpha_dropout", "feature_alpha_dropout"], (IMAGES, 0.5, True)),
     **{
         f"{name}{n}d": (x, *args)
         for n, x in SPATIAL.items()
@@ -59,6 +59,7 @@ CASES = {
     "instance_norm": (IMAGES,),
     "interpolate": (IMAGES, 5, None, "bicubic"),
     "linear": (ROWS, randn(3, 4), randn(3)),
+    "linear_cross_entropy": (ROWS, randn(5, 4), LABELS),
     "margin_ranking_loss": (ROWS, OTHER, np.sign(ROWS)),
     "multi_head_attention_forward": (
         *(ROWS, OTHER, OTHER, 4, 2, randn(12, 4), None, None, None, False, 0.0, randn(4, 4), None),

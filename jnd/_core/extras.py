@@ -1,0 +1,15 @@
+"""Importing what only an extra installs."""
+
+import importlib
+from typing import Any
+
+
+def pyplot() -> Any:
+    """Matplotlib's `pyplot`, or an error that says how to get it."""
+    try:
+        return importlib.import_module("matplotlib.pyplot")
+    except ImportError as error:
+        raise ImportError(
+            "drawing needs Matplotlib: run `pip install matplotlib`, "
+            'or in a clone of jnd `pip install ".[plot]"`'
+        ) from error

@@ -1,0 +1,22 @@
+"""What the image classifiers have in common."""
+
+from jnd import nn
+from jnd._core.array import Rank4
+from jnd.models._preprocessing import File, Preprocessing
+
+
+class Classifier(nn.Layer):
+    """A model from a batch of images to logits, which knows how its images are prepared."""
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        self.preprocessing = preprocessing
+        self._labels: tuple[str, ...] | None = None
+
+    @property
+    def labels(self) -> tuple[str, ...] | None:
+        """The names of the classes, if the weights came with them."""
+        return self._labels
+
+    def preprocess(self, *images: File) -> Rank4:
+        """The model's input for these image files, as one batch."""
+        return self.preprocessing(*images)

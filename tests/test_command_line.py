@@ -1,0 +1,85 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import jnd
+from jnd import io
+from jnd.__main__ import main
+from tests.support.hub import downloaded
+from tests.support.shared import shared
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jnd, "tune_cpu", lambda: False)  # It would outlast the test.
+
+
+@pytest.mark.parametrize("model", ["microsoft/resnet-50", "timm/resnet18.a1_in1k"])
+def test_classify(model, capsys):
+    downloaded(model)
+    photos = [str(shared("data/photos/chelsea.png")), __file__]
+    assert main(["classify", "--model", model, *photos]) == 1
+    out, err = capsys.readouterr()
+    assert len(out.splitlines()) == 6 and "cat" in out.splitlines()[1]
+    assert "test_command_line.py" in err.splitlines()[-1]
+
+
+def test_inspect_spells_out_control_characters(capsys):
+    io.save("a.pt", {"epoch": 3, "net": {"w\x1b[2J": np.zeros((2, 3), "f")}})
+    assert main(["inspect", "a.pt"]) == 0
+    assert capsys.readouterr().out.split() == [
+        *[r"net.w\x1b[2J", "float32", "(2,", "3)", "arrays:", "1,", "values:", "6"]
+    ]
+
+
+def test_convert_keeps_64_bit_values():
+    np.savez("a.npz", big=np.array([2**40]), fine=np.array([0.1]))
+    for source, target in [
+        ("a.npz", "b.pt"),
+        ("b.pt", "c.safetensors"),
+        ("c.safetensors", "d.npz"),
+    ]:
+        assert main(["convert", source, target]) == 0
+    assert dict(np.load("d.npz")) == {"big": [2**40], "fine": [0.1]}
+    assert main(["convert", "b.pt", "e.npy", "--key", "fine"]) == 0
+    assert np.load("e.npy") == [0.1]
+
+
+def test_saved_models(capsys):
+    torch = pytest.importorskip("torch")
+
+    class Odd(torch.nn.Module):
+        def forward(self, x):
+            return torch.special.airy_ai(x)
+
+    linear = torch.nn.Linear(3, 2)
+    for name, model in {"fine.pt2": linear, "odd.pt2": Odd()}.items():
+        torch.export.save(torch.export.export(model, (torch.ones(3),)), name)
+    assert (main(["inspect", "fine.pt2"]), main(["inspect", "odd.pt2"])) == (0, 1)
+    out = capsys.readouterr().out
+    assert "weight" in out and "airy_ai" in out
+    assert main(["convert", "fine.pt2", "weights.npz"]) == 0
+    np.testing.assert_array_equal(np.load("weights.npz")["bias"], linear.bias.detach())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["inspect", "absent.pt"],
+        ["inspect", "."],
+        ["convert", __file__, "b.npy"],
+        ["classify", "a.png"],
+    ],
+)
+def test_an_error_is_one_line(arguments, capsys):
+    assert main(arguments) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("jnd: ") and arguments[1] in line
+
+
+def test_as_a_module():
+    run = subprocess.run([sys.executable, "-m", "jnd", "sing"], capture_output=True, text=True)
+    assert run.returncode == 2 and len(run.stderr.splitlines()) == 1
