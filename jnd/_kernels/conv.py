@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jnd._kernels.batch import in_pieces
 from jnd._kernels.platform import by_platform, channels_first, channels_last
 from jnd._kernels.window import Window
 
@@ -101,21 +102,18 @@ def _patch_product(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array
     return rows.reshape(*patches.shape[:-1], weight.shape[-1])
 
 
-def _in_pieces(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
+def _by_patches(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     """`_patch_product` over a few images at a time, so that no large temporary exists."""
     positions = math.prod(window.output_shape(x.shape[1:-1]))
     image_bytes = positions * math.prod(weight.shape[:-1]) * x.dtype.itemsize
-    most = max(1, _PIECE_BYTES // image_bytes)
-    piece = max(n for n in range(1, min(most, len(x)) + 1) if len(x) % n == 0)
     # The backward pass builds the patches again rather than keeping them all.
     product = jax.checkpoint(lambda x: _patch_product(x, weight, window), prevent_cse=False)
-    out: jax.Array = lax.map(product, x.reshape(-1, piece, *x.shape[1:]))
-    return out.reshape(len(x), *out.shape[2:])
+    return in_pieces(product, x, most=_PIECE_BYTES // image_bytes)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _dense(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
-    return (_direct if x.shape[-1] < 8 else _in_pieces)(x, weight, window)
+    return (_direct if x.shape[-1] < 8 else _by_patches)(x, weight, window)
 
 
 @functools.partial(_dense.defjvp, symbolic_zeros=True)
@@ -128,5 +126,5 @@ def _dense_jvp(
         terms.append(_direct(dx, weight, window))
     if not isinstance(dweight, SymbolicZero):
         # XLA's weight gradient is several times slower than the transpose of this.
-        terms.append(_in_pieces(x, dweight, window))
+        terms.append(_by_patches(x, dweight, window))
     return _dense(x, weight, window), functools.reduce(operator.add, terms)

@@ -1,5 +1,6 @@
 """The choice between a CPU form and the plain one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,11 +12,16 @@ T = TypeVar("T")
 
 def by_platform(*operands: Any, cpu: Callable[..., T], plain: Callable[..., T]) -> T:
     """Run `cpu` where the program is lowered for a CPU, and `plain` elsewhere."""
+    types = [jax.typeof(x) for x in jax.tree.leaves(operands)]
     # CPU forms are chosen by size, which an exported symbolic axis does not have.
-    if any(export.is_symbolic_dim(n) for x in jax.tree.leaves(operands) for n in x.shape):
+    if any(export.is_symbolic_dim(n) for x in types for n in x.shape):
         return plain(*operands)
-    result: T = lax.platform_dependent(*operands, cpu=cpu, default=plain)
-    return result
+    choose: Callable[..., T] = functools.partial(lax.platform_dependent, cpu=cpu, default=plain)
+    # A mesh's explicit axes refuse reshapes and weight gradients, so here the compiler decides.
+    if any(any(x.sharding.spec) for x in types):
+        shardings = jax.tree.map(lambda y: y.sharding, jax.eval_shape(plain, *operands))
+        choose = jax.sharding.auto_axes(choose, out_sharding=shardings)
+    return choose(*operands)
 
 
 def elementwise(f: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:

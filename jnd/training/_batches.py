@@ -1,6 +1,6 @@
 """Cutting data into batches of one shape."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import jax
@@ -24,7 +24,9 @@ class Dataset(Protocol):
 
 
 # In a tuple `(inputs, *targets)`, each is an array or a pytree of them, with one row a sample.
-Data: TypeAlias = tuple[Any, ...] | Dataset
+Samples: TypeAlias = tuple[Any, ...] | Dataset
+# An iterable yields such tuples as its batches. A function makes one for each epoch.
+Data: TypeAlias = Samples | Iterable[Any] | Callable[[int], Iterable[Any]]
 
 
 class Batch(struct.PyTreeNode):
@@ -44,7 +46,7 @@ class Batch(struct.PyTreeNode):
     short: int = struct.field(pytree_node=False, default=0)
 
 
-def batches(data: Data, batch_size: int, *, key: jax.Array | None = None) -> Iterator[Batch]:
+def batches(data: Samples, batch_size: int, *, key: jax.Array | None = None) -> Iterator[Batch]:
     """One pass over `data` in batches of one shape: shuffled by `key`, or else in order.
 
     >>> [int(batch.count) for batch in jnd.training.batches((np.zeros((10, 3)),), 4)]
@@ -52,19 +54,24 @@ def batches(data: Data, batch_size: int, *, key: jax.Array | None = None) -> Ite
     """
     dataset = as_dataset(data)
     size = min(as_int("batch_size", batch_size, 1), len(dataset))
-    order = np.arange(len(dataset))
+    return (
+        Batch(on_host(tuple(dataset.take(indices))), np.int32(count), len(dataset) % size)
+        for indices, count in batch_indices(len(dataset), size, key)
+    )
+
+
+def batch_indices(
+    length: int, size: int, key: jax.Array | None
+) -> list[tuple[npt.NDArray[np.int64], int]]:
+    """The `size` samples of each batch, and how many of them are not padding."""
+    order = np.arange(length)
     if key is not None:
         np.random.default_rng(np.asarray(jax.random.key_data(key))).shuffle(order)
-    short = len(order) % size
-
-    def batch(start: int) -> Batch:
-        arrays = dataset.take(order.take(range(start, start + size), mode="wrap"))
-        return Batch(on_host(tuple(arrays)), np.int32(min(size, len(order) - start)), short)
-
-    return map(batch, range(0, len(order), size))
+    padded = np.resize(order, (-(-length // size), size))
+    return [(indices, min(size, length - i * size)) for i, indices in enumerate(padded)]
 
 
-def as_dataset(data: Data) -> Dataset:
+def as_dataset(data: Any) -> Dataset:
     """`data` as a `Dataset` with at least one sample."""
     dataset = _Arrays(data) if isinstance(data, tuple) else data
     if not isinstance(dataset, Dataset) or hasattr(dataset, "dtype"):
@@ -77,6 +84,20 @@ def as_dataset(data: Data) -> Dataset:
     return dataset
 
 
+def row_count(arrays: Any) -> int:
+    """The number of samples in a tree of arrays."""
+    shapes = [x.shape for x in jax.tree.leaves(arrays)]
+    if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
+        raise ValueError(f"the data's arrays must have one row a sample, got shapes {shapes}")
+    return int(shapes[0][0])
+
+
+def take_rows(arrays: tuple[Any, ...], indices: npt.NDArray[np.int64]) -> tuple[Any, ...]:
+    """These rows of every array."""
+    rows: tuple[Any, ...] = jax.tree.map(lambda x: x[indices], arrays)
+    return rows
+
+
 def on_host(tree: Any) -> Any:
     """The arrays of `tree` as NumPy's, with 64-bit values narrowed as JAX needs."""
     return jax.tree.map(
@@ -87,14 +108,10 @@ def on_host(tree: Any) -> Any:
 class _Arrays:
     def __init__(self, arrays: tuple[Any, ...]) -> None:
         self._arrays = on_host(arrays)
-        shapes = [x.shape for x in jax.tree.leaves(self._arrays)]
-        if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
-            raise ValueError(f"the data's arrays must have one row a sample, got shapes {shapes}")
-        self._length: int = shapes[0][0]
+        self._length = row_count(self._arrays)
 
     def __len__(self) -> int:
         return self._length
 
     def take(self, indices: npt.NDArray[np.int64], /) -> tuple[Any, ...]:
-        rows: tuple[Any, ...] = jax.tree.map(lambda x: x[indices], self._arrays)
-        return rows
+        return take_rows(self._arrays, indices)

@@ -1,0 +1,151 @@
+"""Tests that need four devices. test_devices.py runs them, in a process that has them."""
+
+import math
+
+import jax
+import numpy as np
+import optax
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import jnd
+from jnd import io, nn
+from jnd._kernels.batch import in_pieces
+from jnd.training import Checkpoints, batches, evaluate, make_step
+from tests.training.runs import (
+    KEY,
+    LABELS,
+    ROWS,
+    X,
+    assert_same_run,
+    cnn,
+    collectives,
+    drawn,
+    in_batches,
+    linear,
+    run,
+    start,
+)
+
+TWO, FOUR = (Mesh(jax.devices()[:n], "batch") for n in (2, 4))
+EXPLICIT = jax.make_mesh((4,), ("batch",))
+
+
+@pytest.fixture(scope="module")
+def alone():
+    return run((X, LABELS), start(cnn), validation=(X, LABELS))
+
+
+@pytest.mark.parametrize("mesh, fsdp", [(TWO, False), (EXPLICIT, False), (FOUR, True)])
+def test_the_result_does_not_depend_on_the_devices(alone, mesh, fsdp, caplog):
+    with jax.log_compiles():
+        spread = run((X, LABELS), start(cnn), validation=(X, LABELS), mesh=mesh, fsdp=fsdp)
+    assert caplog.text.count("Compiling jit(train_step)") == 1
+    assert_same_run(spread, alone)
+
+
+def test_a_mesh_of_one_device_or_of_two_axes_even_if_it_is_set():
+    expected = run()
+    assert_same_run(run(mesh=jax.make_mesh((1,), ("x",))), expected)
+    with jax.set_mesh(square := jax.make_mesh((2, 2), ("x", "y"))):
+        spread = run(mesh=square, fsdp=True)
+    assert_same_run(spread, expected)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_the_data_parallel_step_gathers_nothing(accumulate):
+    short = list(batches((X, LABELS), 8))[-1]
+    lowered = make_step(mesh=EXPLICIT, accumulate=accumulate).lower(start(cnn), short)
+    assert collectives(lowered, "all-reduce")
+    assert not collectives(lowered, "(?:all-gather|all-to-all|collective-permute)")
+
+
+def test_the_fully_sharded_step_gathers_only_weights():
+    state = start(cnn)
+    lowered = make_step(mesh=FOUR, fsdp=True).lower(state, next(batches((X, LABELS), 8)))
+    gathered = {math.prod(shape) for shape in collectives(lowered, "all-gather")}
+    assert gathered and gathered <= {x.size for x in jax.tree.leaves(state.model)}
+    assert not collectives(lowered, "all-to-all")
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "in_shardings"])
+def test_the_kernels_keep_a_batch_sharded_in_any_jit(how):
+    def gradients(model, x):
+        return nn.value_and_grad(lambda m: (nn.train(m, x, key=KEY)[0] ** 2).mean())(model)
+
+    # Images this large are walked in pieces.
+    model, x = drawn(cnn), np.random.default_rng(0).standard_normal((8, 16, 64, 64), "f")
+    rows = NamedSharding(EXPLICIT if how == "explicit" else FOUR, PartitionSpec("batch"))
+    if how == "in_shardings":
+        lowered = jax.jit(gradients, in_shardings=(None, rows)).lower(model, x)
+    else:
+        with jax.set_mesh(EXPLICIT if how == "explicit" else None):
+            lowered = jax.jit(gradients).lower(model, jax.device_put(x, rows))
+    assert collectives(lowered, "all-reduce")
+    assert not collectives(lowered, "(?:all-gather|all-to-all|collective-permute)")
+
+
+def test_walking_a_batch_in_lanes_keeps_its_order():
+    x = np.arange(48.0).reshape(24, 2)
+    walked = in_pieces(lambda a, b: a * b, x, x + 1, most=8)
+    np.testing.assert_array_equal(walked, x * (x + 1))
+
+
+def test_each_shard_has_a_dropout_mask_of_its_own():
+    ones = np.ones((4, 256), "f")
+    drop = jax.jit(lambda x: nn.train(nn.Dropout(0.5), x, key=KEY)[0].data)
+    masks = drop(jax.device_put(ones, NamedSharding(FOUR, PartitionSpec("batch"))))
+    assert len({np.asarray(shard.data).tobytes() for shard in masks.addressable_shards}) == 4
+    np.testing.assert_array_equal(masks, drop(ones))
+
+
+def test_fully_sharded_each_device_holds_a_quarter_and_the_model_is_usable(tmp_path):
+    state, _ = run(state=start(optimizer=optax.adamw(1e-2)), mesh=EXPLICIT, fsdp=True)
+    leaves = jax.tree.leaves((state.model, state.opt_state))
+    for i in range(4):
+        held = sum(x.addressable_shards[i].data.nbytes for x in leaves)
+        assert held / sum(x.nbytes for x in leaves) == pytest.approx(0.25, abs=0.01)
+
+    io.save(tmp_path / "model.pt", state.model)
+    model = nn.load_state_dict(start().model, io.load(tmp_path / "model.pt"))
+    np.testing.assert_allclose(state.model(ROWS), model(ROWS), atol=1e-5)
+    exported = jnd.export.lower(state.model, ROWS)
+    assert exported.nr_devices == 1
+    np.testing.assert_allclose(exported.call(ROWS), model(ROWS), atol=1e-5)
+    expected = pytest.approx(evaluate(model, (ROWS, LABELS)), rel=1e-5)
+    for mesh in (None, TWO, FOUR):
+        assert evaluate(state.model, (ROWS, LABELS), batch_size=7, mesh=mesh) == expected
+    assert evaluate(state.model, in_batches(7), mesh=FOUR) == expected
+
+
+def test_a_step_by_hand_accumulation_and_iterables():
+    assert_same_run(run(in_batches(), mesh=FOUR), run(in_batches()))
+    assert_same_run(run(mesh=FOUR, fsdp=True, accumulate=2), run(accumulate=2))
+    step, state = make_step(mesh=EXPLICIT, fsdp=True), start()
+    for batch in in_batches()[:2]:
+        state, _ = step(state, batch)
+    assert_same_run((state, {}), (run(in_batches()[:2], epochs=1)[0], {}))
+
+
+def test_data_smaller_than_a_batch():
+    assert_same_run(*(run(state=start(linear), batch_size=64, mesh=m) for m in (FOUR, None)))
+
+
+def test_resuming_on_another_number_of_devices(tmp_path):
+    saving = Checkpoints(tmp_path, every=2)
+    run(epochs=1, mesh=FOUR, fsdp=True, checkpoints=saving)
+    run(epochs=2, checkpoints=saving)
+    other_key = start(key=jax.random.key(1))
+    assert_same_run(run(state=other_key, mesh=TWO, fsdp=True, checkpoints=saving), run())
+
+
+def test_a_batch_that_does_not_divide():
+    text = "batch of 6 samples does not divide among 4 devices.*such as 8"
+    with pytest.raises(ValueError, match=text):
+        run(batch_size=6, mesh=FOUR)
+    with pytest.raises(ValueError, match=text):
+        run(in_batches(6), mesh=FOUR)
+    with pytest.raises(ValueError, match=text):
+        make_step(mesh=FOUR)(start(), in_batches(6)[0])
+    with pytest.raises(ValueError, match="among 4 devices and into accumulate=4 parts"):
+        run(mesh=FOUR, accumulate=4)

@@ -1,0 +1,216 @@
+import json
+import os
+import shutil
+import signal
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jnd import nn
+from jnd.training import Checkpoints
+from tests.training.runs import (
+    KEY,
+    LABELS,
+    ROWS,
+    assert_same_run,
+    finish,
+    in_batches,
+    linear,
+    python,
+    run,
+    start,
+)
+
+VALIDATED = {"validation": (ROWS, LABELS), "epochs": 5}
+
+
+def steps(folder):
+    return sorted(int(path.name) for path in folder.iterdir() if path.name.isdigit())
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def undisturbed():
+    return run(**VALIDATED)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    run(**VALIDATED, checkpoints=Checkpoints(folder, every=7))
+    assert steps(folder) == [7, 14, 15]
+    return folder
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "run")
+
+
+def doomed(folder, when):
+    """A run that is killed in its seventh step, or as the save of step 12 is about to commit."""
+    calls = iter(range(6, -1, -1))
+
+    def kill_in_step():
+        if when == "step" and not next(calls):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def kill_in_save(event, args):
+        if event == "os.rename" and os.path.basename(args[1]) == "12":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def update(*args):
+        jax.debug.callback(kill_in_step)
+        return sgd.update(*args)
+
+    sgd = start().optimizer
+    sys.addaudithook(kill_in_save)
+    state = start(optimizer=optax.GradientTransformation(sgd.init, update))
+    run(state=state, **VALIDATED, checkpoints=Checkpoints(folder, every=2))
+
+
+def test_a_run_killed_in_a_step_and_then_in_a_save_ends_as_if_undisturbed(tmp_path, undisturbed):
+    finish(python(__file__, tmp_path, "step"), code=-signal.SIGKILL)
+    assert steps(tmp_path)[-1] in (4, 6)
+    finish(python(__file__, tmp_path, "save"), code=-signal.SIGKILL)
+    assert steps(tmp_path)[-1] == 10 and list(tmp_path.glob("12.*"))
+
+    other_key = start(key=jax.random.key(1))  # It would show if the run began again.
+    resumed = run(state=other_key, **VALIDATED, checkpoints=Checkpoints(tmp_path, every=2))
+    assert_same_run(resumed, undisturbed, atol=0)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["12", "14", "15"]
+
+
+def flip_a_weight(step):
+    """Damage that Orbax would read back without complaint."""
+    import orbax.checkpoint as ocp
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        arrays = checkpointer.restore(step / "state")
+        arrays["0"] = arrays["0"].at[3, 3].multiply(-1)
+        checkpointer.save(step / "state", arrays, force=True)
+
+
+def edit_record(step):
+    path = step / "run/metadata"
+    path.write_text(path.read_text().replace('"batch_size": 8', '"batch_size": 9'))
+
+
+DAMAGE = {
+    "truncated": lambda step: [path.write_bytes(data[:9]) for path, data in files(step).items()],
+    "no arrays": lambda step: shutil.rmtree(step / "state"),
+    "flipped": flip_a_weight,
+    "record": edit_record,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(folder, damage, undisturbed):
+    DAMAGE[damage](folder / "15")
+    with pytest.warns(UserWarning, match=r"(?s)15 is damaged.*falling back to .*14"):
+        resumed = run(state=start(key=jax.random.key(1)), **VALIDATED, checkpoints=folder)
+    assert_same_run(resumed, undisturbed, atol=0)
+    assert steps(folder) == [7, 14, 15] and (folder / "damaged-15-1").is_dir()
+
+
+def test_damage_to_an_older_checkpoint_does_no_harm(folder):
+    DAMAGE["truncated"](folder / "7")
+    state, history = run(**VALIDATED | {"epochs": 6}, checkpoints=folder)
+    assert int(state.step) == 18 and len(history["val_loss"]) == 6
+    assert steps(folder) == [14, 15, 18]
+
+
+def test_with_no_sound_checkpoint_the_run_does_not_start_again(folder):
+    DAMAGE["truncated"](folder)
+    before = files(folder)
+    with pytest.raises(ValueError, match=r"every checkpoint .* is damaged"):
+        run(**VALIDATED, checkpoints=folder)
+    assert files(folder) == before
+
+
+def with_tanh():
+    return start().replace(model=nn.set_at(start().model, "2", nn.Tanh()))
+
+
+@pytest.mark.parametrize(
+    "changes, text",
+    [
+        (lambda: {"state": start(linear)}, r"different model.*0\.weight float32\[12, 16\] there"),
+        (lambda: {"state": with_tanh()}, "layer '2' is ReLU there and Tanh here"),
+        (lambda: {"state": start(optimizer=optax.adam(1e-3))}, "different model or optimiser"),
+        (lambda: {"batch_size": 4}, "batch_size is 8 there and 4 here"),
+        (lambda: {"data": (ROWS[:20], LABELS[:20])}, "samples is 21 there and 20 here"),
+        (lambda: {"accumulate": 2}, "accumulate is 1 there and 2 here"),
+        (lambda: {"epochs": 4}, "already past epochs=4"),
+    ],
+)
+def test_another_runs_folder_is_refused_and_left_alone(saved, changes, text):
+    before = files(saved)
+    with pytest.raises(ValueError, match=text):
+        run(**VALIDATED | changes(), checkpoints=saved)
+    assert files(saved) == before
+
+
+def test_a_newer_format_is_not_taken_for_damage(folder):
+    path = folder / "15/run/metadata"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
+        run(**VALIDATED, checkpoints=folder)
+
+
+def test_a_finished_run_is_returned_or_restored(saved, undisturbed, tmp_path):
+    assert_same_run(run(**VALIDATED, checkpoints=saved), undisturbed, atol=0)
+    assert_same_run((Checkpoints(saved).restore(start()), {}), (undisturbed[0], {}), atol=0)
+    with pytest.warns(UserWarning, match="nothing is trained"):
+        run(state=undisturbed[0], **VALIDATED, checkpoints=saved)
+    with pytest.raises(FileNotFoundError, match="no checkpoint"):
+        Checkpoints(tmp_path).restore(start())
+
+
+def test_an_iterable_resumes_within_its_epoch(tmp_path):
+    def data(epoch):
+        return in_batches()[epoch % 2 :]
+
+    expected = run(data, checkpoints=Checkpoints(tmp_path, every=7, keep=2))
+    shutil.rmtree(tmp_path / "8")
+    with pytest.raises(ValueError, match=r"2 batches with 16 samples .* has 8"):
+        run(in_batches(4), checkpoints=tmp_path)
+    assert_same_run(run(data, checkpoints=tmp_path), expected, atol=0)
+
+
+class Odd(nn.Layer):
+    def __init__(self):
+        self.linear = nn.Linear(16, 4, key=KEY)
+        self.empty, self.flags = jnp.zeros((0, 3)), jnp.array([True, False])
+        self.half, self.phase = jnp.ones(3, "bfloat16"), nn.buffer(jnp.complex64(1j))
+
+    def __call__(self, x):
+        return self.linear(x)
+
+
+def test_every_kind_of_array_is_kept(tmp_path):
+    noisy = optax.chain(optax.add_noise(0.01, 0.5, KEY), optax.sgd(0.1))
+    state = start().create(Odd(), noisy, key=KEY)
+    run(state=state, epochs=1, checkpoints=tmp_path)
+    resumed, expected = (run(state=state, epochs=2, checkpoints=c)[0] for c in (tmp_path, None))
+    jax.tree.map(np.testing.assert_array_equal, resumed.model, expected.model)
+
+
+def test_bad_options():
+    with pytest.raises(ValueError, match="keep=0"):
+        Checkpoints("run", keep=0)
+    with pytest.raises(ValueError, match="not a URL"):
+        Checkpoints("scheme://run")
+    with pytest.raises(TypeError, match="must be a folder"):
+        run(checkpoints=True)
+
+
+if __name__ == "__main__":
+    doomed(*sys.argv[1:])

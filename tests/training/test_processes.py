@@ -1,0 +1,92 @@
+import json
+import pickle
+import socket
+
+import jax
+import numpy as np
+import pytest
+
+from jnd import io, nn
+from jnd.training import Checkpoints, evaluate
+from tests.training.runs import (
+    LABELS,
+    ROWS,
+    assert_same_run,
+    finish,
+    in_batches,
+    python,
+    run,
+    start,
+)
+
+# A process must connect before it makes an array, as importing this module does.
+LAUNCH = """
+import pathlib, sys, jax
+address, rank = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(
+    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+from tests.training.test_processes import worker
+worker(rank, pathlib.Path(sys.argv[3]))
+"""
+# Its last batch has one sample, so one process has a batch more than the other.
+UNEVEN = [(ROWS[a:b], LABELS[a:b]) for a, b in [(0, 8), (8, 16), (16, 17)]]
+
+
+class Watched:
+    """A dataset that notes how many samples it is asked for."""
+
+    def __init__(self):
+        self.asked = []
+
+    def __len__(self):
+        return len(ROWS)
+
+    def take(self, indices):
+        self.asked.append(len(indices))
+        return ROWS[indices], LABELS[indices]
+
+
+def own_half(batches, rank):
+    parts = [(x[4 * rank :][:4], labels[4 * rank :][:4]) for x, labels in batches]
+    return [part for part in parts if len(part[0])]
+
+
+def worker(rank, folder):
+    mesh, data = jax.make_mesh((4,), ("batch",)), Watched()
+    options = {"mesh": mesh, "fsdp": True, "validation": (ROWS, LABELS)}
+    options["checkpoints"] = Checkpoints(folder / "run", every=2)
+    run(data, epochs=1, **options)
+    state, history = run(data, **options)
+    assert data.asked == [4] * 9
+    io.save(folder / f"{rank}.pt", state.model)
+    facts = [history, evaluate(state.model, (ROWS, LABELS)), state.model(ROWS).tolist()]
+    (folder / f"{rank}.json").write_text(json.dumps(facts))
+
+    streams = [run(own_half(batches, rank), mesh=mesh) for batches in (in_batches(), UNEVEN)]
+    plain = [(jax.device_get(jax.tree.leaves(state)), dict(history)) for state, history in streams]
+    (folder / f"{rank}.pickle").write_bytes(pickle.dumps(plain))
+
+
+def test_two_processes_reach_the_result_of_one(tmp_path):
+    if not socket.gethostbyname(socket.gethostname()).startswith("127."):
+        pytest.skip("JAX's CPU collectives listen at the host's name, which is not loopback here")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    finish(*(python("-c", LAUNCH, address, rank, tmp_path, devices=2) for rank in range(2)))
+
+    alone = state, _ = run(validation=(ROWS, LABELS))
+    streams = [run(batches) for batches in (in_batches(), UNEVEN)]
+    for rank in range(2):
+        history, scores, outputs = json.loads((tmp_path / f"{rank}.json").read_text())
+        model = nn.load_state_dict(state.model, io.load(tmp_path / f"{rank}.pt"))
+        assert_same_run((model, history), (state.model, alone[1]))
+        assert scores == pytest.approx(evaluate(state.model, (ROWS, LABELS)), rel=1e-5)
+        np.testing.assert_allclose(outputs, state.model(ROWS), atol=2e-5)
+        got = pickle.loads((tmp_path / f"{rank}.pickle").read_bytes())
+        for pair in zip(got, streams, strict=True):
+            assert_same_run(*pair)
+    # What two processes saved in shards, one resumes whole.
+    other_key = start(key=jax.random.key(1))
+    resumed = run(state=other_key, validation=(ROWS, LABELS), checkpoints=tmp_path / "run")
+    assert_same_run(resumed, alone)
