@@ -15,6 +15,8 @@ from jnd.nn import Layer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_END_RECORD = 22  # The bytes with which a zip ends.
+
 
 def load_model(path: File, *, method: str = "forward", limits: Limits = DEFAULT_LIMITS) -> Layer:
     """Open a saved model as a layer: a `.pt2` from `torch.export`, TorchScript, or a ChAI folder.
@@ -54,6 +56,9 @@ def load_model(path: File, *, method: str = "forward", limits: Limits = DEFAULT_
                 refuse_2019_layout()
             if any(name.endswith("serialized_exported_program.json") for name in archive):
                 raise LoadError("it is a .pt2 in the layout of an early torch: export it again")
+            # A .pt2 holds a zip of its own, which is found in its place once the end is lost.
+            if _zip.MAGICS[1] not in source.peek(source.size - _END_RECORD, 4):
+                raise LoadError("the zip archive is cut off or damaged. Download or copy it again")
         refuse_impostor(source)
         raise LoadError(
             "it is not a saved model: that is a .pt2 from torch.export.save, TorchScript from "

@@ -152,6 +152,7 @@ class Weights:
         self._slots: dict[Stored, Slot] = {}
         self._roles: dict[str, tuple[Stored, Role]] = {}
         self._tied: dict[str, str] = {}
+        self._unnamed: set[str] = set()
         self._hash = hashlib.sha256()
 
     def add(self, key: str, stored: Stored, role: Role) -> Slot:
@@ -167,8 +168,11 @@ class Weights:
     def add_constant(self, key: str, stored: Stored, role: Role = Role.TRANSIENT) -> Slot:
         """Numbers and small integer tensors may give sizes, so they are part of the program."""
         whole = stored.dtype.kind in "iub" and np.prod(stored.shape) <= _MAX_STATIC_SIZE
-        if stored in self._slots or (stored.shape and not whole):
-            return self._slots.get(stored) or self.add(key, stored, role)
+        if stored in self._slots:
+            return self._slots[stored]
+        if stored.shape and not whole:
+            self._unnamed.add(key)
+            return self.add(key, stored, role)
         values = cast(stored.read(), narrow_dtype(stored.dtype), ENABLE_X64)
         self.note(key, values.dtype, values.shape, values.tobytes())
         return self._slots.setdefault(stored, Slot(key, values))
@@ -196,6 +200,8 @@ class Weights:
             members = tree
             for step in path:
                 members = members.setdefault(step, {})
+            if key in self._unnamed and role is Role.PARAMETER and np.isinf(array).any():
+                role = Role.BUFFER  # A mask, which weight decay would turn into NaN.
             is_parameter = role is Role.PARAMETER
             members[name] = array if is_parameter else buffer(array, persistent=role is Role.BUFFER)
         return SavedModel(tree, program, self._tied)

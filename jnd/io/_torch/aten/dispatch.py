@@ -28,6 +28,18 @@ def is_supported(name: str) -> bool:
 
 def apply(run: Run, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The result of an op on `Tensor`s and plain values."""
+    try:
+        return _apply(run, name, args, kwargs)
+    except TRACED_ERRORS:
+        raise depends_on_values(f"the shape or a setting of {name}") from None
+    except Exception as error:
+        foreign = isinstance(error, LoadError) or name.startswith(("higher_order", "prim::Raise"))
+        if has_plain_message(error) and not foreign:
+            error.args = (f"{name}: {error.args[0]}",)
+        raise
+
+
+def _apply(run: Run, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     found = _find(name)
     if name in plain.OPS and not (found and any(isinstance(arg, Tensor) for arg in args)):
         return plain.call(run, name, args, kwargs)
@@ -39,16 +51,9 @@ def apply(run: Run, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     target = args[0] if suffix == "_" else kwargs.pop("out", None)
     if op.kind is not Kind.DIRECT:
         kwargs.pop("memory_format", None)
-    try:
-        if op.kind in (Kind.DIRECT, Kind.VIEW):
-            return _alias(run, op, suffix, args, kwargs)
-        return _compute(run, op, target, args, kwargs)
-    except TRACED_ERRORS:
-        raise depends_on_values(f"the shape or a setting of {name}") from None
-    except Exception as error:
-        if has_plain_message(error) and not isinstance(error, LoadError):
-            error.args = (f"{name}: {error.args[0]}",)
-        raise
+    if op.kind in (Kind.DIRECT, Kind.VIEW):
+        return _alias(run, op, suffix, args, kwargs)
+    return _compute(run, op, target, args, kwargs)
 
 
 def _find(name: str) -> tuple[Op, str] | None:
@@ -65,7 +70,7 @@ def _compute(run: Run, op: Op, target: Any, args: Sequence[Any], kwargs: dict[st
     args, kwargs = (held if op.kind is Kind.HELD else bare)((args, kwargs))
     if op.kind is Kind.RANDOM:
         args = (run.key, *args)
-    strides = max(inputs, key=lambda t: t.layout.size).layout.strides if inputs else ()
+    strides = max(inputs, key=lambda t: t.layout.size).order if inputs else ()
 
     def compute(static: bool) -> Any:
         result = op.function(*args, **kwargs)

@@ -188,11 +188,17 @@ define(
         "fill_diagonal": lambda self, fill_value: _update(
             self, (np.arange(min(self.shape)),) * self.ndim, fill_value
         ),
-        "nonzero": lambda self: np.argwhere(np.asarray(self)),
+        "nonzero argwhere": lambda self: np.argwhere(np.asarray(self)),
         "nonzero_numpy": lambda self: list(np.nonzero(np.atleast_1d(np.asarray(self)))),
         "bucketize": lambda self, boundaries, **options: _searchsorted(boundaries, self, **options),
         "isin": lambda elements, test_elements, assume_unique=False, invert=False: jnp.isin(
             *promote(elements, test_elements), invert=invert
+        ),
+        "_unsafe_masked_index": lambda self, mask, indices, fill: jnp.where(
+            mask, self.at[_key(indices)].get(mode="clip"), cast(fill, self.dtype)
+        ),
+        "nonzero_static": lambda self, size, fill_value=-1: long(
+            jnp.argwhere(self, size=size, fill_value=fill_value)
         ),
         "one_hot": lambda self, num_classes=-1: F.one_hot(self, num_classes),
     }

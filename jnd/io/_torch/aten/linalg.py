@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import jax.scipy.linalg
 import numpy as np
 from jax import Array
 
@@ -44,6 +45,21 @@ def _cdist(x1: Array, x2: Array, p: float = 2, compute_mode: Any = None) -> Arra
     return vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
 
 
+@aten("renorm")
+def _renorm(self: Array, p: float, dim: int, maxnorm: float) -> Array:
+    norms = _norm_except_dim(self, p, dim % self.ndim)
+    return self * jnp.where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)
+
+
+@aten("linalg_solve")
+def _solve(a: Array, b: Array, left: bool = True) -> Any:
+    if not left:
+        return _solve(a.mT, b.mT).mT
+    if b.ndim == 1 or b.shape == a.shape[:-1]:
+        return jnp.linalg.solve(a, b[..., None])[..., 0]
+    return jnp.linalg.solve(a, b)
+
+
 @aten("cross")
 def _cross(self: Array, other: Array, dim: int | None = None) -> Array:
     return jnp.cross(self, other, axis=self.shape.index(3) if dim is None else dim)
@@ -55,7 +71,7 @@ def _weight_norm(v: Array, g: Array, dim: int = 0) -> Array:
 
 
 @aten("norm_except_dim")
-def _norm_except_dim(v: Array, pow: int = 2, dim: int = 0) -> Array:
+def _norm_except_dim(v: Array, pow: float = 2, dim: int = 0) -> Array:
     if dim == -1:
         return vector_norm(v, pow)
     others = [d for d in range(v.ndim) if d != dim % v.ndim]
@@ -156,6 +172,10 @@ define(
         "slogdet linalg_slogdet": lambda a: tuple(jnp.linalg.slogdet(a)),
         "matrix_power linalg_matrix_power": jnp.linalg.matrix_power,
         "linalg_cholesky": lambda a, upper=False: jnp.linalg.cholesky(a, upper=upper),
+        "linalg_multi_dot": jnp.linalg.multi_dot,
+        "linalg_svdvals": lambda a, driver=None: jnp.linalg.svdvals(a),
+        "linalg_matrix_exp matrix_exp": jax.scipy.linalg.expm,
+        "dist": lambda self, other, p=2: vector_norm(self - other, p),
         "cosine_similarity": F.cosine_similarity,
         "pairwise_distance": F.pairwise_distance,
         "pdist _pdist_forward": F.pdist,

@@ -69,7 +69,8 @@ def _normalise(f: Function, run: Run, x: Tensor, *args: Any) -> Any:
     if isinstance(result, tuple):
         result, *updated = result
         for tensor, new in zip((mean, var), updated, strict=True):
-            tensor.write(lax.stop_gradient(raw(new)))
+            if tensor is not None:
+                tensor.write(lax.stop_gradient(raw(new)))
     return tensors(result if run.grad_enabled else lax.stop_gradient(result))
 
 
@@ -93,6 +94,11 @@ def _functional_batch_norm(run: Run, x: Tensor, weight: Any, bias: Any, *rest: A
 @aten("_native_batch_norm_legit_no_training", Kind.DIRECT)
 def _inference_batch_norm(run: Run, *args: Any) -> Any:
     return _native_batch_norm(run, *args[:5], False, *args[5:])
+
+
+@aten("_batch_norm_no_update", Kind.DIRECT)
+def _batch_norm_no_update(run: Run, *args: Any) -> Any:
+    return *_inference_batch_norm(run, *args), None
 
 
 def _statistics(x: Array, axes: Sequence[int], eps: float) -> tuple[Array, Array]:

@@ -23,7 +23,7 @@ def call(run: Run, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         run.spend(work * max([1, *repeats]) // _ITEMS_A_STEP)
     result = OPS[name](*args, **kwargs)
     if type(result) is int and not -(2**63) <= result < 2**63:
-        raise OverflowError(f"{name}: the result does not fit in 64 bits")
+        raise OverflowError("the result does not fit in 64 bits")
     return result
 
 

@@ -61,6 +61,15 @@ def _randint(draw: Draw, *args: Any, dtype: Any = None) -> Array:
     return jax.random.randint(draw(), size, low, high).astype(dtype_of(dtype, np.int64))
 
 
+@aten("multinomial", Kind.RANDOM)
+def _multinomial(draw: Draw, self: Array, num_samples: int, replacement: bool = False) -> Array:
+    if replacement:
+        shape = (*self.shape[:-1], num_samples)
+        return long(jax.random.categorical(draw(), jnp.log(self)[..., None, :], shape=shape))
+    scores = jnp.log(self) + jax.random.gumbel(draw(), self.shape)
+    return long(jax.lax.top_k(scores, num_samples)[1])
+
+
 @aten("normal", Kind.RANDOM)
 def _normal(draw: Draw, mean: Any, std: Any = 1.0, size: Any = None, dtype: Any = None) -> Any:
     shape = size or np.broadcast_shapes(jnp.shape(mean), jnp.shape(std))

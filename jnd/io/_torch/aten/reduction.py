@@ -173,6 +173,15 @@ def _safe_softmax(self: Array, dim: int, dtype: Any = None) -> Array:
     return jnp.where(hidden, 0, raw(_softmax(F.softmax)(jnp.where(hidden, 0, self), dim, dtype)))
 
 
+@aten("quantile")
+def _quantile(
+    self: Array, q: Any, dim: Any = None, keepdim: bool = False, interpolation: str = "linear"
+) -> Array:
+    if interpolation == "nearest":
+        raise ValueError("interpolation='nearest' is not supported")
+    return jnp.quantile(self, q, axes(self, dim) or None, method=interpolation, keepdims=keepdim)
+
+
 _amax, _amin = _reducing(jnp.max), _reducing(jnp.min)
 define(
     {

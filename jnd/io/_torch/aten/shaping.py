@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.linalg import block_diag
 
 from jnd.io._torch.aten.promotion import promote
 from jnd.io._torch.aten.table import Function, aten, define
@@ -73,6 +74,13 @@ define(
         "tril": lambda self, diagonal=0: jnp.tril(self, diagonal),
         "triu": lambda self, diagonal=0: jnp.triu(self, diagonal),
         "diag": lambda self, diagonal=0: jnp.diag(self, diagonal),
+        "diagflat": lambda self, offset=0: jnp.diagflat(self, offset),
+        "block_diag": lambda tensors: block_diag(*promote(*tensors)),
+        "cartesian_prod": lambda tensors: (
+            jnp.stack(jnp.meshgrid(*tensors, indexing="ij"), -1).reshape(-1, len(tensors))
+            if len(tensors) > 1
+            else tensors[0]
+        ),
         "broadcast_tensors": lambda tensors: list(jnp.broadcast_arrays(*tensors)),
         "meshgrid": lambda tensors, indexing="ij": list(
             jnp.meshgrid(*map(jnp.ravel, tensors), indexing=indexing)

@@ -61,6 +61,21 @@ class Tensor:
         if len(strides) == len(self.shape) and all(strides) and not self.memory.viewed:
             self.layout = self.memory.layout = _layout(self.shape, strides)
 
+    # A number that was traced stays a tensor. Wherever code needs it as a number, JAX must object.
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __index__(self) -> int:
+        return self.value.__index__()
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __eq__(self, other: Any) -> bool:
+        return other is not None and bool(self.value == held(other))
+
+    __hash__ = object.__hash__
+
     @property
     def shape(self) -> tuple[int, ...]:
         """The length of each axis."""
@@ -70,6 +85,12 @@ class Tensor:
     def dtype(self) -> np.dtype[Any]:
         """The type of the elements."""
         return self.memory.value.dtype
+
+    @property
+    def order(self) -> Sequence[int]:
+        """The strides whose order a copy keeps: none, if this tensor is broadcast."""
+        strides = self.layout.strides
+        return strides if all(s or n == 1 for s, n in zip(strides, self.shape, strict=True)) else ()
 
     @property
     def offset(self) -> int:

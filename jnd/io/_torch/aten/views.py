@@ -117,7 +117,8 @@ define(
 def _view(run: Run, x: Tensor, size: Any) -> Any:
     if not isinstance(size, list | tuple):
         return Tensor.of(wrap(x.value.data.view(_same_width(size))))
-    return apply(run, "aten::reshape", (x, size), {})
+    shape = [int(n.value) if isinstance(n, Tensor) else n for n in size]
+    return x.view(lambda data: data.reshape(shape), x.layout.reshape(shape))
 
 
 def _same_width(dtype: Any) -> Any:
@@ -136,6 +137,13 @@ def _as_strided(run: Run, x: Tensor, size: Any, stride: Any, storage_offset: Any
     steps = zip(np.indices(size, sparse=True), stride, strict=True)
     places = np.broadcast_to(start + sum(i * step for i, step in steps), size)
     return Tensor(x.memory, layout, lambda data: data.transpose(order).ravel()[places], x.detached)
+
+
+@aten("as_strided_scatter", Kind.DIRECT)
+def _as_strided_scatter(run: Run, x: Tensor, src: Tensor, *args: Any) -> Tensor:
+    result = Tensor.of(x.value, strides=x.order)
+    _as_strided(run, result, *args).write(src.value.data)
+    return result
 
 
 def _pieces(x: Tensor, dim: int, bounds: Sequence[int]) -> list[Tensor]:
@@ -170,7 +178,7 @@ def _strides(x: Tensor, memory_format: int | None) -> Sequence[int]:
     """Strides that put the axes in the order of a memory format."""
     rank = len(x.shape)
     if memory_format in (None, _PRESERVE):
-        return x.layout.strides if all(x.layout.strides) else ()
+        return x.order
     return () if memory_format == _CONTIGUOUS else (rank, 0, *range(rank - 1, 1, -1))
 
 
@@ -242,8 +250,12 @@ define(
         "detach prim::data": lambda run, x: x.view(lambda data: data, x.layout, detach=True),
         "cpu cuda pin_memory": lambda run, x: x,
         "requires_grad": lambda run, x, wanted=True: x,
-        "view_as reshape_as": lambda run, x, other: _view(run, x, other.shape),
+        "view_as": lambda run, x, other: _view(run, x, other.shape),
+        "reshape_as": lambda run, x, other: apply(run, "aten::reshape", (x, other.shape), {}),
         "expand_as": lambda run, x, other: view(_expand, x, other.shape),
+        "hsplit": lambda run, x, parts: _tensor_split(run, x, parts, int(len(x.shape) > 1)),
+        "vsplit": lambda run, x, parts: _tensor_split(run, x, parts, 0),
+        "dsplit": lambda run, x, parts: _tensor_split(run, x, parts, 2),
         "unbind": lambda run, x, dim=0: [view(_select, x, dim, i) for i in range(x.shape[dim])],
         "size sym_size prim::shape": lambda run, x, dim=None: (
             list(x.shape) if dim is None else x.shape[dim]

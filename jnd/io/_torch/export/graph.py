@@ -14,8 +14,8 @@ from jnd.io._torch.aten.run import Run
 from jnd.io._torch.aten.tensor import Tensor, map_nested
 
 _NEWER_DTYPES = {
-    **{13: "bfloat16", 28: "uint16", 34: "uint32", 35: "uint64", 29: "float8_e4m3fn"},
-    **{30: "float8_e5m2", 31: "float8_e4m3fnuz", 32: "float8_e5m2fnuz", 33: "float8_e8m0fnu"},
+    13: "bfloat16", 28: "uint16", 34: "uint32", 35: "uint64", 29: "float8_e4m3fn",
+    30: "float8_e5m2", 31: "float8_e4m3fnuz", 32: "float8_e5m2fnuz", 33: "float8_e8m0fnu",
 }
 _DTYPES = {code + 1: dtype for code, dtype in CODES.items() if code < 12} | {
     code: jnp.dtype(name) for code, name in _NEWER_DTYPES.items()

@@ -118,7 +118,9 @@ class Signature:
         sizes = {}
         for path, (shape, _) in shapes.items():
             name, bracket, rest = path.partition("[")
-            sizes |= {f"L[{name!r}]{bracket}{rest}.size()[{i}]": n for i, n in enumerate(shape)}
+            stem, _, position = name.rpartition("_")  # As `args_0`, for `*args`.
+            for source in (f"L[{name!r}]", f"L[{stem!r}][{position}]"):
+                sizes |= {f"{source}{bracket}{rest}.size()[{i}]": n for i, n in enumerate(shape)}
         yield from (f"it needs {guard}" for guard in self.guards if evaluate(guard, sizes) is False)
 
 

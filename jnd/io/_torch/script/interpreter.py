@@ -30,9 +30,9 @@ _TYPES: dict[str, Any] = {"Tensor": Tensor, "int": int, "float": float, "bool": 
 _TYPES |= {"List": list, "list": list, "Tuple": tuple, "tuple": tuple, "Dict": dict, "dict": dict}
 _TYPES |= {"NoneType": type(None)}
 _OPERATORS = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.USub: "neg"},
-    **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
-    **{ast.Is: "__is__", ast.IsNot: "__isnot__", ast.Not: "__not__"},
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.USub: "neg",
+    ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
+    ast.Is: "__is__", ast.IsNot: "__isnot__", ast.Not: "__not__",
 }
 # Functions of torch that only look for a faster way to the same answer.
 _SHORTCUTS: dict[str, Callable[..., Any]] = {
@@ -159,7 +159,7 @@ class Interpreter:
         """A value that decides which code runs."""
         value = self._value(node, scope)
         try:
-            return convert(value.value if isinstance(value, Tensor) else value)
+            return convert(value)
         except TRACED_ERRORS:
             raise depends_on_values(f"the control flow at `{ast.unparse(node)[:120]}`") from None
 
@@ -214,8 +214,8 @@ class Interpreter:
             owner = owner.cls
         if isinstance(owner, Class) and name in owner.constants:
             return self._value(owner.constants[name], {})
-        if name in getattr(owner, "_fields", ()):
-            return owner[owner._fields.index(name)]
+        if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
+            return getattr(owner, name)
         kind = owner.name if isinstance(owner, Class) else type(owner).__name__
         raise LoadError(f"its code reads {name!r:.80}, which a {kind} does not have")
 
