@@ -148,7 +148,8 @@ def training_step(objective: Objective, layout: Layout, parts: int) -> Step:
             inputs = wrapped(whole.arrays[0])
             output, model = train_in_parts(layout.gathered(model), inputs, state.key, parts, layout)
             scores = objective.scores(output, whole, layout)
-            return scores["loss"], (model, scores)
+            # Or XLA would shard the new statistics early, and gather them again for the gradient.
+            return scores["loss"], (layout.gathered(model), scores)
 
         (_, (model, scores)), grads = nn.value_and_grad(loss, has_aux=True)(state.model)
         model, grads = layout.scattered((model, grads))

@@ -1,4 +1,4 @@
-"""Models as StableHLO files, which plain JAX runs without jnd."""
+"""Lowering a model to StableHLO, and the file that holds it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -8,10 +8,9 @@ import jax
 
 from jnd._core.array import NDArray, raw, wrap
 from jnd._core.errors import check_choice
+from jnd.export._by_sample import Inputs, by_sample
 from jnd.io._atomic import writing
 from jnd.io._source import File
-
-__all__ = ["load", "lower", "save"]
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
 
@@ -33,10 +32,10 @@ def lower(
         model: A layer, or a function that calls some.
         *inputs: An example of each input: an array or a `jax.ShapeDtypeStruct`, or a container of
             them. Only shapes and dtypes are read.
-        shapes: Which lengths may vary, in JAX's notation: "batch, 3, height, width", or "..." for
+        shapes: Which lengths may vary, in JAX's notation: "batch, length, 512", or "..." for
             none. Give one string, or one for each input, the keyword inputs last. By default the
             first axis of every input is the batch, and the others are fixed.
-        constraints: What the model may assume of those lengths, such as "height >= 32".
+        constraints: What the model may assume of those lengths, such as "length <= 1024".
         platforms: Where the program can run, among "cpu", "cuda", "rocm" and "tpu". None of them
             need be present.
         **keywords: Examples of the inputs that the model takes by name.
@@ -52,7 +51,8 @@ def lower(
     platforms = (platforms,) if isinstance(platforms, str) else tuple(platforms)
     for platform in platforms:
         check_choice("platforms", platform, (*_PLATFORMS, "rocm"))
-    specs = _specs(_plain((*inputs, *keywords.values())), shapes, constraints)
+    examples = jax.tree.map(_described, _plain((*inputs, *keywords.values())))
+    specs = _specs(examples, shapes, constraints)
     # Weights that were trained on a mesh would tie the program to that many devices.
     model = jax.tree.map(_on_one_device, model)
 
@@ -60,9 +60,22 @@ def lower(
         args, kwargs = jax.tree.map(wrap, (args, kwargs))
         return _plain(model(*args, **kwargs))
 
-    named = dict(zip(keywords, specs[len(inputs) :], strict=True))
+    def split(values: tuple[Any, ...]) -> Inputs:
+        return values[: len(inputs)], dict(zip(keywords, values[len(inputs) :], strict=True))
+
+    def exported(f: Callable[..., Any]) -> jax.export.Exported:
+        args, kwargs = split(specs)
+        return jax.export.export(jax.jit(f), platforms=platforms)(*args, **kwargs)
+
     try:
-        return jax.export.export(jax.jit(main), platforms=platforms)(*specs[: len(inputs)], **named)
+        try:
+            return exported(main)
+        except Exception:
+            if shapes is not None:
+                raise
+        # The model may need real sizes, as one from `io.load_model` does. If it has some other
+        # fault, that is raised again here.
+        return exported(by_sample(main, split(examples)))
     except Exception as error:
         error.add_note(
             f"while exporting for inputs of shapes {[x.shape for x in jax.tree.leaves(specs)]}. If "
@@ -101,10 +114,12 @@ def load(file: File) -> jax.export.Exported:
     return program
 
 
+def _described(example: Any) -> jax.ShapeDtypeStruct:
+    x = example if isinstance(example, jax.ShapeDtypeStruct) else raw(example)
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
 def _specs(examples: tuple[Any, ...], shapes: Any, constraints: Sequence[str]) -> Any:
-    examples = jax.tree.map(
-        lambda x: x if isinstance(x, jax.ShapeDtypeStruct) else raw(x), examples
-    )
     if shapes is None:
         found = [x.shape for x in jax.tree.leaves(examples) if x.ndim]
         if len({shape[0] for shape in found}) > 1:
