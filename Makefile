@@ -2,14 +2,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CORE := tests/core tests/kernels tests/nn tests/training/test_fit.py tests/test_public_api.py
 
-.PHONY: demo test lint parity bench
+.PHONY: demo test test-core test-slow lint docs parity bench
 
 demo: $(VENV)/.examples  ## Train a CNN on the digits, or with DATA=folder on IDX files
 	$(BIN)/python examples/train_cnn.py $(if $(DATA),"$(DATA)") $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+test-core: $(VENV)/.test  ## The tests that need no torch, for any Python and JAX
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(CORE) $(ARGS)
+
+test-slow: $(VENV)/.dev  ## Against transformers, with real weights
+	$(BIN)/python -m pip install --quiet transformers
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+docs: $(VENV)/.dev  ## Build the manual in site/
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict --quiet
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

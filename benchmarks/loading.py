@@ -5,19 +5,11 @@ far the process's peak rose during the load, which needs Linux.
 """
 
 import argparse
-import multiprocessing
-import re
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-MB = 2**20
-
-
-def in_new_process(function, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
+from benchmarks.measure import MB, in_new_process, memory
 
 
 def write_files(folder, megabytes, tensors):
@@ -31,11 +23,6 @@ def write_files(folder, megabytes, tensors):
     for count in (tensors, 10 * tensors):
         torch.save({f"t{i}": torch.rand(16) for i in range(count)}, folder / f"{count}.pt")
     torch.save({"x": torch.rand(16)}, folder / "warm.pt")
-
-
-def memory(field):
-    status = Path("/proc/self/status").read_text()
-    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024
 
 
 def measure(library, path, options):

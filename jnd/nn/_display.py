@@ -44,9 +44,10 @@ class _Outline:
     def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
         from treescope import formatting_util, rendering_parts, repr_lib
 
+        # No paths: treescope would write the names in them, unescaped, into a style attribute.
         if not isinstance(self.value, Layer):
-            return rendering_parts.build_one_line_tree_node(rendering_parts.text(repr(self)), path)
+            return rendering_parts.build_one_line_tree_node(rendering_parts.text(repr(self)))
         cls = type(self.value)
         parts = {name: _Outline(value) for name, value in _shown(self.value).items()}
         color = formatting_util.color_from_string(cls.__qualname__)
-        return repr_lib.render_object_constructor(cls, parts, path, subtree_renderer, color=color)
+        return repr_lib.render_object_constructor(cls, parts, None, subtree_renderer, color=color)

@@ -159,7 +159,7 @@ class Case:
 
     def _run(self, ours):
         fixed = list(map(_to_jnd, self.leaves))
-        key = {"key": jax.random.key(0)} if "key" in _keyword_only(ours) else {}
+        key = {name: jax.random.key(0) for name in _keyword_only(ours) if name.endswith("key")}
 
         def forward(varied):
             replaced = dict(zip(self.varied, varied, strict=False))

@@ -145,7 +145,8 @@ def multi_head_attention_forward(
 
     appended = []
     if bias_k is not None and bias_v is not None:
-        appended.append((heads(weights("bias_k", bias_k, q)), heads(weights("bias_v", bias_v, q))))
+        rows = weights("bias_k", bias_k, q), weights("bias_v", bias_v, q)
+        appended.append(tuple(heads(row.reshape(1, -1)) for row in rows))
     if add_zero_attn:
         appended.append((jnp.zeros((), q.dtype),) * 2)
     for extra in appended:

@@ -1,0 +1,42 @@
+"""Griffe extensions for the reference."""
+
+import inspect
+import re
+
+import griffe
+
+
+class FencedExamples(griffe.Extension):
+    """Markdown would take `>>>` for a quotation."""
+
+    def on_instance(self, *, obj, **_):
+        if obj.docstring:
+            example = re.compile(r"^>>> .*(?:\n.+)*", re.M)
+            obj.docstring.value = example.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)
+
+
+class MadeFunctions(griffe.Extension):
+    """Ops that a factory makes would pass for mere attributes."""
+
+    def on_module_members(self, *, mod, **_):
+        for name, member in list(mod.members.items()):
+            if member.is_alias or not member.is_attribute or name.startswith("_"):
+                continue
+            value = getattr(griffe.dynamic_import(mod.path), name, None)
+            if inspect.isfunction(value) and value.__doc__:
+                parameters = griffe.Parameters(*map(described, parameters_of(value)))
+                docstring = griffe.Docstring(value.__doc__, parser="google")
+                function = griffe.Function(name, parameters=parameters, docstring=docstring)
+                mod.set_member(name, function)
+
+
+def parameters_of(function):
+    return inspect.signature(function).parameters.values()
+
+
+def described(parameter):
+    return griffe.Parameter(
+        parameter.name,
+        kind=griffe.ParameterKind(parameter.kind.description),
+        default=None if parameter.default is parameter.empty else repr(parameter.default),
+    )
