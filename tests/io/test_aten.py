@@ -1,5 +1,7 @@
 """The table of ops, through saved files. `op_samples.py` runs all of torch's samples."""
 
+import enum
+
 import jax
 import pytest
 
@@ -9,6 +11,8 @@ from tests.support.reference import randn, torch
 
 F = torch.nn.functional
 ops = torch.ops.aten
+pack_padded_sequence = torch.nn.utils.rnn.pack_padded_sequence
+pad_packed_sequence = torch.nn.utils.rnn.pad_packed_sequence
 
 
 def promotion(x, i):
@@ -97,18 +101,24 @@ def test_the_core_set_is_covered():
     assert [name for name in core if not aten.is_supported(name)] == []
 
 
+class Mode(enum.Enum):
+    ADD = 1
+    SCALE = 2
+
+
 class Language(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.heads = torch.nn.ModuleDict({"a": torch.nn.Linear(4, 2), "b": torch.nn.Softplus()})
         self.sizes = [1, 3]
+        self.mode = Mode.SCALE
         self.offset = torch.ones(4)
 
     def forward(self, x, limit: float | None = None):
         found: dict[str, torch.Tensor] = {}
         for name, head in self.heads.items():
             found[name + "!"] = head(x + self.offset)
-        n = 0
+        n = self.mode.value if self.mode == Mode.SCALE else 7
         while True:
             n += 1
             if n % 2 == 0:
@@ -132,6 +142,23 @@ def test_the_language_of_torchscript(form):
     assert list(model(x.numpy())) == list(module(x))
     assert_same_outputs(run(model, x), module(x))
     assert_same_outputs(jax.jit(lambda x: model(x, limit=0.5))(x.numpy()), module(x, 0.5))
+
+
+class Packed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(4, 3, proj_size=2, bidirectional=True)
+
+    def forward(self, x):
+        packed = pack_padded_sequence(x, torch.tensor([3, 5]), enforce_sorted=False)
+        output, (h, _) = self.lstm(packed)
+        return pad_packed_sequence(output)[0], h
+
+
+@pytest.mark.parametrize("form", ["trace", "script"])
+def test_packed_sequences(form):
+    module, x = Packed(), torch.tensor(randn(5, 2, 4))
+    assert_same_outputs(run(reopen(module, [x], form), x), module(x))
 
 
 def test_the_loops_of_an_export():

@@ -163,6 +163,12 @@ def test_a_static_export_refuses_other_inputs(exported):
     assert_close(jax.vmap(model)(x)[1], classifier().eval()(torch.tensor(x[1])))
 
 
+def test_a_new_head(exported):
+    model, head = io.load_model(BytesIO(exported)), nn.Linear(4, 7, key=jax.random.key(0))
+    x = torch.tensor(randn(4, 3))
+    assert_close(nn.set_at(model, "3", head)(arrays(x)), head(arrays(classifier().eval()[:3](x))))
+
+
 @pytest.mark.parametrize("form", ["export", "script", "frozen trace"])
 def test_it_is_an_ordinary_layer(form, tmp_path):
     data, x = save(classifier().eval(), [torch.ones(4, 3)], form), randn(4, 3)

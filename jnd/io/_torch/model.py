@@ -116,8 +116,7 @@ class State:
                 tensor = tensors(value)
                 tensor.memory.fixed = name in owner._structure.fixed
             else:
-                with jax.ensure_compile_time_eval():
-                    tensor = tensors(slot.static, static=True)
+                tensor = tensors(slot.static, static=True)
             self._tensors[slot.key] = tensor, tensor.value
         return self._tensors[slot.key][0]
 

@@ -81,6 +81,9 @@ class Unpickler:
 
     def call(self, callee: Any, args: Any) -> Any:
         """What stands for `callee(*args)`."""
+        scripted = isinstance(callee, Placeholder) and callee.name.startswith("__torch__.")
+        if scripted and isinstance(args, int | float | str):
+            return args  # A member of an enumeration, which its value stands for.
         if not isinstance(callee, Placeholder) or not isinstance(args, tuple):
             raise LoadError("it is damaged: its pickle calls something that is not a class")
         if callee.args is not None:  # The result of an earlier call, such as a bound method.

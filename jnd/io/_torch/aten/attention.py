@@ -39,8 +39,10 @@ def _attention(
 
 
 @aten("_scaled_dot_product_flash_attention_for_cpu", Kind.RANDOM)
-def _flash_attention(draw: Draw, *args: Any, attn_mask: Any = None, **options: Any) -> Any:
-    return _attention(draw, *args[:3], attn_mask, *args[3:], **options), None
+def _flash_attention(
+    draw: Draw, q: Array, k: Array, v: Array, *args: Any, attn_mask: Any = None, **options: Any
+) -> Any:
+    return _attention(draw, q, k, v, attn_mask, *args, **options), None
 
 
 @aten("_native_multi_head_attention")
@@ -70,8 +72,19 @@ def _multi_head_attention(
             hidden
         )
     output, weights = F.multi_head_attention_forward(
-        *(query.swapaxes(0, 1), key.swapaxes(0, 1), value.swapaxes(0, 1), embed_dim, num_head),
-        *(qkv_weight, qkv_bias, None, None, False, 0.0, proj_weight, proj_bias),
+        query.swapaxes(0, 1),
+        key.swapaxes(0, 1),
+        value.swapaxes(0, 1),
+        embed_dim,
+        num_head,
+        qkv_weight,
+        qkv_bias,
+        bias_k=None,
+        bias_v=None,
+        add_zero_attn=False,
+        dropout_p=0.0,
+        out_proj_weight=proj_weight,
+        out_proj_bias=proj_bias,
         training=False,
         need_weights=need_weights,
         average_attn_weights=average_attn_weights,
@@ -90,8 +103,8 @@ def _encoder_layer(src: Any, embed_dim: int, heads: int, *args: Any) -> Any:
     mask, mask_type = (*args[15:], None, None)[:2]
 
     def attend(x: Array) -> Any:
-        options = (mask, False, True, mask_type)
-        return _multi_head_attention(x, x, x, embed_dim, heads, *projections, *options)[0]
+        rest: list[Any] = [*projections, mask, False, True, mask_type]
+        return _multi_head_attention(x, x, x, embed_dim, heads, *rest)[0]
 
     def feed_forward(x: Array) -> Any:
         hidden = F.linear(x, *linears[0])

@@ -77,7 +77,11 @@ def _compute(run: Run, op: Op, target: Any, args: Sequence[Any], kwargs: dict[st
         if not run.grad_enabled:
             result = map_nested(_without_gradient, result)
         if target is None:
-            return tensors(result, static, strides if op.kind is Kind.POINTWISE else ())
+            order = strides if op.kind is Kind.POINTWISE else ()
+            # What an op worked out on the host is known, whatever it came from.
+            return map_nested(
+                lambda x: tensors(x, static or isinstance(x, np.ndarray), order), result
+            )
         _write(target, result, static)
         return target
 

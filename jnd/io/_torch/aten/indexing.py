@@ -192,13 +192,10 @@ define(
         "nonzero_numpy": lambda self: list(np.nonzero(np.atleast_1d(np.asarray(self)))),
         "bucketize": lambda self, boundaries, **options: _searchsorted(boundaries, self, **options),
         "isin": lambda elements, test_elements, assume_unique=False, invert=False: jnp.isin(
-            *promote(elements, test_elements), invert=invert
+            cast(elements, None), cast(test_elements, None), invert=invert
         ),
         "_unsafe_masked_index": lambda self, mask, indices, fill: jnp.where(
             mask, self.at[_key(indices)].get(mode="clip"), cast(fill, self.dtype)
-        ),
-        "nonzero_static": lambda self, size, fill_value=-1: long(
-            jnp.argwhere(self, size=size, fill_value=fill_value)
         ),
         "one_hot": lambda self, num_classes=-1: F.one_hot(self, num_classes),
     }

@@ -16,7 +16,7 @@ from jnd.nn import functional as F
 
 
 def per_axis(values: Any) -> Any:
-    """A setting of a window. A list of one number stands for every axis, and none for the default."""
+    """A window's setting. A list of one number stands for every axis, and of none for no value."""
     if not isinstance(values, list | tuple):
         return values
     return values[0] if len(values) == 1 else tuple(values) or None
@@ -77,7 +77,8 @@ def _normalise(f: Function, run: Run, x: Tensor, *args: Any) -> Any:
 @aten("native_batch_norm _native_batch_norm_legit", Kind.DIRECT)
 def _native_batch_norm(run: Run, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
     """The output, and the batch's mean and inverse deviation, which are empty in inference."""
-    mean, var, training, momentum, eps = rest if len(rest) == 5 else (None, None, *rest)
+    *running, training, momentum, eps = rest
+    mean, var = running or (None, None)
     y = _normalise(F.batch_norm, run, x, weight, bias, mean, var, training, momentum, eps)
     if not training:
         return y, *tensors([jnp.zeros(0, x.dtype)] * 2)

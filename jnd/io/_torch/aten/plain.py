@@ -1,4 +1,4 @@
-"""Ops on numbers, strings, lists and dicts, which TorchScript spells as it does those on tensors."""
+"""Ops on numbers, strings, lists and dicts, which share their names with those on tensors."""
 
 import math
 import operator

@@ -49,7 +49,7 @@ def add(self: Any, other: Any, alpha: Any = 1) -> Array:
     """`self + alpha * other`."""
     a, b = promote(self, other)
     b = b if alpha == 1 else mul(b, cast(alpha, b.dtype))
-    return a | b if a.dtype == bool else elementwise.add(a, b).data  # type: ignore[no-any-return]
+    return a | b if a.dtype == bool else elementwise.add(a, b).data
 
 
 @pointwise("sub subtract")

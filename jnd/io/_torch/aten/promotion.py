@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.dtypes import DType, is_floating, narrow_dtype
+from jnd._ops.dtypes import finfo
 
 _NAMES = "uint8 int8 int16 int32 int64 float16 float32 float64 - complex64 complex128 bool"
 # As TorchScript numbers them.
@@ -18,7 +19,7 @@ _DEFAULTS = {bool: np.bool_, int: np.int64, float: np.float32, complex: np.compl
 
 
 def dtype_of(dtype: Any, default: Any = None) -> Any:
-    """The dtype in which JAX holds what a model asks for by number or dtype; for None, `default`."""
+    """The dtype in which JAX holds what a model asks for; for None, `default`."""
     if (dtype := default if dtype is None else dtype) is None:
         return None
     if isinstance(dtype, int) and dtype not in CODES:
@@ -65,7 +66,7 @@ def cast(x: Any, dtype: Any) -> jax.Array:
         if dtype.itemsize < 4:
             return jnp.asarray(np.asarray(x).astype(dtype))
     elif type(x) is float and math.isfinite(x) and abs(x) > 1e308 and is_floating(dtype):
-        x = math.copysign(float(jnp.finfo(dtype).max), x)
+        x = math.copysign(float(finfo(dtype).max), x)
     return jnp.asarray(float(x) if type(x) is int and dtype.kind not in "iub" else x, dtype)
 
 

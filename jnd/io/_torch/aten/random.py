@@ -50,6 +50,11 @@ def _rrelu(
     return F.rrelu(x, lower, upper, training, key=draw() if training else None)
 
 
+@aten("rrelu_with_noise_functional", Kind.RANDOM)
+def _rrelu_with_noise(draw: Draw, x: Array, noise: Array, *args: Any) -> Any:
+    return _rrelu(draw, x, *args), noise
+
+
 @aten("bernoulli", Kind.RANDOM)
 def _bernoulli(draw: Draw, self: Array, p: Any = None) -> Array:
     return jax.random.bernoulli(draw(), self if p is None else p, self.shape).astype(self.dtype)
@@ -57,7 +62,8 @@ def _bernoulli(draw: Draw, self: Array, p: Any = None) -> Array:
 
 @aten("randint", Kind.RANDOM)
 def _randint(draw: Draw, *args: Any, dtype: Any = None) -> Array:
-    low, high, size = (0, *args)[-3:]
+    *bounds, size = args
+    low, high = [0, *bounds][-2:]
     return jax.random.randint(draw(), size, low, high).astype(dtype_of(dtype, np.int64))
 
 
@@ -89,12 +95,13 @@ def _fill_normal(run: Run, x: Tensor, mean: float = 0.0, std: float = 1.0) -> Te
     return x
 
 
-for _name, _function in {
+_DROPOUTS: dict[str, Function] = {
     "dropout": F.dropout,
     "feature_dropout": _channel_dropout,
     "alpha_dropout": F.alpha_dropout,
     "feature_alpha_dropout": F.feature_alpha_dropout,
-}.items():
+}
+for _name, _function in _DROPOUTS.items():
     define({_name: _dropout(_function, False), f"{_name}_": _dropout(_function, True)}, Kind.DIRECT)
 
 define(_sampler("rand", jax.random.uniform) | _sampler("randn", jax.random.normal), Kind.RANDOM)

@@ -25,7 +25,7 @@ def _layers(kind: str, draw: Draw, input: Array, *args: Any) -> Any:
     return output.swapaxes(0, 1), *states
 
 
-def _padded_layers(kind: str, draw: Draw, input: Array, lengths: Any, *args: Any) -> Any:
+def _padded_layers(kind: str, draw: Draw, input: Any, lengths: Any, *args: Any) -> Any:
     hx, params, has_biases, layers, dropout, train, bidirectional = args
     each = len(params) // (layers * (1 + bidirectional))
     groups = [list(map(wrap, params[i : i + each])) for i in range(0, len(params), each)]
@@ -36,7 +36,7 @@ def _padded_layers(kind: str, draw: Draw, input: Array, lengths: Any, *args: Any
     return output.data, *states
 
 
-def _cell(kind: str, input: Array, hx: Any, *weights: Any) -> Any:
+def _cell(kind: str, input: Any, hx: Any, *weights: Any) -> Any:
     initial = [wrap(h[None]) for h in (hx if kind == "lstm" else [hx])]
     cell = CellWeights(*(w if w is None else wrap(w) for w in weights))  # type: ignore[arg-type]
     states = tuple(raw(state)[0] for state in recurrence(kind, input[None], initial, [cell])[1])

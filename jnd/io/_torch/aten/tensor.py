@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,7 +104,7 @@ class Tensor:
         if self.window is None:
             return whole
         if self._seen is None or self._seen[0] is not whole:
-            with jax.ensure_compile_time_eval() if self.memory.static else nullcontext():
+            with _known_now(self.memory.static):
                 part = self.window(whole.data)
                 self._seen = whole, wrap(jax.lax.stop_gradient(part) if self.detached else part)
         return self._seen[1]
@@ -125,6 +125,10 @@ class Tensor:
             new = whole.ravel().at[places].set(new, unique_indices=True).reshape(whole.shape)
         self.memory.value = wrap(new)
         self.memory.static &= static
+
+
+def _known_now(static: bool) -> AbstractContextManager[Any]:
+    return jax.ensure_compile_time_eval() if static else nullcontext()
 
 
 def _layout(shape: Sequence[int], strides: Sequence[int]) -> Host:
@@ -179,7 +183,8 @@ def tensors(value: Any, static: bool = False, strides: Sequence[int] = ()) -> An
     def convert(x: Any) -> Any:
         if not isinstance(x, NDArray | jax.Array | np.ndarray | np.generic):
             return x
-        array = x if isinstance(x, NDArray) else NDArray(x)
+        with _known_now(static):
+            array = x if isinstance(x, NDArray) else NDArray(x)
         return Tensor.of(array, static, strides if len(strides) == array.ndim else ())
 
     return map_nested(convert, value)

@@ -14,8 +14,15 @@ from jnd.io._torch.aten.run import Run
 from jnd.io._torch.aten.tensor import Tensor, map_nested
 
 _NEWER_DTYPES = {
-    13: "bfloat16", 28: "uint16", 34: "uint32", 35: "uint64", 29: "float8_e4m3fn",
-    30: "float8_e5m2", 31: "float8_e4m3fnuz", 32: "float8_e5m2fnuz", 33: "float8_e8m0fnu",
+    13: "bfloat16",
+    28: "uint16",
+    34: "uint32",
+    35: "uint64",
+    29: "float8_e4m3fn",
+    30: "float8_e5m2",
+    31: "float8_e4m3fnuz",
+    32: "float8_e5m2fnuz",
+    33: "float8_e8m0fnu",
 }
 _DTYPES = {code + 1: dtype for code, dtype in CODES.items() if code < 12} | {
     code: jnp.dtype(name) for code, name in _NEWER_DTYPES.items()
@@ -74,6 +81,9 @@ class Graph:
             return values[value.name] if isinstance(value, Name) else value
 
         self._bind(self.inputs, inputs, values)
+        # Once a weight has another shape, as in a new head, the recorded shapes no longer hold.
+        given = [(name, x) for name, x in values.items() if isinstance(x, Tensor)]
+        as_exported = all(fits(x.shape, self.shapes.get(name, x.shape)) for name, x in given)
         with run.deeper():
             for node in self.nodes:
                 try:
@@ -81,7 +91,8 @@ class Graph:
                         run, node.op, *map_nested(look_up, (node.args, node.kwargs))
                     )
                     if len(node.outputs) == 1 and not node.op.startswith("higher_order::"):
-                        self._check(node, result)
+                        if as_exported:
+                            self._check(node, result)
                         result = [result]
                     self._bind(node.outputs, result, values)
                 except Exception as error:
@@ -106,8 +117,7 @@ class Graph:
         expected, shape = self.shapes[target.name], getattr(result, "shape", None)
         if shape is None or not fits(shape, expected):
             raise ValueError(
-                f"{node.op} gave shape {shape}, but the export recorded {tuple(expected)}. If "
-                "weights were replaced, they must keep their shapes"
+                f"{node.op} gave shape {shape}, but the export recorded {tuple(expected)}"
             )
 
 

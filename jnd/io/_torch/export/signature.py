@@ -115,7 +115,7 @@ class Signature:
         return f"at most {step * high + base}" if high and known[symbol] > high else None
 
     def _broken_guards(self, shapes: dict[str, Any]) -> Iterator[str]:
-        sizes = {}
+        sizes: dict[str, int] = {}
         for path, (shape, _) in shapes.items():
             name, bracket, rest = path.partition("[")
             stem, _, position = name.rpartition("_")  # As `args_0`, for `*args`.

@@ -30,9 +30,20 @@ _TYPES: dict[str, Any] = {"Tensor": Tensor, "int": int, "float": float, "bool": 
 _TYPES |= {"List": list, "list": list, "Tuple": tuple, "tuple": tuple, "Dict": dict, "dict": dict}
 _TYPES |= {"NoneType": type(None)}
 _OPERATORS = {
-    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.USub: "neg",
-    ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
-    ast.Is: "__is__", ast.IsNot: "__isnot__", ast.Not: "__not__",
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.USub: "neg",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+    ast.Is: "__is__",
+    ast.IsNot: "__isnot__",
+    ast.Not: "__not__",
 }
 # Functions of torch that only look for a faster way to the same answer.
 _SHORTCUTS: dict[str, Callable[..., Any]] = {
@@ -214,6 +225,8 @@ class Interpreter:
             owner = owner.cls
         if isinstance(owner, Class) and name in owner.constants:
             return self._value(owner.constants[name], {})
+        if name == "value" and isinstance(owner, int | float | str):
+            return owner  # A member of an enumeration is kept as its value.
         if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
             return getattr(owner, name)
         kind = owner.name if isinstance(owner, Class) else type(owner).__name__
