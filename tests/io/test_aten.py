@@ -20,6 +20,7 @@ def promotion(x, i):
         *(i / 2, i * 0.5, i + True, x.half() * 1e5 * 1e-5, x.half() + x.sum(), i.byte() - 3),
         *(i // -2, i % -2, torch.div(i, -2, rounding_mode="trunc"), (i > 1) + (i > 2), i**2),
         *(torch.where(i > 1, i, 0.5), (i > 1).sum(), i.sqrt(), i.clamp(0, 2**63 - 1), 2 - i),
+        torch.where(i > 1, i, 2**63 - 1).min(),
         x.masked_fill(x > 0, torch.finfo(torch.float32).min).softmax(-1),
     )
 
@@ -129,6 +130,7 @@ class Language(torch.nn.Module):
         found["parts"] = torch.cat([part * size for size, part in pairs][::-1], 1)
         for i in range(3, 0, -2):
             x = x + i / n - max(x.shape) ** 0.5 + x.max().item()
+        x = torch.jit.wait(torch.jit.fork(torch.neg, x))
         steps: list[int] = torch.tensor([1, 2]).tolist()
         found["x"] = x.clamp(max=float("inf") if limit is None else limit).to(x) * steps[-1]
         assert len(found) == 4, f"got {len(found)}"

@@ -1,10 +1,12 @@
 """Whole networks, saved by torch in every form."""
 
+from io import BytesIO
+
 import numpy as np
 import pytest
 
 from jnd import io, nn
-from tests.io.helpers import run_python
+from tests.io.helpers import run_python, unzipped
 from tests.io.saving import (
     FORMS,
     arrays,
@@ -73,7 +75,11 @@ def test_masks_and_the_fused_paths_of_inference(form):
     padding = torch.arange(5) >= torch.tensor([[5], [3]])
     args = x, padding, torch.nn.Transformer.generate_square_subsequent_mask(5)
     with torch.no_grad():
-        assert_same_outputs(run(reopen(module, args, form), *args), module(*args))
+        data = save(module, args, form)
+        assert_same_outputs(run(io.load_model(BytesIO(data)), *args), module(*args))
+    if form == "trace":
+        records = b"".join(unzipped(data).values())
+        assert all(op in records for op in (b"_layer_fwd", b"_native_multi_head", b"_nested_"))
 
 
 @pytest.mark.parametrize("form", ["export", "script"])

@@ -16,6 +16,7 @@ from jnd.io._arrays import cast, materialise
 from jnd.io._errors import LoadError, LoadOverflowError
 from jnd.io._source import Source
 from jnd.io._stored import Host, Stored
+from jnd.io._torch.aten.promotion import keep_extreme
 from jnd.io._torch.aten.run import Run
 from jnd.io._torch.aten.tensor import Tensor, held, tensors
 from jnd.nn._context import Context, in_training
@@ -172,7 +173,10 @@ class Weights:
         if stored.shape and not whole:
             self._unnamed.add(key)
             return self.add(key, stored, role)
-        values = cast(stored.read(), narrow_dtype(stored.dtype), ENABLE_X64)
+        values, dtype = stored.read(), narrow_dtype(stored.dtype)
+        if not stored.shape:
+            values = np.asarray(keep_extreme(values.item(), dtype), values.dtype)
+        values = cast(values, dtype, ENABLE_X64)
         self.note(key, values.dtype, values.shape, values.tobytes())
         return self._slots.setdefault(stored, Slot(key, values))
 

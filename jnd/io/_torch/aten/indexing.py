@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jnd._core.array import wrap
-from jnd.io._torch.aten.promotion import cast, dtype_of, long, promote
+from jnd.io._torch.aten.promotion import cast, dtype_of, floating, long, promote
 from jnd.io._torch.aten.table import aten, define
 from jnd.io._torch.aten.views import along, axis, span
 from jnd.nn import functional as F
@@ -165,7 +165,7 @@ def _searchsorted(
 @aten("bincount")
 def _bincount(self: Array, weights: Array | None = None, minlength: int = 0) -> Array:
     length = len(np.bincount(np.asarray(self), minlength=minlength))
-    return jnp.bincount(self, weights, length=length)
+    return jnp.bincount(self, weights if weights is None else floating(weights), length=length)
 
 
 @aten("_unique2")

@@ -24,7 +24,8 @@ _NORMS = ("backward", "ortho", "forward")
 def _added_to(product: Function) -> Function:
     def combine(self: Array, a: Array, b: Array, beta: Any = 1, alpha: Any = 1) -> Any:
         result = raw(product(a, b))
-        result = result if alpha == 1 else mul(result, alpha)
+        result = result if alpha == 1 else mul(result, cast(alpha, result.dtype))
+        beta = int(beta) if result.dtype.kind in "iu" else beta
         return result if beta == 0 else add(result, self, beta)  # At 0, NaNs are not passed on.
 
     return combine

@@ -167,7 +167,9 @@ _PROMOTING: dict[str, Function] = {
     "bitwise_left_shift __lshift__": jnp.left_shift,
     "bitwise_right_shift __rshift__": jnp.right_shift,
     **{name: getattr(jnp, name) for name in ("maximum", "minimum", "fmax", "fmin", "fmod")},
-    **{name: getattr(jnp, name) for name in ("gcd", "lcm", "heaviside")},
+    "gcd": jnp.gcd,
+    "lcm": jnp.lcm,
+    "heaviside": lambda x, at_zero: jnp.where(x == 0, at_zero, x > 0),
     **{name: getattr(jnp, name) for name in ("logical_and", "logical_or", "logical_xor")},
 }
 _ACTIVATIONS = (

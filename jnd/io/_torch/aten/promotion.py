@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from typing import Any
 
 import jax
@@ -59,15 +60,19 @@ def cast(x: Any, dtype: Any) -> jax.Array:
     if type(x) not in _DEFAULTS:
         return x if dtype is None or x.dtype == dtype else x.astype(dtype)  # type: ignore[no-any-return]
     dtype = result_type(x) if dtype is None else jnp.dtype(dtype)
-    if type(x) is int and dtype.kind in "iu":
-        info = np.iinfo(dtype)
-        # Models use int64's extremes to mean "no bound", and the narrowed extremes do as well.
-        x = {2**63 - 1: info.max, -(2**63): info.min}.get(x, x)
-        if dtype.itemsize < 4:
-            return jnp.asarray(np.asarray(x).astype(dtype))
-    elif type(x) is float and math.isfinite(x) and abs(x) > 1e308 and is_floating(dtype):
-        x = math.copysign(float(finfo(dtype).max), x)
+    x = keep_extreme(x, dtype)
+    if type(x) is int and dtype.kind in "iu" and dtype.itemsize < 4:
+        return jnp.asarray(np.asarray(x).astype(dtype))  # It wraps, as in torch.
     return jnp.asarray(float(x) if type(x) is int and dtype.kind not in "iub" else x, dtype)
+
+
+def keep_extreme(x: Any, dtype: DType) -> Any:
+    """Models use the extremes of 64-bit types to mean "no bound". They become those of `dtype`."""
+    if type(x) is int and dtype.kind in "iu":
+        return {2**63 - 1: np.iinfo(dtype).max, -(2**63): np.iinfo(dtype).min}.get(x, x)
+    if type(x) is float and abs(x) == sys.float_info.max and is_floating(dtype):
+        return math.copysign(float(finfo(dtype).max), x)
+    return x
 
 
 def floating(x: jax.Array) -> jax.Array:

@@ -17,6 +17,8 @@ class Function:
 
     name: str
     tree: ast.FunctionDef
+    # The variables around a function that is defined inside another, as `fork` needs.
+    closure: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(eq=False)

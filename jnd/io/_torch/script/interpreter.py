@@ -84,7 +84,8 @@ class Interpreter:
         if function.name.startswith("__torch__.torch.") and function.tree.name in _SHORTCUTS:
             return _SHORTCUTS[function.tree.name](*args, **kwargs)
         with self._run.deeper():
-            returned = self._block(function.tree.body, self.bind(function, args, kwargs))
+            scope = function.closure | self.bind(function, args, kwargs)
+            returned = self._block(function.tree.body, scope)
         return returned and returned.value
 
     def bind(self, function: Function, args: Sequence[Any], kwargs: Scope) -> Scope:
@@ -140,6 +141,8 @@ class Interpreter:
                 return returned
             case ast.Delete([ast.Subscript(container, key)]):
                 del self._value(container, scope)[self._value(key, scope)]
+            case ast.FunctionDef(name):
+                scope[name] = Function(name, node, scope)
             case ast.Pass():
                 pass
             case _:
@@ -255,7 +258,7 @@ class Interpreter:
                 return self._attribute(*args)
             if name == "print":
                 return None
-            if name in ("fork", "awaitable"):
+            if name == "fork":
                 return self._invoke(args[0], args[1:], kwargs)
         if isinstance(callee, ast.Attribute) and name not in self._definitions:
             return self._method(self._value(callee.value, scope), callee.attr, args, kwargs)
