@@ -105,7 +105,7 @@ def _reduce_window(x: Any, identity: Any, reducer: Callable[..., Any], window: W
     )
 
 
-def lowest(dtype: np.dtype[np.generic]) -> float:
+def lowest(dtype: np.dtype[Any]) -> float:
     """The value that loses to every other, and so pads a max pool."""
     return -math.inf if jnp.issubdtype(dtype, jnp.floating) else int(np.iinfo(dtype).min)
 

@@ -91,7 +91,7 @@ class StreamFeed:
             # A process that has run out keeps taking part, or the others would wait for ever.
             arrays = arrays if batch is None else on_host(batch.arrays)
             held = row_count(arrays) if arrays else 0
-            counts, helds, ends = from_each(np.int32([count, held, last]), layout.processes).T
+            counts, helds, ends = from_each(np.array([count, held, last]), layout.processes).T
             if not helds.all():
                 raise ValueError(
                     "the data gave no batches. An iterable must start afresh for each epoch, and "

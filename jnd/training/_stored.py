@@ -65,7 +65,7 @@ def verified(arrays: dict[str, Any], record: dict[str, Any], like: TrainState) -
         return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if typed else new
 
     leaves, structure = jax.tree.flatten(like)
-    state: TrainState = structure.unflatten(restored(*leaf) for leaf in enumerate(leaves))
+    state: TrainState = jax.tree.unflatten(structure, [restored(*x) for x in enumerate(leaves)])
     return state
 
 
