@@ -24,7 +24,8 @@ def test_page(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebook(path, tmp_path):
+def test_notebook(path, tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")  # The kernel trains, so it needs optimised code.
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     if "timm/" in path.read_text():
         downloaded("timm/resnet18.a1_in1k")

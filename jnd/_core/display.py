@@ -39,14 +39,7 @@ def array_html(data: Any) -> str | None:
         cutoff_size_per_axis=_LONGEST_AXIS,
         pixels_per_cell=14 if data.size <= _READABLE else 7,
     )
-    return f"<pre>{html.escape(text)}</pre>{to_html(picture)}"
-
-
-def to_html(value: Any) -> str:
-    """Treescope's foldable rendering of anything."""
-    import treescope
-
-    return treescope.render_to_html(value, compressed=False)
+    return f'<pre style="font-family:monospace">{html.escape(text)}</pre>{picture._repr_html_()}'
 
 
 def _facts(data: Any) -> str:

@@ -154,7 +154,9 @@ def _passage(parameter: inspect.Parameter, annotation: Any, static: bool) -> _Pa
 
 
 def _array_outside(x: Any) -> Any:
-    return x.data if type(x) is NDArray else operand(x)
+    if type(x) is NDArray:
+        return x.data
+    return x if isinstance(x, NDArray) else operand(x)  # A subclass has more leaves than `data`.
 
 
 def _optional_array_outside(x: Any) -> Any:
@@ -170,7 +172,7 @@ def _array_inside(name: str, annotation: Any) -> Callable[[Any], Any]:
         data = raw(x)  # With jit disabled, host values arrive as they are.
         if ranks is not None:
             check_rank(name, data.shape, ranks)
-        return wrap(data)
+        return x if isinstance(x, NDArray) else wrap(data)
 
     return convert
 

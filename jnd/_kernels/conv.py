@@ -3,40 +3,66 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jnd._kernels import winograd
 from jnd._kernels.batch import in_pieces
+from jnd._kernels.linear import product, with_backward
 from jnd._kernels.platform import by_platform, channels_first, channels_last
 from jnd._kernels.window import Window
 
-# A form takes N...C input and ...IO weights.
-Form = Callable[[jax.Array, jax.Array, Window], jax.Array]
-
 # Forms that unroll the taps compile slowly past a 7x7 window.
 _MAX_TAPS = 49
+# With fewer channels than this, a copy of one tap does not fill a vector.
+_NARROW = 8
 # Patches for one piece of the batch should stay in cache, and below glibc's mmap threshold.
-_PIECE_BYTES = 3 << 20
+_PIECE_BYTES = 8 << 20
+
+
+class Packed(NamedTuple):
+    """Weights in the layouts of the CPU forms, made ahead of time."""
+
+    channels_last: jax.Array
+    winograd: jax.Array | None
+
+
+def pack(weight: jax.Array, unit_steps: bool) -> Packed:
+    """Pack OI... weights, and for Winograd too if the stride and the dilation may be 1."""
+    suits = unit_steps and _suits_winograd(weight)
+    return Packed(channels_last(weight), winograd.transform_weight(weight) if suits else None)
 
 
 def conv(
-    x: jax.Array, weight: jax.Array, bias: jax.Array | None, window: Window, groups: int
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    window: Window,
+    groups: int,
+    packed: Packed | None = None,
 ) -> jax.Array:
     """Cross-correlate NC... input with OI... weights, and add a bias."""
-    plain = functools.partial(plain_conv, window=window, groups=groups)
 
-    def cpu(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
-        form = _cpu_form(x, weight, window, groups)
-        if form is None:
-            return plain(x, weight, bias)
-        y = form(channels_last(x), lax.transpose(weight, (*range(2, weight.ndim), 1, 0)), window)
+    def plain(x: jax.Array, weight: jax.Array, bias: jax.Array | None, _: object) -> jax.Array:
+        return plain_conv(x, weight, bias, window, groups)
+
+    def cpu(
+        x: jax.Array, weight: jax.Array, bias: jax.Array | None, packed: Packed | None
+    ) -> jax.Array:
+        unrolls = math.prod(window.size) <= _MAX_TAPS and x.size and weight.size
+        if unrolls and groups == 1:
+            y = _dense(channels_last(x), weight, window, packed)
+        elif unrolls and groups == x.shape[1]:
+            y = _depthwise(channels_last(x), weight, window)
+        else:
+            return plain(x, weight, bias, packed)
         return channels_first(y if bias is None else y + lax.broadcast_to_rank(bias, y.ndim))
 
-    return by_platform(x, weight, bias, cpu=cpu, plain=plain)
+    return by_platform(x, weight, bias, packed, cpu=cpu, plain=plain)
 
 
 def plain_conv(
@@ -63,61 +89,84 @@ def conv_transpose(
     )
 
 
-def _cpu_form(x: jax.Array, weight: jax.Array, window: Window, groups: int) -> Form | None:
-    taps = math.prod(window.size)
-    if taps > _MAX_TAPS or 0 in x.shape or 0 in weight.shape:
-        return None
-    if groups == 1:
-        return _pointwise if taps == 1 else _dense
-    return _depthwise if groups == x.shape[1] else None
-
-
-def _pointwise(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
-    return _patch_product(x, weight, window)
-
-
 def _depthwise(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
-    dtype, outputs = x.dtype, weight.shape[-1]
+    dtype, outputs = x.dtype, len(weight)
     # Half precision would round after every tap.
     wide = jnp.promote_types(dtype, jnp.float32)
     x = jnp.repeat(x, outputs // x.shape[-1], axis=-1).astype(wide)
-    rows = weight.reshape(-1, *(1,) * (x.ndim - 1), outputs).astype(wide)
-    products = [tap * rows[i] for i, tap in enumerate(window.taps(x))]
-    total: jax.Array = functools.reduce(operator.add, products)
+    rows = weight.reshape(outputs, -1).T.reshape(-1, *(1,) * (x.ndim - 1), outputs).astype(wide)
+    taps = with_backward(window.taps, window.overlap_add)(x)
+    total: jax.Array = functools.reduce(operator.add, map(operator.mul, taps, rows))
     return total.astype(dtype)
 
 
-def _direct(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
-    spatial = "DHW"[-len(window.size) :]
-    layouts = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
-    return lax.conv_general_dilated(
-        x, weight, window.stride, window.padding, None, window.dilation, layouts
-    )
+def _dense(x: jax.Array, weight: jax.Array, window: Window, packed: Packed | None) -> jax.Array:
+    if _winograd_wins(x, weight, window, packed is not None):
+        transformed = packed.winograd if packed else None
+        if transformed is None:
+            transformed = winograd.transform_weight(weight)
+        return winograd.conv(x, transformed, window)
+    rows = len(x) * math.prod(window.output_shape(x.shape[1:-1]))
+    if packed is None and rows < len(weight):
+        # Fewer patches than filters: it is cheaper to put the patches in the filters' order.
+        return _patch_product(x, weight, window, taps_last=True)
+    weight = packed.channels_last if packed else channels_last(weight)
+    if x.shape[-1] < _NARROW and max(window.size) > 1:
+        return _narrow(x, weight, window)
+    return _by_patches(x, weight, window)
 
 
-def _patch_product(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
-    """Lay each window out as a row, and multiply: im2col."""
-    patches = jnp.concatenate(window.taps(x), axis=-1)
-    rows = patches.reshape(-1, patches.shape[-1]) @ weight.reshape(-1, weight.shape[-1])
-    return rows.reshape(*patches.shape[:-1], weight.shape[-1])
+def _suits_winograd(weight: jax.Array) -> bool:
+    # Its rounding error is too much for half precision, and whoever uses float64 wants none.
+    return weight.shape[2:] == (3, 3) and weight.dtype == "float32" and min(weight.shape[:2]) >= 16
+
+
+def _winograd_wins(x: jax.Array, weight: jax.Array, window: Window, packed: bool) -> bool:
+    if not _suits_winograd(weight) or max(*window.stride, *window.dilation) > 1:
+        return False
+    tiles = math.prod(winograd.tiles(x, window))
+    mostly_filled = 2 * math.prod(window.output_shape(x.shape[1:3])) >= 16 * tiles
+    # Its weights are four times as large, which only enough tiles pay for.
+    return mostly_filled and len(x) * tiles >= (16 if packed else 32)
+
+
+def _patch_product(
+    x: jax.Array, weight: jax.Array, window: Window, taps_last: bool = False
+) -> jax.Array:
+    """Lay each window out as a row, and multiply: im2col. The weights are O...I, or else OI...."""
+    taps = with_backward(window.taps, window.overlap_add)(x)
+    patches = jnp.stack(taps, -1) if taps_last else jnp.concatenate(taps, -1)
+    filters = weight.reshape(len(weight), -1)
+    rows = product(patches.reshape(-1, filters.shape[1]), filters)
+    return rows.reshape(*taps[0].shape[:-1], len(weight))
 
 
 def _by_patches(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     """`_patch_product` over a few images at a time, so that no large temporary exists."""
     positions = math.prod(window.output_shape(x.shape[1:-1]))
-    image_bytes = positions * math.prod(weight.shape[:-1]) * x.dtype.itemsize
+    most = _PIECE_BYTES // (positions * math.prod(weight.shape[1:]) * x.dtype.itemsize)
+    if len(x) <= most or max(window.size) == 1:
+        return _patch_product(x, weight, window)
     # The backward pass builds the patches again rather than keeping them all.
-    product = jax.checkpoint(lambda x: _patch_product(x, weight, window), prevent_cse=False)
-    return in_pieces(product, x, most=_PIECE_BYTES // image_bytes)
+    piece = jax.checkpoint(lambda x: _patch_product(x, weight, window), prevent_cse=False)
+    return in_pieces(piece, x, most=most)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _dense(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
-    return (_direct if x.shape[-1] < 8 else _by_patches)(x, weight, window)
+def _narrow(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
+    return _direct(x, weight, window)
 
 
-@functools.partial(_dense.defjvp, symbolic_zeros=True)
-def _dense_jvp(
+def _direct(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
+    spatial = "DHW"[-len(window.size) :]
+    layouts = (f"N{spatial}C", f"O{spatial}I", f"N{spatial}C")
+    return lax.conv_general_dilated(
+        x, weight, window.stride, window.padding, None, window.dilation, layouts
+    )
+
+
+@functools.partial(_narrow.defjvp, symbolic_zeros=True)
+def _narrow_jvp(
     window: Window, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     (x, weight), (dx, dweight) = primals, tangents
@@ -127,4 +176,4 @@ def _dense_jvp(
     if not isinstance(dweight, SymbolicZero):
         # XLA's weight gradient is several times slower than the transpose of this.
         terms.append(_by_patches(x, dweight, window))
-    return _dense(x, weight, window), functools.reduce(operator.add, terms)
+    return _narrow(x, weight, window), functools.reduce(operator.add, terms)

@@ -4,6 +4,7 @@ import itertools
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 
@@ -44,6 +45,31 @@ class Window(NamedTuple):
             )
             for start in self.offsets()
         ]
+
+    def overlap_add(self, parts: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
+        """The transpose of `taps` for an input of `shape`, with no scatter.
+
+        The padded input is cut into cells one stride long. Each place in a cell lies under a few
+        taps, and is the sum of their parts, shifted.
+        """
+        reach = [(span - 1) // s for span, s in zip(self.span, self.stride, strict=True)]
+        cells = [n + r for n, r in zip(parts[0].shape[1:-1], reach, strict=True)]
+        sums: dict[tuple[int, ...], jax.Array] = {}
+        for offset, part in zip(self.offsets(), parts, strict=True):
+            shift, place = zip(*map(divmod, offset, self.stride), strict=True)
+            part = pad_spatial(part, tuple((a, r - a) for a, r in zip(shift, reach, strict=True)))
+            sums[place] = sums[place] + part if place in sums else part
+
+        def interleaved(place: tuple[int, ...]) -> jax.Array:
+            axis = len(place)
+            if axis == len(cells):
+                return sums.get(place, jnp.zeros((shape[0], *cells, shape[-1]), parts[0].dtype))
+            return jnp.stack([interleaved((*place, i)) for i in range(self.stride[axis])], axis + 2)
+
+        covered = [n * s for n, s in zip(cells, self.stride, strict=True)]
+        total = interleaved(()).reshape(shape[0], *covered, shape[-1])
+        axes = zip(self.padding, shape[1:-1], covered, strict=True)
+        return pad_spatial(total, tuple((-lo, n + lo - length) for (lo, _), n, length in axes))
 
 
 def pad_spatial(x: jax.Array, padding: tuple[tuple[int, int], ...], fill: float = 0) -> jax.Array:

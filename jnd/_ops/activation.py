@@ -16,6 +16,7 @@ from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
 from jnd._core.dtypes import DTypeLike, as_dtype, is_floating
 from jnd._core.errors import as_axis, check_choice, check_floating
 from jnd._core.op import op
+from jnd._kernels.platform import elementwise
 from jnd._ops.elementwise import inexact, magnitude
 
 _SELU_ALPHA = 1.6732632423543772
@@ -23,9 +24,10 @@ _SELU_SCALE = 1.0507009873554805
 
 
 def _activate(
-    f: Callable[[jax.Array], jax.Array],
+    f: Callable[..., jax.Array],
     input: ArrayLike,
     integers: Literal["refuse", "keep", "promote"] = "refuse",
+    slopes: jax.Array | None = None,
     analytic: bool = False,
 ) -> NDArray:
     """The traced body of every elementwise activation. Half precision is worked in float32.
@@ -35,7 +37,8 @@ def _activate(
     x = inexact(raw(input)) if integers == "promote" else raw(input)
     if integers == "refuse" and not (analytic and x.dtype.kind == "c"):
         check_floating("input", x)
-    return wrap(f(_widened(x)).astype(x.dtype))
+    more = [] if slopes is None else [lax.broadcast_to_rank(slopes, x.ndim)]
+    return wrap(elementwise(lambda x, *more: f(_widened(x), *more).astype(x.dtype), x, *more))
 
 
 def _widened(x: jax.Array) -> jax.Array:
@@ -93,7 +96,7 @@ def prelu(input: Like[R], weight: Like[Literal[0, 1]]) -> NDArray[R]:
             f"weight must have 1 element or one per channel ({channels}), got {slopes.size}"
         )
     slopes = slopes.reshape(() if slopes.size == 1 else (channels, *[1] * (len(shape) - 2)))
-    return _activate(lambda x: _leaky(x, slopes), input)
+    return _activate(_leaky, input, slopes=slopes)
 
 
 @op(static_argnames=("lower", "upper"))
@@ -113,7 +116,7 @@ def rrelu(
     if key is None:
         raise ValueError("training=True needs a key, got key=None. Pass key=jnd.random.key(seed)")
     slopes = jax.random.uniform(key, raw(input).shape, minval=lower, maxval=upper)
-    return _activate(lambda x: _leaky(x, slopes), input)
+    return _activate(_leaky, input, slopes=slopes)
 
 
 @op

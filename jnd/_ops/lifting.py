@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, operand, wrap
 from jnd._core.errors import check_broadcast, name_op
+from jnd._kernels.platform import elementwise
 from jnd._ops.scalars import beside, check_promotion
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -67,7 +68,7 @@ def _combine(
     check_broadcast(x1=a.shape, x2=b.shape)
     if not (a.weak_type or b.weak_type):
         check_promotion(a.dtype, b.dtype)
-    y = f(a, b)
+    y = elementwise(f, a, b)
     # JAX leaves `ints * 0.5` weakly typed, and the next bfloat16 operand would then narrow it.
     return y if a.weak_type and b.weak_type else jax.lax.convert_element_type(y, y.dtype)
 

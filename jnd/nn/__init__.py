@@ -45,6 +45,7 @@ from jnd.nn._dropout import (
 )
 from jnd.nn._embedding import Embedding, EmbeddingBag
 from jnd.nn._flax import to_nnx
+from jnd.nn._freeze import freeze
 from jnd.nn._layer import Layer, buffer, named_layers
 from jnd.nn._linear import Bilinear, Linear
 from jnd.nn._loss import (
@@ -274,6 +275,7 @@ __all__ = [
     "ZeroPad3d",
     "apply_updates",
     "buffer",
+    "freeze",
     "functional",
     "get_at",
     "load_state_dict",

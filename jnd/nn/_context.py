@@ -154,6 +154,15 @@ def call(
     return f(*args, **kwargs)
 
 
+def split_context(
+    args: tuple[Any, ...], ctx: Context | None
+) -> tuple[tuple[Any, ...], Context | None]:
+    """Layers are called as `layer(x, ctx)`, so the last positional argument may be the context."""
+    if args and isinstance(args[-1], Context):
+        return args[:-1], args[-1]
+    return args, ctx
+
+
 def in_training(ctx: Context | None) -> Context | None:
     """`ctx` if a layer with two modes should train, else None. A forgotten `ctx` is an error."""
     if ctx is None:

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jnd._core.array import NDArray
-from jnd._core.display import to_html
 from jnd.nn._layer import Layer, attributes
 
 
@@ -23,7 +22,9 @@ def layer_repr(layer: Layer) -> str:
 
 def layer_html(layer: Layer) -> str:
     """The same, as treescope draws it."""
-    return to_html(_Outline(layer))
+    import treescope
+
+    return treescope.render_to_html(_Outline(layer), compressed=False)
 
 
 def _shown(layer: Layer) -> dict[str, Any]:

@@ -19,7 +19,7 @@ _WRAPPERS = ("module", "_orig_mod")
 def state_dict(model: Layer) -> dict[str, NDArray]:
     """The parameters and buffers of `model`, with the keys and the order that torch gives them."""
     return {
-        key: array if isinstance(array, NDArray) else wrap(array)
+        key: wrap(array.data if isinstance(array, NDArray) else array)
         for key, _, array in _entries(model, "", "")
     }
 

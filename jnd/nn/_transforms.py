@@ -9,7 +9,7 @@ from jax import lax
 
 from jnd._core.array import NDArray, raw
 from jnd.nn._containers import Sequential
-from jnd.nn._context import Context, adopt_buffers, call, train_from
+from jnd.nn._context import Context, adopt_buffers, call, split_context, train_from
 from jnd.nn._layer import Layer
 from jnd.nn._parameters import buffers, overlay
 
@@ -33,7 +33,7 @@ class Remat(Layer):
         self.policy = policy
 
     def __call__(self, *args: Any, ctx: Context | None = None, **kwargs: Any) -> Any:
-        args, ctx = _split_context(args, ctx)
+        args, ctx = split_context(args, ctx)
         if ctx is None or not ctx.training:
             return jax.checkpoint(lambda: call(self.layer, args, kwargs, ctx), policy=self.policy)()
         ctx._check_usable("key")
@@ -73,7 +73,7 @@ class Scan(Sequential):
                 )
 
     def __call__(self, x: Any, *args: Any, ctx: Context | None = None, **kwargs: Any) -> Any:
-        args, ctx = _split_context(args, ctx)
+        args, ctx = split_context(args, ctx)
         active = ctx if ctx is not None and ctx.training else None
         steps = [active.current(step) if active else step for step in self]
         distinct = len({id(step) for step in self})
@@ -102,15 +102,6 @@ class Scan(Sequential):
                 own = last if shared else jax.tree.map(lambda leaf, i=i: leaf[i], trained)
                 adopt_buffers(active, step, own)
         return x
-
-
-def _split_context(
-    args: tuple[Any, ...], ctx: Context | None
-) -> tuple[tuple[Any, ...], Context | None]:
-    """Layers are called as `layer(x, ctx)`, so the last positional argument may be the context."""
-    if args and isinstance(args[-1], Context):
-        return args[:-1], args[-1]
-    return args, ctx
 
 
 def _as_carry(x: Any) -> Any:

@@ -23,6 +23,7 @@ from jnd.nn.functional._arguments import (
     shaped_weights,
     weights,
 )
+from jnd.nn.functional._packed import PackedWeight
 
 Bias = Like[Literal[1]] | None
 
@@ -155,7 +156,7 @@ def conv_input(input: ArrayLike, channels: int, window: Window) -> jax.Array:
     dims = len(window.size)
     x = batched(given, dims)
     check_channels(given.shape, given.ndim - dims - 1, channels)
-    if min(window.output_shape(x.shape[2:])) < 1:
+    if any(n < 1 for n in window.output_shape(x.shape[2:])):
         raise ValueError(
             f"a kernel that spans {window.span} does not fit in an input of size {x.shape[2:]} "
             f"with padding {tuple(lo for lo, _ in window.padding)}"
@@ -178,7 +179,8 @@ def _conv(
     window = conv_window(w.shape[2:], stride, padding, dilation)
     x = conv_input(given, w.shape[1] * groups, window)
     b = None if bias is None else shaped_weights("bias", bias, x, w.shape[:1])
-    return wrap(as_given(kernels.conv(x, w, b, window, groups), given))
+    packed = weight.packed if isinstance(weight, PackedWeight) and weight.dtype == x.dtype else None
+    return wrap(as_given(kernels.conv(x, w, b, window, groups, packed), given))
 
 
 def _transposed(

@@ -1,0 +1,34 @@
+"""Linear maps in the forms that XLA's CPU backend runs well."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+
+T = TypeVar("T")
+
+
+def with_backward(
+    forward: Callable[[jax.Array], T], backward: Callable[[T, tuple[int, ...]], jax.Array]
+) -> Callable[[jax.Array], T]:
+    """The linear map `forward`, whose gradient is `backward(grad, input_shape)`.
+
+    Autodiff turns strided slices into slow scatters. Here the tangent is the transpose of
+    `backward`, and reverse mode transposes that back.
+    """
+    f = jax.custom_jvp(lambda x: forward(x))
+
+    @f.defjvp
+    def rule(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[T, T]:
+        y = f(*primals)
+        return y, jax.linear_transpose(lambda g: backward(g, primals[0].shape), y)(*tangents)[0]
+
+    return f
+
+
+def product(rows: jax.Array, weight: jax.Array) -> jax.Array:
+    """`rows @ weight.mT`. XLA repacks the right operand on every call, so that is the smaller."""
+    if 4 * rows.shape[-2] <= weight.shape[-2]:
+        return jnp.einsum("...oi,...ri->...or", weight, rows).mT
+    return jnp.einsum("...ri,...oi->...ro", rows, weight)
