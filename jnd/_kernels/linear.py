@@ -5,6 +5,9 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+
+from jnd._kernels.platform import unfused
 
 T = TypeVar("T")
 
@@ -30,5 +33,10 @@ def with_backward(
 def product(rows: jax.Array, weight: jax.Array) -> jax.Array:
     """`rows @ weight.mT`. XLA repacks the right operand on every call, so that is the smaller."""
     if 4 * rows.shape[-2] <= weight.shape[-2]:
-        return jnp.einsum("...oi,...ri->...or", weight, rows).mT
+        # Left in sight, the transpose would be folded back into the product.
+        return unfused(_transposed, jnp.einsum("...oi,...ri->...or", weight, rows))
     return jnp.einsum("...ri,...oi->...ro", rows, weight)
+
+
+def _transposed(x: jax.Array) -> jax.Array:
+    return lax.transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 from jax import export, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 T = TypeVar("T")
 
@@ -38,6 +39,17 @@ def elementwise(f: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
         return channels_first(f(*(channels_last(x) if x.ndim else x for x in operands)))
 
     return by_platform(*operands, cpu=cpu, plain=f)
+
+
+def unfused(f: Callable[..., T], *operands: Any) -> T:
+    """`f(*operands)`, compiled apart from its neighbours. `f` must call no jitted function.
+
+    On CPU XLA fuses a step into whatever reads it, even where that repeats the work or stops the
+    loop from vectorising, and it drops `optimization_barrier` before it does so.
+    """
+    with set_xla_metadata(inlineable="false"):
+        result: T = jax.jit(f)(*operands)
+    return result
 
 
 def channels_last(x: jax.Array) -> jax.Array:

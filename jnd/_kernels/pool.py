@@ -1,7 +1,6 @@
 """Pooling, with a CPU gradient for the maximum that remembers the winning tap."""
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -12,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jnd._kernels.platform import by_platform, channels_first, channels_last
-from jnd._kernels.window import Window, pad_spatial
+from jnd._kernels.platform import by_platform, channels_first, channels_last, unfused
+from jnd._kernels.window import Window
 
 # The tap form unrolls the window, and compiles slowly past 5x5.
 _MAX_TAPS = 27
@@ -110,8 +109,8 @@ def lowest(dtype: np.dtype[Any]) -> float:
     return -math.inf if jnp.issubdtype(dtype, jnp.floating) else int(np.iinfo(dtype).min)
 
 
-def winning_taps(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
-    """Each window's maximum in N...C input, and which tap holds it.
+def _winning_taps(x: jax.Array, window: Window) -> jax.Array:
+    """Which tap holds the maximum of each window of N...C input.
 
     As in torch, the first of equal values wins, and the last NaN beats them all.
     """
@@ -120,9 +119,9 @@ def winning_taps(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
     best = taps[0]
     winner = jnp.broadcast_to(_first_real_tap(x.shape[1:-1], window).astype(dtype), best.shape)
     for i, tap in enumerate(taps[1:], 1):
-        wins = (tap > best) | jnp.isnan(tap)
-        best, winner = jnp.where(wins, tap, best), jnp.where(wins, dtype(i), winner)
-    return best, winner
+        wins = (tap > best) | (tap != tap)
+        best, winner = lax.select(wins, tap, best), lax.select(wins, lax.full_like(winner, i), winner)
+    return winner
 
 
 def _first_real_tap(lengths: tuple[int, ...], window: Window) -> np.typing.NDArray[np.int_]:
@@ -145,7 +144,7 @@ def _max_of_taps_jvp(
     window: Window, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     (x,), (dx,) = primals, tangents
-    _, winner = winning_taps(x, window)
+    winner = unfused(lambda x: _winning_taps(x, window), lax.stop_gradient(x))
     route = functools.partial(_route_to_winners, winner=winner, window=window, shape=x.shape)
     out = _max_of_taps(x, window)
     return out, jax.linear_transpose(route, out)(dx)[0]
@@ -154,27 +153,11 @@ def _max_of_taps_jvp(
 def _route_to_winners(
     grad: jax.Array, winner: jax.Array, window: Window, shape: tuple[int, ...]
 ) -> jax.Array:
-    """The input's gradient, with no scatter.
+    """The input's gradient: that of each window, at its winning tap."""
 
-    The padded input is cut into cells one stride long. Each cell lies under a few windows, and
-    takes the gradient of those whose winning tap falls in it.
-    """
-    reach = [-(-span // s) for span, s in zip(window.span, window.stride, strict=True)]
-    cells = [n + r - 1 for n, r in zip(grad.shape[1:-1], reach, strict=True)]
-    within = tuple(range(2, 2 * len(cells) + 1, 2))
-    tap_at = np.full(np.multiply(reach, window.stride), -1, winner.dtype)
-    tap_at[tuple(np.transpose(window.offsets()))] = range(math.prod(window.size))
+    def route(grad: jax.Array, winner: jax.Array) -> jax.Array:
+        taps = range(math.prod(window.size))
+        parts = [lax.select(winner == i, grad, lax.full_like(grad, 0)) for i in taps]
+        return window.overlap_add(parts, shape)
 
-    terms = []
-    for shift in itertools.product(*map(range, reach)):
-        cell = tuple(slice(a * s, (a + 1) * s) for a, s in zip(shift, window.stride, strict=True))
-        table = np.expand_dims(tap_at[cell], (0, *(axis - 1 for axis in within), -1))
-        if (table >= 0).any():
-            widths = tuple((a, r - 1 - a) for a, r in zip(shift, reach, strict=True))
-            won = jnp.expand_dims(pad_spatial(winner, widths), within) == table
-            terms.append(jnp.where(won, jnp.expand_dims(pad_spatial(grad, widths), within), 0))
-
-    covered = np.multiply(cells, window.stride).tolist()
-    total = functools.reduce(operator.add, terms).reshape(shape[0], *covered, shape[-1])
-    axes = zip(window.padding, shape[1:-1], covered, strict=True)
-    return pad_spatial(total, tuple((-lo, n + lo - length) for (lo, _), n, length in axes))
+    return unfused(route, grad, winner)

@@ -7,7 +7,7 @@ sums, which XLA compiles to plain vector loops.
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from jnd._kernels.linear import product, with_backward
+from jnd._kernels.platform import unfused
 from jnd._kernels.window import Window, pad_spatial
 
 _BT = np.array(
@@ -55,54 +56,62 @@ def conv(x: jax.Array, transformed: jax.Array, window: Window) -> jax.Array:
     return y[:, :height, :width]
 
 
-def _mix(matrix: Any, parts: Sequence[jax.Array], axis: int) -> jax.Array:
-    """Each row of `matrix` times `parts`, stacked along a new axis."""
+def _mix(
+    matrix: Any, split: Callable[[jax.Array], Sequence[jax.Array]], x: jax.Array, axis: int
+) -> jax.Array:
+    """Each row of `matrix` times the parts of `x`, along a new axis."""
 
-    def row(factors: list[int]) -> jax.Array:
-        terms = [x if c == 1 else x * c for c, x in zip(factors, parts, strict=True) if c]
-        total: jax.Array = functools.reduce(operator.add, terms)
+    def mixed(x: jax.Array) -> jax.Array:
+        parts = [lax.expand_dims(part, [axis]) for part in split(x)]
+        shape = [-1 if a == axis else 1 for a in range(parts[0].ndim)]
+        columns = [column.reshape(shape) for column in matrix.T.astype(np.float32)]
+        total: jax.Array = functools.reduce(operator.add, map(operator.mul, parts, columns))
         return total
 
-    return jnp.stack([row(factors) for factors in matrix.tolist()], axis)
+    return unfused(mixed, x)
 
 
-def _taps(x: jax.Array, axis: int, count: int) -> list[jax.Array]:
-    """Element 0 of every tile along `axis`, then element 1, and so on."""
-    return [lax.slice_in_dim(x, k, x.shape[axis] - count + k + 1, 4, axis) for k in range(count)]
+def _rows(x: jax.Array) -> list[jax.Array]:
+    return [lax.index_in_dim(x, i, keepdims=False) for i in range(len(x))]
+
+
+def _to_points(matrix: Any, x: jax.Array) -> jax.Array:
+    """NHWC to `(6, 6, N, down, across, C)`: `matrix` times each tile, on both axes."""
+    size = matrix.shape[1]
+
+    def taps(x: jax.Array) -> list[jax.Array]:
+        return [lax.slice_in_dim(x, k, x.shape[2] - size + k + 1, 4, 2) for k in range(size)]
+
+    # The new axis goes in front, which moves the height to where the width was.
+    return _mix(matrix, taps, _mix(matrix, taps, x, 0), 0)
 
 
 def _input_forward(x: jax.Array) -> jax.Array:
-    rows = _mix(_BT, _taps(x, 2, 6), 0)
-    return _mix(_BT, _taps(rows, 2, 6), 0).reshape(36, -1, x.shape[-1])
+    return _to_points(_BT, x).reshape(36, -1, x.shape[-1])
 
 
 def _input_backward(grad: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     # Tiles overlap by two, so each run of four also takes the end of the tile before it.
     overlapped = np.hstack([_BT.T[:4], np.pad(_BT.T[4:], ((0, 2), (0, 0)))])
 
-    def along(x: jax.Array, axis: int, length: int) -> jax.Array:
-        widths = [(int(a == axis + 1),) * 2 for a in range(x.ndim)]
-        x = jnp.pad(x, widths)
-        own, before = (
-            list(lax.slice_in_dim(x, *ends, axis=axis + 1)) for ends in ((1, None), (0, -1))
-        )
-        y = _mix(overlapped, own + before, axis + 1)
-        y = y.reshape(*y.shape[:axis], -1, *y.shape[axis + 2 :])
-        return lax.slice_in_dim(y, 0, length, axis=axis)
+    def own_and_before(x: jax.Array) -> list[jax.Array]:
+        ends = [(1, None), (0, -1)]
+        return [row for end in ends for row in _rows(lax.slice_in_dim(x, *end, axis=3))]
+
+    def along(x: jax.Array, length: int) -> jax.Array:
+        padded = jnp.pad(x, [(int(axis == 3),) * 2 for axis in range(x.ndim)])
+        y = _mix(overlapped, own_and_before, padded, 3)
+        return y.reshape(*y.shape[:2], -1, *y.shape[4:])[:, :, :length]
 
     batch, height, width, channels = shape
     grad = grad.reshape(6, 6, batch, height // 4, width // 4, channels)
-    return along(along(grad, 2, height), 2, width)
+    return along(along(grad, height), width)
 
 
 def _output_forward(products: jax.Array) -> jax.Array:
-    y = _mix(_AT, list(_mix(_AT, list(products), 3)), 4)
+    y = _mix(_AT, _rows, _mix(_AT, _rows, products, 3), 4)
     return y.reshape(len(y), 4 * y.shape[1], 4 * y.shape[3], -1)
 
 
-def _output_backward(grad: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return _mix(_AT.T, _taps(_mix(_AT.T, _taps(grad, 2, 4), 0), 2, 4), 0)
-
-
 _from_input = with_backward(_input_forward, _input_backward)
-_to_output = with_backward(_output_forward, _output_backward)
+_to_output = with_backward(_output_forward, lambda grad, _: _to_points(_AT.T, grad))
