@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jnd._kernels import winograd
 from jnd._kernels.batch import in_pieces
-from jnd._kernels.linear import product, with_backward
+from jnd._kernels.linear import product, transposed, with_backward
 from jnd._kernels.platform import by_platform, channels_first, channels_last
 from jnd._kernels.window import Window
 
@@ -94,14 +94,16 @@ def _depthwise(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     # Half precision would round after every tap.
     wide = jnp.promote_types(dtype, jnp.float32)
     x = jnp.repeat(x, outputs // x.shape[-1], axis=-1).astype(wide)
-    rows = weight.reshape(outputs, -1).T.reshape(-1, *(1,) * (x.ndim - 1), outputs).astype(wide)
+    # Fused into the loop, the transpose would make each load of the weights a gather.
+    rows = transposed(weight.reshape(outputs, -1).astype(wide))
+    rows = rows.reshape(-1, *(1,) * (x.ndim - 1), outputs)
     taps = with_backward(window.taps, window.overlap_add)(x)
     total: jax.Array = functools.reduce(operator.add, map(operator.mul, taps, rows))
     return total.astype(dtype)
 
 
 def _dense(x: jax.Array, weight: jax.Array, window: Window, packed: Packed | None) -> jax.Array:
-    if _winograd_wins(x, weight, window, packed is not None):
+    if _winograd_wins(x, weight, window):
         transformed = packed.winograd if packed else None
         if transformed is None:
             transformed = winograd.transform_weight(weight)
@@ -121,13 +123,13 @@ def _suits_winograd(weight: jax.Array) -> bool:
     return weight.shape[2:] == (3, 3) and weight.dtype == "float32" and min(weight.shape[:2]) >= 16
 
 
-def _winograd_wins(x: jax.Array, weight: jax.Array, window: Window, packed: bool) -> bool:
+def _winograd_wins(x: jax.Array, weight: jax.Array, window: Window) -> bool:
     if not _suits_winograd(weight) or max(*window.stride, *window.dilation) > 1:
         return False
     tiles = math.prod(winograd.tiles(x, window))
     mostly_filled = 2 * math.prod(window.output_shape(x.shape[1:3])) >= 16 * tiles
     # Its weights are four times as large, which only enough tiles pay for.
-    return mostly_filled and len(x) * tiles >= (16 if packed else 32)
+    return mostly_filled and len(x) * tiles >= 32
 
 
 def _patch_product(

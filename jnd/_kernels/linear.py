@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jnd._kernels.platform import unfused
@@ -32,11 +31,13 @@ def with_backward(
 
 def product(rows: jax.Array, weight: jax.Array) -> jax.Array:
     """`rows @ weight.mT`. XLA repacks the right operand on every call, so that is the smaller."""
+    axes = (((rows.ndim - 1,),) * 2, (tuple(range(rows.ndim - 2)),) * 2)
     if 4 * rows.shape[-2] <= weight.shape[-2]:
         # Left in sight, the transpose would be folded back into the product.
-        return unfused(_transposed, jnp.einsum("...oi,...ri->...or", weight, rows))
-    return jnp.einsum("...ri,...oi->...ro", rows, weight)
+        return transposed(lax.dot_general(weight, rows, axes))
+    return lax.dot_general(rows, weight, axes)
 
 
-def _transposed(x: jax.Array) -> jax.Array:
-    return lax.transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+def transposed(x: jax.Array) -> jax.Array:
+    """`x.mT`, really laid out in memory."""
+    return unfused(lambda x: lax.transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)), x)

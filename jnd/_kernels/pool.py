@@ -120,7 +120,10 @@ def _winning_taps(x: jax.Array, window: Window) -> jax.Array:
     winner = jnp.broadcast_to(_first_real_tap(x.shape[1:-1], window).astype(dtype), best.shape)
     for i, tap in enumerate(taps[1:], 1):
         wins = (tap > best) | (tap != tap)
-        best, winner = lax.select(wins, tap, best), lax.select(wins, lax.full_like(winner, i), winner)
+        best, winner = (
+            lax.select(wins, tap, best),
+            lax.select(wins, lax.full_like(winner, i), winner),
+        )
     return winner
 
 

@@ -76,5 +76,7 @@ def pad_spatial(x: jax.Array, padding: tuple[tuple[int, int], ...], fill: float 
     """Pad, or with negative widths crop, the spatial axes of a channels-last array."""
     if not any(lo or hi for lo, hi in padding):
         return x
-    widths = [(0, 0, 0), *((lo, hi, 0) for lo, hi in padding), (0, 0, 0)]
-    return lax.pad(x, x.dtype.type(fill), widths)
+    # The extra axis hides the padding from the slices that follow. XLA would otherwise point a tap
+    # that misses the padding at whatever made `x`, and run that step a second time.
+    widths = [(0, 0, 0), (0, 0, 0), *((lo, hi, 0) for lo, hi in padding), (0, 0, 0)]
+    return lax.squeeze(lax.pad(lax.expand_dims(x, [0]), x.dtype.type(fill), widths), [0])
