@@ -15,8 +15,7 @@ test: $(VENV)/.dev
 test-core: $(VENV)/.test  ## The tests that need no torch, for any Python and JAX
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(CORE) $(ARGS)
 
-test-slow: $(VENV)/.dev  ## Against transformers, with real weights
-	$(BIN)/python -m pip install --quiet transformers
+test-slow: $(VENV)/.slow  ## Against transformers, with real weights
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 docs: $(VENV)/.dev  ## Build the manual in site/
@@ -33,6 +32,7 @@ parity: $(VENV)/.dev  ## Run all of torch's operator samples, and rewrite docs/p
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks.ops
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

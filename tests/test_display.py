@@ -28,7 +28,7 @@ def plt():
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "bfloat16", "float32", "complex64"])
 def test_an_array_shows_its_facts_and_a_picture(dtype):
     page = jnd.array(np.arange(24).reshape(2, 3, 4)).astype(dtype)._repr_html_()
-    assert f"shape=(2, 3, 4), rank=3, dtype={dtype}" in page and "arrayviz" in page
+    assert f"shape=(2, 3, 4), rank=3, dtype={dtype}" in page and "<treescope-container" in page
 
 
 def test_a_huge_array_is_abridged():

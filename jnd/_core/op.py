@@ -178,6 +178,8 @@ def _array_inside(name: str, annotation: Any) -> Callable[[Any], Any]:
 
 
 def _hashable(name: str, value: Any) -> Any:
+    if value is None or type(value) in (int, bool, str):
+        return value
     if type(value) in _PLAIN:
         return value
     if isinstance(value, list | tuple) and not hasattr(value, "_fields"):

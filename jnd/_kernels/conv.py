@@ -18,8 +18,8 @@ from jnd._kernels.window import Window
 
 # Forms that unroll the taps compile slowly past a 7x7 window.
 _MAX_TAPS = 49
-# With fewer channels than this, a copy of one tap does not fill a vector.
-_NARROW = 8
+# Below this many multiply-adds, narrow patches take longer to move than XLA takes in all.
+_LITTLE_WORK = 1 << 23
 # Patches for one piece of the batch should stay in cache, and below glibc's mmap threshold.
 _PIECE_BYTES = 8 << 20
 
@@ -108,14 +108,18 @@ def _dense(x: jax.Array, weight: jax.Array, window: Window, packed: Packed | Non
         if transformed is None:
             transformed = winograd.transform_weight(weight)
         return winograd.conv(x, transformed, window)
+    taps = math.prod(window.size)
     rows = len(x) * math.prod(window.output_shape(x.shape[1:-1]))
-    if packed is None and rows < len(weight):
+    if x.shape[-1] < 16 and taps > 1 and rows * weight.size < _LITTLE_WORK:
+        return _plain_last(x, channels_last(weight), window)
+    # Copying the patches out pays where they are wide, stay in cache, and meet many filters.
+    wide = x.shape[-1] >= 16 and len(weight) >= 32 and taps <= 9
+    copies = taps == 1 or (wide and rows * taps * x.shape[-1] * x.dtype.itemsize <= _PIECE_BYTES)
+    if copies and packed is None and rows < len(weight):
         # Fewer patches than filters: it is cheaper to put the patches in the filters' order.
         return _patch_product(x, weight, window, taps_last=True)
     weight = packed.channels_last if packed else channels_last(weight)
-    if x.shape[-1] < _NARROW and max(window.size) > 1:
-        return _narrow(x, weight, window)
-    return _by_patches(x, weight, window)
+    return (_patch_product if copies else _direct)(x, weight, window)
 
 
 def _suits_winograd(weight: jax.Array) -> bool:
@@ -147,19 +151,14 @@ def _by_patches(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     """`_patch_product` over a few images at a time, so that no large temporary exists."""
     positions = math.prod(window.output_shape(x.shape[1:-1]))
     most = _PIECE_BYTES // (positions * math.prod(weight.shape[1:]) * x.dtype.itemsize)
-    if len(x) <= most or max(window.size) == 1:
+    if len(x) <= most:
         return _patch_product(x, weight, window)
     # The backward pass builds the patches again rather than keeping them all.
     piece = jax.checkpoint(lambda x: _patch_product(x, weight, window), prevent_cse=False)
     return in_pieces(piece, x, most=most)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _narrow(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
-    return _direct(x, weight, window)
-
-
-def _direct(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
+def _plain_last(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     spatial = "DHW"[-len(window.size) :]
     layouts = (f"N{spatial}C", f"O{spatial}I", f"N{spatial}C")
     return lax.conv_general_dilated(
@@ -167,15 +166,18 @@ def _direct(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     )
 
 
-@functools.partial(_narrow.defjvp, symbolic_zeros=True)
-def _narrow_jvp(
+# XLA's convolution going forward. Its gradients are slower than those of `_by_patches`.
+_direct = jax.custom_jvp(_plain_last, nondiff_argnums=(2,))
+
+
+@functools.partial(_direct.defjvp, symbolic_zeros=True)
+def _direct_jvp(
     window: Window, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     (x, weight), (dx, dweight) = primals, tangents
-    terms = []
-    if not isinstance(dx, SymbolicZero):
-        terms.append(_direct(dx, weight, window))
-    if not isinstance(dweight, SymbolicZero):
-        # XLA's weight gradient is several times slower than the transpose of this.
-        terms.append(_by_patches(x, dweight, window))
-    return _narrow(x, weight, window), functools.reduce(operator.add, terms)
+    terms = [
+        _by_patches(a, b, window)
+        for a, b in [(dx, weight), (x, dweight)]
+        if not isinstance(a, SymbolicZero) and not isinstance(b, SymbolicZero)
+    ]
+    return _direct(x, weight, window), functools.reduce(operator.add, terms)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jnd._kernels.layout import elementwise
 from jnd._kernels.platform import by_platform, channels_first
 
 _LEVELS = 1 << 16
@@ -32,7 +33,11 @@ def dropout(x: jax.Array, key: jax.Array, rate: float, shape: tuple[int, ...]) -
 def _apply(x: jax.Array, keep: jax.Array, kept: float) -> jax.Array:
     # A product, as in torch: a dropped NaN stays NaN, so a diverged run is not masked.
     wide = jnp.promote_types(x.dtype, jnp.float32)
-    return (x.astype(wide) * jnp.where(keep, 1 / kept, 0).astype(wide)).astype(x.dtype)
+
+    def scaled(x: jax.Array, keep: jax.Array) -> jax.Array:
+        return (x.astype(wide) * jnp.where(keep, 1 / kept, 0).astype(wide)).astype(x.dtype)
+
+    return elementwise(scaled, x, keep)
 
 
 def _sixteen_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jnd._kernels.platform import by_platform, channels_first, channels_last, elementwise
+from jnd._kernels.layout import elementwise
+from jnd._kernels.platform import by_platform, channels_first, channels_last
 
 # The output, then each channel's mean and biased variance.
 Normalized = tuple[jax.Array, jax.Array, jax.Array]

@@ -25,22 +25,6 @@ def by_platform(*operands: Any, cpu: Callable[..., T], plain: Callable[..., T]) 
     return choose(*operands)
 
 
-def elementwise(f: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
-    """`f(*operands)`, which on CPU works on batches of images channels-last.
-
-    XLA's CPU backend keeps every array row-major. An NCHW step between two channels-last kernels
-    would cost two real transposes; this way they cancel, and elsewhere they fuse away.
-    """
-    ranks = {x.ndim for x in operands} - {0}
-    if ranks not in ({4}, {5}):
-        return f(*operands)
-
-    def cpu(*operands: jax.Array) -> jax.Array:
-        return channels_first(f(*(channels_last(x) if x.ndim else x for x in operands)))
-
-    return by_platform(*operands, cpu=cpu, plain=f)
-
-
 def unfused(f: Callable[..., T], *operands: Any) -> T:
     """`f(*operands)`, compiled apart from its neighbours. `f` must call no jitted function.
 

@@ -16,7 +16,7 @@ from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
 from jnd._core.dtypes import DTypeLike, as_dtype, is_floating
 from jnd._core.errors import as_axis, check_choice, check_floating
 from jnd._core.op import op
-from jnd._kernels.platform import elementwise
+from jnd._kernels.layout import elementwise, keeps_images
 from jnd._ops.elementwise import inexact, magnitude
 
 _SELU_ALPHA = 1.6732632423543772
@@ -68,24 +68,28 @@ def _softplus(x: jax.Array) -> jax.Array:
 _softplus.defjvps(lambda dx, _, x: dx * lax.logistic(x))
 
 
+@keeps_images
 @op
 def relu(input: Like[R]) -> NDArray[R]:
     """`max(x, 0)`."""
     return _activate(lambda x: jnp.where(x <= 0, 0, x), input, "keep")
 
 
+@keeps_images
 @op
 def relu6(input: Like[R]) -> NDArray[R]:
     """`min(max(x, 0), 6)`."""
     return _activate(lambda x: _clamp(x, 0, 6), input, "keep")
 
 
+@keeps_images
 @op
 def leaky_relu(input: Like[R], negative_slope: float = 0.01) -> NDArray[R]:
     """`x` above 0, and `negative_slope * x` elsewhere."""
     return _activate(lambda x: _leaky(x, negative_slope), input)
 
 
+@keeps_images
 @op
 def prelu(input: Like[R], weight: Like[Literal[0, 1]]) -> NDArray[R]:
     """`leaky_relu` with learned slopes: one in all, or one for each channel of axis 1."""
@@ -99,6 +103,7 @@ def prelu(input: Like[R], weight: Like[Literal[0, 1]]) -> NDArray[R]:
     return _activate(_leaky, input, slopes=slopes)
 
 
+@keeps_images
 @op(static_argnames=("lower", "upper"))
 def rrelu(
     input: Like[R],
@@ -119,12 +124,14 @@ def rrelu(
     return _activate(_leaky, input, slopes=slopes)
 
 
+@keeps_images
 @op
 def elu(input: Like[R], alpha: float = 1.0) -> NDArray[R]:
     """`x` above 0, and `alpha * (exp(x) - 1)` elsewhere."""
     return _activate(lambda x: _elu(x, alpha), input)
 
 
+@keeps_images
 @op(static_argnames="alpha")
 def celu(input: Like[R], alpha: float = 1.0) -> NDArray[R]:
     """`x` above 0, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
@@ -133,12 +140,14 @@ def celu(input: Like[R], alpha: float = 1.0) -> NDArray[R]:
     return _activate(lambda x: _elu(x, alpha, alpha), input)
 
 
+@keeps_images
 @op
 def selu(input: Like[R]) -> NDArray[R]:
     """`elu`, with the constants that keep activations at zero mean and unit variance."""
     return _activate(lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA), input)
 
 
+@keeps_images
 @op
 def gelu(input: Like[R], approximate: str = "none") -> NDArray[R]:
     """`x` times the normal distribution function of `x`; exact unless `approximate="tanh"`."""
@@ -148,48 +157,56 @@ def gelu(input: Like[R], approximate: str = "none") -> NDArray[R]:
     return _activate(lambda x: 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5))), input)
 
 
+@keeps_images
 @op
 def silu(input: Like[R]) -> NDArray[R]:
     """`x * sigmoid(x)`."""
     return _activate(lambda x: x * lax.logistic(x), input, analytic=True)
 
 
+@keeps_images
 @op
 def mish(input: Like[R]) -> NDArray[R]:
     """`x * tanh(softplus(x))`."""
     return _activate(lambda x: x * jnp.tanh(_softplus(x)), input)
 
 
+@keeps_images
 @op
 def sigmoid(input: Like[R]) -> NDArray[R]:
     """`1 / (1 + exp(-x))`."""
     return _activate(lax.logistic, input, "promote")
 
 
+@keeps_images
 @op
 def logsigmoid(input: Like[R]) -> NDArray[R]:
     """`log(sigmoid(x))`, without overflow."""
     return _activate(lambda x: -_softplus(-x), input)
 
 
+@keeps_images
 @op
 def tanh(input: Like[R]) -> NDArray[R]:
     """The hyperbolic tangent."""
     return _activate(jnp.tanh, input, "promote")
 
 
+@keeps_images
 @op
 def tanhshrink(input: Like[R]) -> NDArray[R]:
     """`x - tanh(x)`."""
     return _activate(lambda x: x - jnp.tanh(x), input, "promote")
 
 
+@keeps_images
 @op
 def softsign(input: Like[R]) -> NDArray[R]:
     """`x / (1 + abs(x))`."""
     return _activate(lambda x: x / (1 + magnitude(x)), input, "promote")
 
 
+@keeps_images
 @op
 def softplus(input: Like[R], beta: float = 1.0, threshold: float = 20.0) -> NDArray[R]:
     """`log(1 + exp(beta * x)) / beta`, and plain `x` where `beta * x > threshold`."""
@@ -198,18 +215,21 @@ def softplus(input: Like[R], beta: float = 1.0, threshold: float = 20.0) -> NDAr
     )
 
 
+@keeps_images
 @op
 def hardswish(input: Like[R]) -> NDArray[R]:
     """`x * hardsigmoid(x)`."""
     return _activate(lambda x: x * (_clamp(x, -3, 3) + 3) / 6, input)
 
 
+@keeps_images
 @op
 def hardsigmoid(input: Like[R]) -> NDArray[R]:
     """0 up to -3, 1 from 3 on, and a straight line between."""
     return _activate(lambda x: (_clamp(x, -3, 3) + 3) / 6, input)
 
 
+@keeps_images
 @op(static_argnames=("min_val", "max_val"))
 def hardtanh(input: Like[R], min_val: float = -1.0, max_val: float = 1.0) -> NDArray[R]:
     """`x` held between `min_val` and `max_val`."""
@@ -220,12 +240,14 @@ def hardtanh(input: Like[R], min_val: float = -1.0, max_val: float = 1.0) -> NDA
     return _activate(lambda x: _clamp(x, min_val, max_val), input, "keep")
 
 
+@keeps_images
 @op
 def hardshrink(input: Like[R], lambd: float = 0.5) -> NDArray[R]:
     """0 where `abs(x) <= lambd`, and `x` elsewhere."""
     return _activate(lambda x: jnp.where(jnp.abs(x) <= lambd, 0, x), input)
 
 
+@keeps_images
 @op(static_argnames="lambd")
 def softshrink(input: Like[R], lambd: float = 0.5) -> NDArray[R]:
     """`x` moved towards 0 by `lambd`, and no further than 0."""
@@ -234,6 +256,7 @@ def softshrink(input: Like[R], lambd: float = 0.5) -> NDArray[R]:
     return _activate(lambda x: jnp.where(jnp.abs(x) <= lambd, 0, x - lambd * jnp.sign(x)), input)
 
 
+@keeps_images
 @op
 def threshold(input: Like[R], threshold: float, value: float) -> NDArray[R]:
     """`value` where `x <= threshold`, and `x` elsewhere."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, operand, wrap
 from jnd._core.errors import check_broadcast, name_op
-from jnd._kernels.platform import elementwise
+from jnd._kernels.layout import elementwise, keeps_images
 from jnd._ops.scalars import beside, check_promotion
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -58,7 +58,7 @@ def binary(
             name_op(error, name)
             raise
 
-    return named(call, name, doc)
+    return named(keeps_images(call), name, doc)
 
 
 def _combine(

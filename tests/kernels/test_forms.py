@@ -34,9 +34,16 @@ CASES = {
     "pointwise": convolution((2, 5, 6, 7), 4, window(1, 2)),
     "depthwise": convolution((2, 3, 7, 6), 6, window(3, 2, 1), groups=3),
     "dilated depthwise": convolution((2, 3, 9), 3, window(3, 1, 2, 2, dims=1), groups=3),
-    "few channels": convolution((2, 3, 9, 8), 4, window(5, 2, 2)),
-    "dense": convolution((3, 9, 6, 7), 4, window(3, 1, 1)),
-    "dense 3d": convolution((2, 8, 4, 4, 5), 3, window(2, 2, 1, dims=3)),
+    "little work": convolution((2, 3, 9, 8), 4, window(5, 2, 2)),
+    "few channels": convolution((4, 3, 60, 61), 64, window(4, 2, 2)),
+    "patches": convolution((3, 16, 9, 8), 32, window(3, 2, 1)),
+    "few patches": convolution((1, 16, 4, 5), 96, window(3, 1, 1)),
+    "stride past the window": convolution((2, 16, 9, 8), 4, window(2, 3)),
+    "patches in pieces": convolution((4, 16, 65, 64), 2, window(3, 1, 1)),
+    "patches 3d": convolution((2, 16, 4, 4, 5), 3, window(2, 2, 1, dims=3)),
+    "winograd": convolution((4, 16, 11, 13), 17, window(3, 1, 1)),
+    "winograd, unpadded": convolution((32, 16, 6, 5), 128, window(3)),
+    "winograd, padded by 3": convolution((9, 16, 4, 3), 16, window(3, 1, 3)),
     "pool": max_pool((2, 3, 7, 6), window(2, 2)),
     "overlapping pool": max_pool((2, 3, 7, 6), window(3, 2, 1)),
     "batch norm": batch_norm((3, 4, 5, 2)),
@@ -56,7 +63,7 @@ def derivatives(f, arrays, tangents):
 def test_a_form_is_the_plain_one(name):
     fast, plain, shapes = CASES[name]
     rng = np.random.default_rng(0)
-    arrays, tangents = ([rng.standard_normal(s, "f") / 2 for s in shapes] for _ in range(2))
+    arrays, tangents = ([rng.standard_normal(s, "f") / 4 for s in shapes] for _ in range(2))
     got, want = (jax.jit(derivatives, static_argnums=0)(f, arrays, tangents) for f in (fast, plain))
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         np.testing.assert_allclose(a, b, atol=2e-4 * max(1, np.abs(b).max()))

@@ -235,7 +235,11 @@ def _of_labels(
     valid = in_range("target", labels, 0, classes, ignored)
 
     weights = _class_weights(weight, log_probs)
-    share = jnp.where(ignored, 0, weights.ravel().at[labels].get(mode="clip"))
+    share = (~ignored).astype(log_probs.dtype)
+    if weight is not None:
+        share *= jnp.take_along_axis(
+            jnp.broadcast_to(weights, log_probs.shape), labels, axis, mode="clip"
+        )
     picked = jnp.take_along_axis(log_probs, labels, axis, mode="clip")
     losses = -jnp.where(ignored, 0, picked) * share
     if smoothing:

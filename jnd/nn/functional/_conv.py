@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jnd._core.array import ArrayLike, Like, NDArray, wrap
 from jnd._core.errors import as_int, as_ints, check_choice
 from jnd._core.op import op
+from jnd._kernels.layout import makes_images
 from jnd._kernels import conv as kernels
 from jnd._kernels.window import Window
 from jnd.nn.functional._arguments import (
@@ -28,6 +29,7 @@ from jnd.nn.functional._packed import PackedWeight
 Bias = Like[Literal[1]] | None
 
 
+@makes_images
 @op
 def conv1d(
     input: Like[R1d],
@@ -42,6 +44,7 @@ def conv1d(
     return _conv(input, weight, bias, stride, padding, dilation, groups)
 
 
+@makes_images
 @op
 def conv2d(
     input: Like[R2d],
@@ -69,6 +72,7 @@ def conv2d(
     return _conv(input, weight, bias, stride, padding, dilation, groups)
 
 
+@makes_images
 @op
 def conv3d(
     input: Like[R3d],

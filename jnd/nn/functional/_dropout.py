@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
 from jnd._core.errors import check_rank
 from jnd._core.op import op
+from jnd._kernels.layout import keeps_images
 from jnd._kernels import dropout as kernels
 from jnd.nn.functional._arguments import (
     R1d,
@@ -21,6 +22,7 @@ from jnd.nn.functional._arguments import (
 _SELU_FLOOR = 1.7580993408473766
 
 
+@keeps_images
 @op(static_argnames="p")
 def dropout(
     input: Like[R], p: float = 0.5, training: bool = True, *, key: jax.Array | None = None
@@ -33,6 +35,7 @@ def dropout(
     return _dropout(input, p, training, key, raw(input).ndim)
 
 
+@keeps_images
 @op(static_argnames="p")
 def dropout1d(
     input: Like[R1d], p: float = 0.5, training: bool = True, *, key: jax.Array | None = None
@@ -42,6 +45,7 @@ def dropout1d(
     return _dropout(input, p, training, key, raw(input).ndim - 1)
 
 
+@keeps_images
 @op(static_argnames="p")
 def dropout2d(
     input: Like[R2d], p: float = 0.5, training: bool = True, *, key: jax.Array | None = None
@@ -51,6 +55,7 @@ def dropout2d(
     return _dropout(input, p, training, key, 2)
 
 
+@keeps_images
 @op(static_argnames="p")
 def dropout3d(
     input: Like[R3d], p: float = 0.5, training: bool = True, *, key: jax.Array | None = None

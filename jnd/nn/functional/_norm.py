@@ -12,6 +12,7 @@ from jax import lax
 from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
 from jnd._core.errors import as_int
 from jnd._core.op import op
+from jnd._kernels.layout import keeps_images
 from jnd._kernels import norm as kernels
 from jnd.nn.functional._arguments import (
     Ints,
@@ -25,6 +26,7 @@ from jnd.nn.functional._arguments import (
 PerChannel = Like[Literal[1]] | None
 
 
+@keeps_images
 @op(static_argnames="eps")
 def batch_norm(
     input: ArrayLike,

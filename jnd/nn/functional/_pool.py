@@ -11,6 +11,7 @@ import numpy as np
 from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
 from jnd._core.errors import as_ints
 from jnd._core.op import op
+from jnd._kernels.layout import makes_images
 from jnd._kernels import pool as kernels
 from jnd._kernels.window import Window
 from jnd.nn.functional._arguments import (
@@ -25,6 +26,7 @@ from jnd.nn.functional._arguments import (
 )
 
 
+@makes_images
 @op
 def max_pool1d(
     input: Like[R1d],
@@ -39,6 +41,7 @@ def max_pool1d(
     return max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
+@makes_images
 @op
 def max_pool2d(
     input: Like[R2d],
@@ -67,6 +70,7 @@ def max_pool2d(
     return max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
+@makes_images
 @op
 def max_pool3d(
     input: Like[R3d],
@@ -81,6 +85,7 @@ def max_pool3d(
     return max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
+@makes_images
 @op
 def avg_pool1d(
     input: Like[R1d],
@@ -94,6 +99,7 @@ def avg_pool1d(
     return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
 
 
+@makes_images
 @op
 def avg_pool2d(
     input: Like[R2d],
@@ -113,6 +119,7 @@ def avg_pool2d(
     return _avg_pool(2, input, kernel_size, stride, padding, *options)
 
 
+@makes_images
 @op
 def avg_pool3d(
     input: Like[R3d],
