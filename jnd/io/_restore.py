@@ -19,8 +19,13 @@ from jnd.nn import Layer, load_state_dict, state_dict
 
 def restore_model(like: Layer, state: Any) -> Any:
     """`like` with the weights of a state dict that has been read."""
+
+    def placed(new: Any, old: Any) -> Any:
+        return wrap(_placed(new.data, old.data)) if isinstance(new, NDArray) else _placed(new, old)
+
     try:
-        return jax.tree.map(_placed, load_state_dict(like, state), like)
+        loaded = load_state_dict(like, state)
+        return jax.tree.map(placed, loaded, like, is_leaf=lambda x: isinstance(x, NDArray))
     except (TypeError, ValueError) as error:
         elsewhere = isinstance(state, dict) and state_dict(like).keys().isdisjoint(state)
         hint = "\n  To fill like= from a part of the file, name it with key=" if elsewhere else ""

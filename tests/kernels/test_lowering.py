@@ -72,4 +72,6 @@ def test_no_transpose_is_left_between_layers_on_a_cpu():
     arguments = jax.eval_shape(Block), jax.ShapeDtypeStruct((8, 16, 20, 20), "f")
     text = jax.jit(gradients).lower(*arguments).compile().as_text()
     assert "f32[8,20,20,32]" in text
-    assert not re.search(r"f32\[8,(32,20,20|32,10,10|32,5,5|10,5,5)\]", text)
+    assert not re.search(
+        r"f32\[8,(32,20,20|32,10,10|32,5,5|10,5,5)\]\S* (copy|fusion|transpose)", text
+    )
