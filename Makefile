@@ -15,7 +15,7 @@ test: $(VENV)/.dev
 test-core: $(VENV)/.test  ## The tests that need no torch, for any Python and JAX
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(CORE) $(ARGS)
 
-test-slow: $(VENV)/.slow  ## Against transformers, with real weights
+test-slow: $(VENV)/.slow  ## Long runs, and large models against transformers
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 docs: $(VENV)/.dev  ## Build the manual in site/

@@ -99,7 +99,7 @@ def _printable(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
-def _complain(problem: object, *_: object, **__: object) -> None:
+def _complain(problem: object) -> None:
     print("jnd:", _printable(" ".join(str(problem).split())), file=sys.stderr)
 
 
@@ -136,7 +136,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     jnd.tune_cpu()
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _complain
+            warnings.showwarning = lambda message, *_, **__: _complain(message)
             status: int = args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.

@@ -24,6 +24,7 @@ def test_digits(tmp_path):
     assert io.inspect(tmp_path / "cnn.pt")["0.weight"].shape == (32, 1, 3, 3)
 
 
+@pytest.mark.slow
 def test_mnist():
     assert accuracy(train_cnn(shared("data/mnist")), 2000) >= 96
 

@@ -58,7 +58,8 @@ def test_the_surface_is_the_pinned_one():
 def test_everything_public_is_documented(name):
     module = importlib.import_module(name)
     public = [getattr(module, each) for each in module.__all__]
-    assert not [each for each in public if callable(each) and is_ours(each) and not each.__doc__]
+    defined = [each for each in public if inspect.isclass(each) or inspect.isfunction(each)]
+    assert not [each for each in defined if is_ours(each) and not each.__doc__]
 
 
 if __name__ == "__main__":

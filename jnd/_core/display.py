@@ -29,7 +29,7 @@ def array_html(data: Any) -> str | None:
     text = array_repr(data) if data.size <= _READABLE else f"NDArray({_facts(data)})"
     # On a CPU this is a view, and cutting it down compiles nothing.
     on_cpu = next(iter(data.devices())).platform == "cpu"
-    values = np.asarray(data) if on_cpu else data
+    values: Any = np.asarray(data) if on_cpu else data
     if data.dtype.kind == "c":
         values, text = abs(values), f"{text}\nmagnitudes:"
     picture = treescope.render_array(

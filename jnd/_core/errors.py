@@ -78,7 +78,8 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 def as_int(name: str, value: Any, minimum: int | None = None) -> int:
     """The argument `name` as an int, no smaller than `minimum`. A symbolic length will do."""
     try:
-        number = value if jax.export.is_symbolic_dim(value) else operator.index(value)
+        symbolic: bool = jax.export.is_symbolic_dim(value)
+        number: int = value if symbolic else operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an int, got {name}={value!r}") from None
     if minimum is not None and number < minimum:

@@ -39,7 +39,7 @@ def _convert(obj: Any, dtype: DTypeLike | None, copy: bool | None) -> jax.Array:
         if copy is False:
             raise ValueError(f"copy=False cannot be met: a {type(obj).__name__} must be copied")
         copy = True  # Sharing the caller's memory would let them change the array.
-    return jnp.array(values, dtype=target or values.dtype, copy=copy)
+    return jnp.asarray(values, dtype=target or values.dtype, copy=copy)
 
 
 def _typed(scalar: complex) -> Any:

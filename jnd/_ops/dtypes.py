@@ -72,7 +72,7 @@ def iinfo(type: DTypeLike | ArrayLike, /) -> Any:
 
 def isdtype(dtype: DTypeLike, kind: DTypeLike | tuple[DTypeLike, ...]) -> builtins.bool:
     """Whether `dtype` is of a kind, such as "integral" or "real floating", or of one of several."""
-    return jnp.isdtype(dtype, kind)
+    return jnp.isdtype(dtype, kind)  # type: ignore[arg-type]  # It takes scalar types too.
 
 
 def result_type(*arrays_and_dtypes: DTypeLike | ArrayLike) -> DType:

@@ -82,7 +82,7 @@ def _resample(x: jax.Array, axis: int, length: int, filter: str) -> jax.Array:
     if x.dtype != np.uint8:
         return jnp.where(weights == 0, 0, pixels * weights.astype(x.dtype)).sum(axis)
     fixed = np.trunc(weights * 2**_FRACTION_BITS + np.copysign(0.5, weights)).astype(np.int32)
-    total = (pixels.astype(np.int32) * fixed).sum(axis) + 2 ** (_FRACTION_BITS - 1)
+    total: jax.Array = (pixels.astype(np.int32) * fixed).sum(axis) + 2 ** (_FRACTION_BITS - 1)
     return (total >> _FRACTION_BITS).clip(0, 255).astype(np.uint8)
 
 

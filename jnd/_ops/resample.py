@@ -1,13 +1,14 @@
 """Pillow's resampling weights, as matrices."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from jnd._core.errors import check_choice
 
-_Floats = npt.NDArray[np.float64]
+_Floats = npt.NDArray[np.floating[Any]]
 
 
 def _bicubic(t: _Floats) -> _Floats:
@@ -59,7 +60,7 @@ def filter_matrix(
     if scale is None:
         scale = length_in / length_out
     if filter == "nearest":
-        return 1.0 * (nearest_pixels(length_in, length_out, scale)[:, None] == np.arange(length_in))
+        return np.eye(length_in)[nearest_pixels(length_in, length_out, scale)]
     half_width, weight_at = _FILTERS[filter]
     stretch = max(scale, 1.0)
     centres = (np.arange(length_out)[:, None] + 0.5) * scale
@@ -75,4 +76,4 @@ def nearest_pixels(length_in: int, length_out: int, scale: float) -> npt.NDArray
     """The input pixel under the centre of each output pixel."""
     # Pillow adds the step up pixel by pixel, and its rounding decides the ties.
     centres = np.cumsum([scale / 2, *[scale] * (length_out - 1)])
-    return np.minimum(centres, length_in - 1).astype(np.int32)
+    return np.asarray(np.minimum(centres, length_in - 1), np.int32)

@@ -1,7 +1,6 @@
 """Training mode: the context that hands out keys and collects buffer updates."""
 
 import contextvars
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -186,7 +185,6 @@ def key_if_training(ctx: Context | None, needed: bool = True) -> jax.Array | Non
     return active.key() if needed and (active := in_training(ctx)) else None
 
 
-@functools.lru_cache(maxsize=1024)
 def _takes_context(f: Callable[..., Any]) -> bool:
     try:
         return "ctx" in inspect.signature(f).parameters

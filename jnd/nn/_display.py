@@ -24,7 +24,7 @@ def layer_html(layer: Layer) -> str:
     """The same, as treescope draws it."""
     import treescope
 
-    return treescope.render_to_html(_Outline(layer), compressed=False)
+    return str(treescope.render_to_html(_Outline(layer), compressed=False))
 
 
 def _shown(layer: Layer) -> dict[str, Any]:

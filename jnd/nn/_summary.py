@@ -109,7 +109,7 @@ def summary(model: Layer, /, *args: Any, depth: int | None = None, **kwargs: Any
     leaves, tree = jax.tree.flatten((model, args, kwargs))
 
     def trace(arrays: dict[int, Any]) -> None:
-        model, args, kwargs = tree.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+        model, args, kwargs = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | arrays).values())
         with watching(model, note):
             model(*args, **kwargs)
 

@@ -10,7 +10,7 @@ from tests.support.reference import assert_close, randn, torch
 
 
 def twins(name, *args, **kwargs):
-    """jnd's layer of this name and torch's, built from the same arguments, with the same weights."""
+    """jnd's layer of this name and torch's, with the same arguments and weights."""
     torch.manual_seed(0)
     as_torch = {k: torch.tensor(v) if isinstance(v, np.ndarray) else v for k, v in kwargs.items()}
     theirs = getattr(torch.nn, name)(*args, **as_torch)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jnd._core.array import ArrayLike, Like, NDArray, wrap
 from jnd._core.errors import as_int, as_ints, check_choice
 from jnd._core.op import op
-from jnd._kernels.layout import makes_images
 from jnd._kernels import conv as kernels
+from jnd._kernels.layout import makes_images
 from jnd._kernels.window import Window
 from jnd.nn.functional._arguments import (
     Ints,

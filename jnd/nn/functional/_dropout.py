@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
 from jnd._core.errors import check_rank
 from jnd._core.op import op
-from jnd._kernels.layout import keeps_images
 from jnd._kernels import dropout as kernels
+from jnd._kernels.layout import keeps_images
 from jnd.nn.functional._arguments import (
     R1d,
     R2d,

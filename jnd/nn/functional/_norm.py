@@ -12,8 +12,8 @@ from jax import lax
 from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
 from jnd._core.errors import as_int
 from jnd._core.op import op
-from jnd._kernels.layout import keeps_images
 from jnd._kernels import norm as kernels
+from jnd._kernels.layout import keeps_images
 from jnd.nn.functional._arguments import (
     Ints,
     check_channels,

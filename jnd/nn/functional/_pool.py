@@ -11,8 +11,8 @@ import numpy as np
 from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
 from jnd._core.errors import as_ints
 from jnd._core.op import op
-from jnd._kernels.layout import makes_images
 from jnd._kernels import pool as kernels
+from jnd._kernels.layout import makes_images
 from jnd._kernels.window import Window
 from jnd.nn.functional._arguments import (
     Ints,
