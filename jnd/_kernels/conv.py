@@ -18,6 +18,8 @@ from jnd._kernels.window import Window
 
 # Forms that unroll the taps compile slowly past a 7x7 window.
 _MAX_TAPS = 49
+# With fewer channels than this, copies of single taps vectorise badly.
+_WIDE = 16
 # Below this many multiply-adds, narrow patches take longer to move than XLA takes in all.
 _LITTLE_WORK = 1 << 23
 # Patches for one piece of the batch should stay in cache, and below glibc's mmap threshold.
@@ -53,15 +55,13 @@ def conv(
     def cpu(
         x: jax.Array, weight: jax.Array, bias: jax.Array | None, packed: Packed | None
     ) -> jax.Array:
-        unrolls = math.prod(window.size) <= _MAX_TAPS and x.size and weight.size
-        if unrolls and groups == 1:
-            y = _dense(channels_last(x), weight, window, packed)
-        elif unrolls and groups == x.shape[1]:
-            y = _depthwise(channels_last(x), weight, window)
-        else:
-            return plain(x, weight, bias, packed)
+        x = channels_last(x)
+        y = _dense(x, weight, window, packed) if groups == 1 else _depthwise(x, weight, window)
         return channels_first(y if bias is None else y + lax.broadcast_to_rank(bias, y.ndim))
 
+    # Not left to `by_platform`: in a branch, XLA runs a convolution's gradients by naive loops.
+    if not _has_cpu_form(x, weight, window, groups):
+        return plain(x, weight, bias, packed)
     return by_platform(x, weight, bias, packed, cpu=cpu, plain=plain)
 
 
@@ -89,6 +89,20 @@ def conv_transpose(
     )
 
 
+def _has_cpu_form(x: jax.Array, weight: jax.Array, window: Window, groups: int) -> bool:
+    taps = math.prod(window.size)
+    if (
+        any(map(jax.export.is_symbolic_dim, x.shape))
+        or taps > _MAX_TAPS
+        or 0 in (x.size, weight.size)
+    ):
+        return False
+    if groups > 1:
+        return groups == x.shape[1]
+    work = len(x) * math.prod(window.output_shape(x.shape[2:])) * weight.size
+    return taps == 1 or x.shape[1] >= _WIDE or work >= _LITTLE_WORK
+
+
 def _depthwise(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     dtype, outputs = x.dtype, len(weight)
     # Half precision would round after every tap.
@@ -110,10 +124,8 @@ def _dense(x: jax.Array, weight: jax.Array, window: Window, packed: Packed | Non
         return winograd.conv(x, transformed, window)
     taps = math.prod(window.size)
     rows = len(x) * math.prod(window.output_shape(x.shape[1:-1]))
-    if x.shape[-1] < 16 and taps > 1 and rows * weight.size < _LITTLE_WORK:
-        return _plain_last(x, channels_last(weight), window)
     # Copying the patches out pays where they are wide, stay in cache, and meet many filters.
-    wide = x.shape[-1] >= 16 and len(weight) >= 32 and taps <= 9
+    wide = x.shape[-1] >= _WIDE and len(weight) >= 32 and taps <= 9
     copies = taps == 1 or (wide and rows * taps * x.shape[-1] * x.dtype.itemsize <= _PIECE_BYTES)
     if copies and packed is None and rows < len(weight):
         # Fewer patches than filters: it is cheaper to put the patches in the filters' order.
@@ -124,7 +136,9 @@ def _dense(x: jax.Array, weight: jax.Array, window: Window, packed: Packed | Non
 
 def _suits_winograd(weight: jax.Array) -> bool:
     # Its rounding error is too much for half precision, and whoever uses float64 wants none.
-    return weight.shape[2:] == (3, 3) and weight.dtype == "float32" and min(weight.shape[:2]) >= 16
+    return (
+        weight.shape[2:] == (3, 3) and weight.dtype == "float32" and min(weight.shape[:2]) >= _WIDE
+    )
 
 
 def _winograd_wins(x: jax.Array, weight: jax.Array, window: Window) -> bool:
@@ -158,16 +172,31 @@ def _by_patches(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     return in_pieces(piece, x, most=most)
 
 
-def _plain_last(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
+def _native(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
+    """XLA's convolution in its own layout, the only one that is fast in a loop or a branch."""
     spatial = "DHW"[-len(window.size) :]
-    layouts = (f"N{spatial}C", f"O{spatial}I", f"N{spatial}C")
+    layouts = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
     return lax.conv_general_dilated(
-        x, weight, window.stride, window.padding, None, window.dilation, layouts
+        x,
+        jnp.moveaxis(weight, 0, -1),
+        window.stride,
+        window.padding,
+        None,
+        window.dilation,
+        layouts,
     )
 
 
-# XLA's convolution going forward. Its gradients are slower than those of `_by_patches`.
-_direct = jax.custom_jvp(_plain_last, nondiff_argnums=(2,))
+def _input_gradient(grad: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
+    """For a stride of 1, another convolution."""
+    flipped = lax.rev(weight.swapaxes(0, -1), range(1, weight.ndim - 1))
+    axes = zip(window.span, window.padding, strict=True)
+    padding = tuple((span - 1 - lo, span - 1 - hi) for span, (lo, hi) in axes)
+    return _native(grad, flipped, window._replace(padding=padding))
+
+
+# XLA's convolution going forward, with gradients that are faster than its own.
+_direct = jax.custom_jvp(_native, nondiff_argnums=(2,))
 
 
 @functools.partial(_direct.defjvp, symbolic_zeros=True)
@@ -175,9 +204,12 @@ def _direct_jvp(
     window: Window, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     (x, weight), (dx, dweight) = primals, tangents
-    terms = [
-        _by_patches(a, b, window)
-        for a, b in [(dx, weight), (x, dweight)]
-        if not isinstance(a, SymbolicZero) and not isinstance(b, SymbolicZero)
-    ]
-    return _direct(x, weight, window), functools.reduce(operator.add, terms)
+    y, terms = _direct(x, weight, window), []
+    if not isinstance(dx, SymbolicZero):
+        if max(window.stride) > 1 or math.prod(window.size) <= 9:
+            terms.append(_by_patches(dx, weight, window))
+        else:
+            terms += jax.linear_transpose(lambda g: _input_gradient(g, weight, window), y)(dx)
+    if not isinstance(dweight, SymbolicZero):
+        terms.append(_by_patches(x, dweight, window))
+    return y, functools.reduce(operator.add, terms)

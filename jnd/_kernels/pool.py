@@ -46,6 +46,8 @@ def max_pool_with_indices(x: jax.Array, window: Window) -> tuple[jax.Array, jax.
     # The padding has the lowest value at the last position, so it loses even a tie.
     padding = (np.array(lowest(x.dtype), x.dtype), np.array(count, position.dtype))
     _, index = _reduce_window((lax.stop_gradient(x), position), padding, better, window)
+    if math.prod(window.size) <= _MAX_TAPS:  # Saved graphs ask for indices that they never use.
+        return max_pool(x, window), index
     return jnp.where(index < count, at_positions(x, index), padding[0]), index
 
 

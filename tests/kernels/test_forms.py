@@ -39,6 +39,7 @@ CASES = {
     "patches": convolution((3, 16, 9, 8), 32, window(3, 2, 1)),
     "few patches": convolution((1, 16, 4, 5), 96, window(3, 1, 1)),
     "stride past the window": convolution((2, 16, 9, 8), 4, window(2, 3)),
+    "large window": convolution((2, 16, 7, 6), 4, window(5, 1, 2)),
     "patches in pieces": convolution((4, 16, 65, 64), 2, window(3, 1, 1)),
     "patches 3d": convolution((2, 16, 4, 4, 5), 3, window(2, 2, 1, dims=3)),
     "winograd": convolution((4, 16, 11, 13), 17, window(3, 1, 1)),
