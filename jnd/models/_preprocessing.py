@@ -1,6 +1,7 @@
 """From image files to a model's input."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Mapping
 from typing import IO, Any, Self, TypeAlias
@@ -28,6 +29,8 @@ class Preprocessing:
         filter: One of Pillow's filters.
         mean: Subtracted from each channel, whose values run from 0 to 1.
         std: What each channel is then divided by.
+        floor_margin: Whether half of an odd margin is rounded down, as in transformers, rather
+            than to an even number, as in torchvision and timm.
     """
 
     resize: int | tuple[int, int] = 256
@@ -35,6 +38,7 @@ class Preprocessing:
     filter: str = "bilinear"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    floor_margin: bool = False
 
     def __post_init__(self) -> None:
         check_choice("filter", self.filter, _FILTERS)
@@ -55,7 +59,8 @@ class Preprocessing:
             size = (size * old[0] // min(old), size * old[1] // min(old))
         picture = Image.fromarray(np.moveaxis(levels, 0, 2))
         picture = picture.resize(size[::-1], _FILTERS.index(self.filter))
-        top, left = (round((n - m) / 2) for n, m in zip(size, self.crop, strict=True))
+        halves = [(n - m) / 2 for n, m in zip(size, self.crop, strict=True)]
+        top, left = (math.floor(half) if self.floor_margin else round(half) for half in halves)
         picture = picture.crop((left, top, left + self.crop[1], top + self.crop[0]))
         return np.moveaxis(np.asarray(picture, np.float32), 2, 0) / np.float32(255)
 
@@ -82,4 +87,6 @@ class Preprocessing:
         if config.get("do_center_crop") or not config.get("do_normalize", True):
             raise ValueError("do_center_crop=True and do_normalize=False are not supported")
         statistics = tuple(config["image_mean"]), tuple(config["image_std"])
-        return cls(resize, crop, _FILTERS[config.get("resample", 2)], *statistics)
+        return cls(
+            resize, crop, _FILTERS[config.get("resample", 2)], *statistics, floor_margin=True
+        )
