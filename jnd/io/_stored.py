@@ -5,6 +5,7 @@ were asked for.
 """
 
 import math
+import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -21,6 +22,8 @@ Host: TypeAlias = npt.NDArray[Any]
 
 # XLA on CPU uses a host buffer in place if it starts at a multiple of this.
 _ALIGNMENT = 64
+# From here up NumPy asks for huge pages, and waiting for those can double the time of a load.
+_HUGE = (4 << 20) - _ALIGNMENT
 NUMPY_MAX_RANK = 64
 
 
@@ -79,6 +82,12 @@ def byte_count(shape: tuple[int, ...], dtype: DType) -> int:
 def allocate(shape: tuple[int, ...], dtype: DType) -> Host:
     """An uninitialised array that JAX can adopt without a copy."""
     count = byte_count(shape, dtype)
+    if count >= _HUGE:
+        try:
+            pages = mmap.mmap(-1, count, access=mmap.ACCESS_COPY)
+        except (OSError, OverflowError) as error:
+            raise MemoryError(f"could not allocate {count:,} bytes") from error
+        return np.frombuffer(pages, np.uint8).view(dtype).reshape(shape)
     block = np.empty(count + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT
     return block[start : start + count].view(dtype).reshape(shape)
