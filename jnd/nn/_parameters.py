@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import NDArray
+from jnd._ops import autodiff
 from jnd.nn._layer import Layer, children, with_children
 
 T = TypeVar("T")
@@ -70,13 +71,11 @@ def value_and_grad(
     def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         def of_parameters(params: Any) -> Any:
             result = loss(overlay(model, params), *args, **kwargs)
-            if has_aux and isinstance(result, tuple | list) and len(result) == 2:
-                return _bare(result[0]), result[1]
             if isinstance(result, tuple) and not has_aux:
                 raise TypeError("nn.value_and_grad: the loss returned a tuple: pass has_aux=True")
-            return _bare(result)
+            return result
 
-        return jax.value_and_grad(of_parameters, has_aux=has_aux)(parameters(model))
+        return autodiff.value_and_grad(of_parameters, has_aux=has_aux)(parameters(model))
 
     return differentiated
 
@@ -93,7 +92,3 @@ def apply_updates(model: T, updates: Any) -> T:
         return (old + update).astype(old.dtype)
 
     return overlay(model, updates, add)
-
-
-def _bare(value: Any) -> Any:
-    return value.data if isinstance(value, NDArray) else value

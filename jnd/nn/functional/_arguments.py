@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, raw
 from jnd._core.errors import check_floating, check_rank
+from jnd._ops.reduction import widened as widened
 
 Ints: TypeAlias = int | Sequence[int]
 
@@ -59,11 +60,6 @@ def shaped_weights(name: str, value: ArrayLike, x: jax.Array, shape: tuple[int, 
     w = weights(name, value, x)
     check_shape(name, w, shape)
     return w
-
-
-def widened(x: jax.Array) -> jax.Array:
-    """Half precision as float32, in which sums and statistics are worked."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def batched(x: jax.Array, dims: int) -> jax.Array:

@@ -11,6 +11,7 @@ import numpy as np
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, wrap
 from jnd._core.errors import as_axis
 from jnd._core.op import op
+from jnd._ops.elementwise import magnitude
 from jnd._ops.reduction import extreme
 from jnd.nn.functional._arguments import Ints, floating, widened
 
@@ -66,14 +67,9 @@ def at_least(x: jax.Array, floor: jax.Array | float) -> jax.Array:
     return jnp.where(x < floor, floor, x)
 
 
-def absolute(x: jax.Array) -> jax.Array:
-    """`abs`, but with torch's gradient, which is 0 at 0."""
-    return x * jnp.sign(x)
-
-
 def p_norm(x: jax.Array, p: float, axes: tuple[int, ...]) -> jax.Array:
     """The `p`-norm with its axes kept, and a gradient of 0 where it has none."""
-    size = absolute(x)
+    size = magnitude(x)
     if p == 0:
         return (x != 0).sum(axes, keepdims=True).astype(x.dtype)
     if math.isinf(p):

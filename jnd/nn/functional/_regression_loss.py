@@ -11,8 +11,9 @@ from jax.scipy.special import xlogy
 from jnd._core.array import ArrayLike, operand
 from jnd._core.errors import check_choice
 from jnd._core.op import op
+from jnd._ops.elementwise import magnitude
 from jnd.nn.functional._arguments import shaped_weights
-from jnd.nn.functional._distance import absolute, at_least
+from jnd.nn.functional._distance import at_least
 from jnd.nn.functional._reduction import Loss, paired, prediction, reduced, spread
 
 
@@ -22,7 +23,7 @@ def l1_loss(
 ) -> Loss:
     """`|x - t|`. With `weight`, a mean divides by the sum of the weights."""
     x, t = paired(input, target, warn=True)
-    return _weighted(absolute(x - t), weight, reduction)
+    return _weighted(magnitude(x - t), weight, reduction)
 
 
 @op
@@ -42,7 +43,7 @@ def smooth_l1_loss(
     if beta < 0:
         raise ValueError(f"beta cannot be negative, got beta={beta}")
     x, t = paired(input, target, warn=True)
-    return reduced(_huber(x - t, beta) / beta if beta else absolute(x - t), reduction)
+    return reduced(_huber(x - t, beta) / beta if beta else magnitude(x - t), reduction)
 
 
 @op(static_argnames="delta")
@@ -126,7 +127,7 @@ def gaussian_nll_loss(
 
 
 def _huber(error: jax.Array, delta: float) -> jax.Array:
-    size = absolute(error)
+    size = magnitude(error)
     return jnp.where(size < delta, error * error / 2, delta * (size - delta / 2))
 
 
