@@ -40,4 +40,7 @@ def product(rows: jax.Array, weight: jax.Array) -> jax.Array:
 
 def transposed(x: jax.Array) -> jax.Array:
     """`x.mT`, really laid out in memory."""
-    return unfused(lambda x: lax.transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)), x)
+    axes = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+    # Flat, or XLA gives the result a column-major layout and moves nothing.
+    flat = unfused(lambda x: lax.reshape(x, (x.size,), axes), x)
+    return flat.reshape([x.shape[axis] for axis in axes])
