@@ -47,9 +47,9 @@ def depthwise():
     print(f"depthwise 3×3 on {x.shape}: {np.median(times[1]) * 1e3:.2f} ms, {ratio(*times)} lax")
 
 
-def sweep(cases=24):
+def sweep(cases=24, seed=6):
     """Convolutions and pools of seeded random shapes, alone, forward and with their gradients."""
-    rng, worst = np.random.default_rng(6), np.inf
+    rng, worst = np.random.default_rng(seed), np.inf
     for case in range(cases):
         batch, side = int(rng.choice([1, 3, 8, 20])), int(rng.choice([5, 9, 15, 24, 40, 66]))
         inputs, outputs = (int(n) for n in rng.choice([3, 12, 24, 48, 80, 160, 300], 2))

@@ -10,6 +10,9 @@ from collections.abc import Callable
 import jax
 from jax import lax
 
+# The scratch memory for one piece should stay in cache, and below glibc's mmap threshold.
+PIECE_BYTES = 8 << 20
+
 
 def in_pieces(f: Callable[..., jax.Array], *batches: jax.Array, most: int) -> jax.Array:
     """`f(*batches)`, for an `f` that treats each row alone, taken about `most` rows at a time.

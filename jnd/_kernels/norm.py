@@ -1,4 +1,4 @@
-"""Batch normalisation by the batch's own statistics."""
+"""Batch normalisation."""
 
 import functools
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jnd._kernels.layout import elementwise
-from jnd._kernels.platform import by_platform, channels_first, channels_last
+from jnd._kernels.platform import by_platform, channels_first, channels_last, unfused
 
 # The output, then each channel's mean and biased variance.
 Normalized = tuple[jax.Array, jax.Array, jax.Array]
@@ -24,10 +24,23 @@ def batch_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float) -> 
     return by_platform(x, weight, bias, cpu=cpu, plain=functools.partial(plain_batch_norm, eps=eps))
 
 
-def affine(x: jax.Array, mean: jax.Array, scale: jax.Array, shift: jax.Array) -> jax.Array:
-    """`(x - mean) * scale + shift` for each channel of NC... input."""
-    spread = [jnp.expand_dims(v, (0, *range(2, x.ndim))) for v in (mean, scale, shift)]
-    return elementwise(lambda x, mean, scale, shift: (x - mean) * scale + shift, x, *spread)
+def by_statistics(
+    x: jax.Array, mean: jax.Array, var: jax.Array, weight: jax.Array, bias: jax.Array, eps: float
+) -> jax.Array:
+    """`batch_norm` with given statistics, as torch has it: one scale and shift for each channel."""
+
+    def folded(*vectors: jax.Array) -> list[jax.Array]:
+        mean, var, weight, bias = vectors
+        scale = lax.mul(weight, lax.rsqrt(lax.add(var, lax.full_like(var, eps))))
+        return [scale, lax.sub(bias, lax.mul(mean, scale))]
+
+    def cpu(*vectors: jax.Array) -> list[jax.Array]:
+        # Fused into the loop over `x`, this would be worked out again for every element.
+        return jnp.split(unfused(lambda *v: lax.concatenate(folded(*v), 0), *vectors), 2)
+
+    pair = by_platform(mean, var, weight, bias, cpu=cpu, plain=folded)
+    scale, shift = (jnp.expand_dims(v, (0, *range(2, x.ndim))) for v in pair)
+    return elementwise(lambda x, scale, shift: x * scale + shift, x, scale, shift)
 
 
 def plain_batch_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float) -> Normalized:

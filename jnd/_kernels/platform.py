@@ -25,15 +25,29 @@ def by_platform(*operands: Any, cpu: Callable[..., T], plain: Callable[..., T]) 
     return choose(*operands)
 
 
-def unfused(f: Callable[..., T], *operands: Any) -> T:
+def unfused(f: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
     """`f(*operands)`, compiled apart from its neighbours. `f` must call no jitted function.
 
     On CPU XLA fuses a step into whatever reads it, even where that repeats the work or stops the
     loop from vectorising, and it drops `optimization_barrier` before it does so.
     """
+    shape: tuple[int, ...] = ()
+
+    # An axis of length 1 gets any place in the layout, and XLA then copies the array to move it.
+    def squeezed(x: jax.Array) -> jax.Array:
+        return lax.squeeze(x, [axis for axis, n in enumerate(x.shape) if n == 1])
+
+    def apart(*arrays: jax.Array) -> jax.Array:
+        nonlocal shape
+        y = f(*(lax.reshape(a, x.shape) for a, x in zip(arrays, operands, strict=True)))
+        shape = y.shape
+        return squeezed(y)
+
+    arrays = list(map(squeezed, operands))
     with set_xla_metadata(inlineable="false"):
-        result: T = jax.jit(f)(*operands)
-    return result
+        # Autodiff would otherwise move the constants of `f` out, broadcast to their full size.
+        result = jax.jit(jax.checkpoint(apart, prevent_cse=False))(*arrays)
+    return lax.reshape(result, shape)
 
 
 def channels_last(x: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ from jax import lax
 from jnd._core.array import ArrayLike, Like, NDArray, operand, raw, wrap
 from jnd._core.errors import as_axis, as_int, as_ints, check_choice, check_floating, check_rank
 from jnd._core.op import op
+from jnd._kernels.sparse import nonzeros
 from jnd._ops.reduction import widened
 from jnd._ops.resample import FILTERS, filter_matrix, nearest_pixels
 from jnd._ops.sampling import check_probability
@@ -73,10 +74,7 @@ def _resample(x: jax.Array, axis: int, length: int, filter: str) -> jax.Array:
     if filter == "nearest":
         return jnp.take(x, nearest_pixels(old, length, old / length), axis, mode="clip")
     # Only the band of the matrix that is not zero: less work, and a NaN stays where it is.
-    matrix = filter_matrix(old, length, filter)
-    taps = np.argsort(matrix == 0, 1, kind="stable")[:, : np.count_nonzero(matrix, 1).max()]
-    weights = np.take_along_axis(matrix, taps, 1)
-    taps = np.where(weights == 0, taps[:, :1], taps).astype(np.int32)
+    taps, weights = nonzeros(filter_matrix(old, length, filter))
     weights = weights.reshape(weights.shape + (1,) * (-1 - axis))
     pixels = jnp.take(x, taps, axis, mode="clip")
     if x.dtype != np.uint8:

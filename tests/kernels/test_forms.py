@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jnd._kernels import conv, norm, pool
+from jnd._kernels.sparse import sparse_einsum
 from jnd._kernels.window import Window
 
 
@@ -33,6 +34,9 @@ def batch_norm(x):
 CASES = {
     "pointwise": convolution((2, 5, 6, 7), 4, window(1, 2)),
     "depthwise": convolution((2, 3, 7, 6), 6, window(3, 2, 1), groups=3),
+    "depthwise, stride 1": convolution((2, 3, 7, 6), 3, window(3, 1, 1), groups=3),
+    "strided, dilated depthwise": convolution((1, 3, 9), 3, window(3, 3, 5, 2, dims=1), groups=3),
+    "dilated patches": convolution((2, 16, 9, 8), 32, window(3, 2, 1, 2)),
     "dilated depthwise": convolution((2, 3, 9), 3, window(3, 1, 2, 2, dims=1), groups=3),
     "little work": convolution((2, 3, 9, 8), 4, window(5, 2, 2)),
     "few channels": convolution((4, 3, 60, 61), 64, window(4, 2, 2)),
@@ -40,7 +44,7 @@ CASES = {
     "few patches": convolution((1, 16, 4, 5), 96, window(3, 1, 1)),
     "stride past the window": convolution((2, 16, 9, 8), 4, window(2, 3)),
     "large window": convolution((2, 16, 7, 6), 4, window(5, 1, 2)),
-    "patches in pieces": convolution((4, 16, 65, 64), 2, window(3, 1, 1)),
+    "patches in pieces": convolution((6, 16, 65, 64), 2, window(4, 1, 1)),
     "patches 3d": convolution((2, 16, 4, 4, 5), 3, window(2, 2, 1, dims=3)),
     "winograd": convolution((4, 16, 11, 13), 17, window(3, 1, 1)),
     "winograd, unpadded": convolution((32, 16, 6, 5), 128, window(3)),
@@ -68,3 +72,27 @@ def test_a_form_is_the_plain_one(name):
     got, want = (jax.jit(derivatives, static_argnums=0)(f, arrays, tangents) for f in (fast, plain))
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         np.testing.assert_allclose(a, b, atol=2e-4 * max(1, np.abs(b).max()))
+
+
+@pytest.mark.parametrize("name", ["depthwise", "depthwise, stride 1", "patches", "few channels"])
+def test_an_infinity_at_the_border_stays_infinite(name):
+    fast, plain, shapes = CASES[name]
+    x, weight, bias = (np.ones(shape, "f") for shape in shapes)
+    x[..., 0, 0], x[..., -1, -1] = np.inf, -np.inf
+    want = plain(x, weight, bias)
+    assert np.isinf(want).any() and not np.isnan(want).any()
+    np.testing.assert_array_equal(jax.jit(fast)(x, weight, bias), want)
+
+
+@pytest.mark.parametrize("subscripts", ["aih,nhwc->aniwc", "bjw,bnjhc->nwhc", "vw,wnc->nvc"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sparse_product_is_the_dense_one(subscripts, seed):
+    rng = np.random.default_rng(seed)
+    lengths = {axis: rng.integers(1, 5) for axis in "abcihjnvw"}
+    axes = subscripts.partition("->")[0].split(",")
+    matrix, x = (rng.standard_normal([lengths[a] for a in each], "f") for each in axes)
+    matrix *= rng.random(matrix.shape) < 0.4
+    got, pull = jax.vjp(lambda x: sparse_einsum(subscripts, matrix, x), x)
+    want, plain_pull = jax.vjp(lambda x: jnp.einsum(subscripts, matrix, x), x)
+    np.testing.assert_allclose(got, want, atol=1e-5)
+    np.testing.assert_allclose(pull(want)[0], plain_pull(want)[0], atol=1e-4)

@@ -47,7 +47,7 @@ def test_accelerators_get_xlas_own_operations(name, training):
         text = exported(leaves, jax.ShapeDtypeStruct(shape, "f")).mlir_module()
         forward = len(re.findall(r"call @conv2d", text))
         assert forward >= convs and "stablehlo.convolution" in text
-        # The CPU forms are made of slices, stacks, loops, unfused calls and NHWC transposes.
+        # The CPU forms are made of stacks, loops, unfused calls and NHWC transposes.
         assert not re.search(r"inlineable|dims = \[0, 2, 3, 1\]|stablehlo\.concatenate.*f32", text)
         assert ("select_and_scatter" in text) == training
 

@@ -11,6 +11,7 @@ import numpy.typing as npt
 from jnd._core.array import Like, NDArray, R, raw, wrap
 from jnd._core.errors import as_ints, check_choice, check_rank
 from jnd._core.op import op
+from jnd._kernels.sparse import nonzeros
 from jnd._ops.resample import filter_matrix
 from jnd.nn.functional._adaptive_pool import adaptive_avg_pool
 from jnd.nn.functional._arguments import Ints, floating, widened
@@ -64,7 +65,8 @@ def interpolate(
         if mode in _ANY_RANK:
             x = _nearest(x, axis, m, step, exact=mode == "nearest-exact")
         elif antialias and n != m:
-            x = _blend(x, axis, _band(filter_matrix(n, m, mode, float(step))))
+            # A dense product would spread one NaN over the whole axis.
+            x = _blend(x, axis, nonzeros(filter_matrix(n, m, mode, float(step))))
         elif n != m or (mode == "bicubic" and not antialias and step != 1):
             i = np.arange(m, dtype=real)
             source = step * i if align_corners else step * (i + real(0.5)) - real(0.5)
@@ -143,15 +145,6 @@ def _cubic(source: npt.NDArray[Any], n: int) -> _Taps:
     left = np.floor(source)
     index = np.clip(left[:, None] + (-1, 0, 1, 2), 0, n - 1)
     return index, np.stack(cubic_weights(source - left), 1)
-
-
-def _band(matrix: npt.NDArray[Any]) -> _Taps:
-    """The nonzero run of each row. A dense product would spread one NaN over the whole axis."""
-    used = matrix != 0
-    first, last = used.argmax(1), matrix.shape[1] - 1 - used[:, ::-1].argmax(1)
-    reach = first[:, None] + np.arange((last - first).max() + 1)
-    index = np.minimum(reach, last[:, None])
-    return index, np.take_along_axis(matrix, index, 1) * (reach == index)
 
 
 def _blend(x: jax.Array, axis: int, taps: _Taps) -> jax.Array:

@@ -188,8 +188,8 @@ def _by_running(
 ) -> NDArray:
     if mean is None or var is None:
         raise ValueError("outside training, running_mean and running_var are needed; got None")
-    scale *= lax.rsqrt(raw(var).astype(x.dtype) + eps)
-    y = kernels.affine(x, raw(mean).astype(x.dtype), scale, shift)
+    statistics = (raw(mean).astype(x.dtype), raw(var).astype(x.dtype))
+    y = kernels.by_statistics(x, *statistics, scale, shift, eps)
     return wrap(y.astype(given.dtype))
 
 
