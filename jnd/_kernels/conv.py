@@ -7,15 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jnd._kernels import dense, winograd
+from jnd._kernels import dense, gather, winograd
 from jnd._kernels.depthwise import depthwise
 from jnd._kernels.platform import by_platform, channels_first, channels_last
 from jnd._kernels.window import Window
 
 # Forms that unroll the taps compile slowly past a 7x7 window.
 _MAX_TAPS = 49
-# The forms index a sample, padding and all, with 32 bits.
-_MAX_SAMPLE = 1 << 30
 
 
 class Packed(NamedTuple):
@@ -84,11 +82,10 @@ def conv_transpose(
 def _has_cpu_form(x: jax.Array, weight: jax.Array, window: Window, groups: int) -> bool:
     if any(map(jax.export.is_symbolic_dim, x.shape)) or 0 in (x.size, weight.size):
         return False
-    padded = (n + lo + hi for n, (lo, hi) in zip(x.shape[2:], window.padding, strict=True))
-    if math.prod(window.size) > _MAX_TAPS or x.shape[1] * math.prod(padded) > _MAX_SAMPLE:
+    if math.prod(window.size) > _MAX_TAPS or not gather.can_index(x.shape, window):
         return False
     if groups > 1:
-        return groups == x.shape[1]
+        return groups == x.shape[1] and math.prod(window.size) > 1
     out = window.output_shape(x.shape[2:])
     return winograd.wins(len(x), out, weight, window) or dense.wins(len(x), out, weight)
 

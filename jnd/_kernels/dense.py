@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jnd._kernels import gather
 from jnd._kernels.batch import PIECE_BYTES, in_pieces
 from jnd._kernels.linear import product, with_backward
 from jnd._kernels.platform import channels_last
@@ -24,18 +25,23 @@ _MAX_SAMPLE_BYTES = 256 << 20
 
 def wins(batch: int, out: tuple[int, ...], weight: jax.Array) -> bool:
     """Whether to come here with OI... weights, for an output of these spatial lengths."""
-    if math.prod(weight.shape[2:]) == 1:
+    outputs, inputs, taps = *weight.shape[:2], math.prod(weight.shape[2:])
+    if taps == 1:
         return True
-    enough = weight.shape[1] >= _WIDE or batch * math.prod(out) * weight.size >= _LITTLE_WORK
-    return enough and _sample_bytes(out, weight) <= _MAX_SAMPLE_BYTES
+    if _sample_bytes(out, weight) > _MAX_SAMPLE_BYTES:
+        return False
+    # Large patches of few channels beat only what XLA does with few filters too.
+    pays = taps <= 9 or _is_modest(weight) or (inputs < 8 and outputs <= _WIDE)
+    return inputs >= _WIDE or (pays and batch * math.prod(out) * weight.size >= _LITTLE_WORK)
 
 
 def unpacked_conv(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     """`conv` with OI... weights."""
-    if len(x) * math.prod(window.output_shape(x.shape[1:-1])) < len(weight):
-        # Fewer patches than filters: it is cheaper to put the patches in the filters' order.
-        return _patch_product(x, weight, window, taps_last=True)
-    return conv(x, channels_last(weight), window)
+    if 2 * len(x) * math.prod(window.output_shape(x.shape[1:-1])) > len(weight):
+        return conv(x, channels_last(weight), window)
+    # Far fewer patches than filters: it is cheaper to put the patches in the filters' order.
+    patches = jnp.stack(with_backward(window.taps, window.overlap_add)(x), -1)
+    return _times_filters(patches.reshape(*patches.shape[:-2], -1), weight)
 
 
 def _forward(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
@@ -72,27 +78,28 @@ def _sample_bytes(out: tuple[int, ...], weight: jax.Array) -> int:
     return math.prod(out) * math.prod(weight.shape[1:]) * weight.dtype.itemsize
 
 
-def _patch_product(
-    x: jax.Array, weight: jax.Array, window: Window, taps_last: bool = False
-) -> jax.Array:
-    """Lay each window out as a row, and multiply. The weights are O...I, or else OI...."""
-    taps = math.prod(window.size)
+def _is_modest(weight: jax.Array) -> bool:
+    """Whether the patches are at most a few times as large as the output."""
+    return math.prod(weight.shape[1:]) <= 3 * len(weight)
 
+
+def _times_filters(patches: jax.Array, weight: jax.Array) -> jax.Array:
+    rows = product(patches.reshape(-1, patches.shape[-1]), weight.reshape(len(weight), -1))
+    return rows.reshape(*patches.shape[:-1], len(weight))
+
+
+def _patch_product(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     def backward(grad: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        return window.overlap_add(jnp.split(grad, taps, -1), shape)
+        return window.overlap_add(jnp.split(grad, math.prod(window.size), -1), shape)
 
-    patches = with_backward(window.patches, backward)(x)
-    rows = patches.reshape(-1, taps, x.shape[-1])
-    rows = (rows.mT if taps_last else rows).reshape(len(rows), -1)
-    return product(rows, weight.reshape(len(weight), -1)).reshape(*patches.shape[:-1], len(weight))
+    return _times_filters(with_backward(lambda x: gather.patches(x, window), backward)(x), weight)
 
 
 def _by_patches(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     """`_patch_product`, over a few images at a time where the patches would dwarf the rest."""
     most = PIECE_BYTES // _sample_bytes(window.output_shape(x.shape[1:-1]), weight)
     # The loop copies its output once more, which only far larger patches pay for.
-    modest = math.prod(window.size) == 1 or math.prod(weight.shape[1:]) <= 3 * len(weight)
-    if modest or len(x) <= max(1, 2 * most):
+    if math.prod(window.size) == 1 or _is_modest(weight) or len(x) <= max(1, 2 * most):
         return _patch_product(x, weight, window)
     # The backward pass builds the patches again rather than keeping them all.
     piece = jax.checkpoint(lambda x: _patch_product(x, weight, window), prevent_cse=False)

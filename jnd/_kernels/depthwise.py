@@ -7,6 +7,7 @@ import operator
 import jax
 import jax.numpy as jnp
 
+from jnd._kernels import gather
 from jnd._kernels.linear import transposed, with_backward
 from jnd._kernels.window import Window
 
@@ -22,6 +23,7 @@ def depthwise(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     rows = rows.reshape(-1, *(1,) * (x.ndim - 1), outputs)
     # With a stride few taps share an element, so a padded copy costs more than it saves.
     gathers = min(window.stride) > 1 and math.prod(window.size) <= 9 and wide.kind == "f"
-    taps = with_backward(window.gathered_taps if gathers else window.taps, window.overlap_add)(x)
+    forward = functools.partial(gather.taps, window=window) if gathers else window.taps
+    taps = with_backward(forward, window.overlap_add)(x)
     total: jax.Array = functools.reduce(operator.add, map(operator.mul, taps, rows))
     return total.astype(dtype)

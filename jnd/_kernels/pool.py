@@ -1,4 +1,4 @@
-"""Pooling, with a CPU gradient for the maximum that remembers the winning tap."""
+"""Pooling."""
 
 import functools
 import math
@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jnd._kernels.platform import by_platform, channels_first, channels_last, unfused
+from jnd._kernels import gather
+from jnd._kernels.max_taps import max_of_taps
+from jnd._kernels.platform import by_platform, channels_first, channels_last
 from jnd._kernels.window import Window
 
 # The tap form unrolls the window, and compiles slowly past 5x5.
@@ -25,12 +27,16 @@ def max_pool(x: jax.Array, window: Window) -> jax.Array:
         return plain(x)
 
     def by_taps(x: jax.Array) -> jax.Array:
-        return channels_first(_max_of_taps(channels_last(x), window))
+        return channels_first(max_of_taps(channels_last(x), window))
 
-    small = math.prod(window.size) <= _MAX_TAPS
+    small = _has_tap_form(x, window)
     if any(d > 1 for d in window.dilation):  # XLA has no gradient for a dilated window.
         return by_taps(x) if small else max_pool_with_indices(x, window)[0]
     return by_platform(x, cpu=by_taps, plain=plain) if small else plain(x)
+
+
+def _has_tap_form(x: jax.Array, window: Window) -> bool:
+    return math.prod(window.size) <= _MAX_TAPS and gather.can_index(x.shape, window)
 
 
 def max_pool_with_indices(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
@@ -46,7 +52,7 @@ def max_pool_with_indices(x: jax.Array, window: Window) -> tuple[jax.Array, jax.
     # The padding has the lowest value at the last position, so it loses even a tie.
     padding = (np.array(lowest(x.dtype), x.dtype), np.array(count, position.dtype))
     _, index = _reduce_window((lax.stop_gradient(x), position), padding, better, window)
-    if math.prod(window.size) <= _MAX_TAPS:  # Saved graphs ask for indices that they never use.
+    if _has_tap_form(x, window):  # Saved graphs ask for indices that they never use.
         return max_pool(x, window), index
     return jnp.where(index < count, at_positions(x, index), padding[0]), index
 
@@ -109,60 +115,3 @@ def _reduce_window(x: Any, identity: Any, reducer: Callable[..., Any], window: W
 def lowest(dtype: np.dtype[Any]) -> float:
     """The value that loses to every other, and so pads a max pool."""
     return -math.inf if jnp.issubdtype(dtype, jnp.floating) else int(np.iinfo(dtype).min)
-
-
-def _winning_taps(x: jax.Array, window: Window) -> jax.Array:
-    """Which tap holds the maximum of each window of N...C input.
-
-    As in torch, the first of equal values wins, and the last NaN beats them all.
-    """
-    taps = window.taps(x, lowest(x.dtype))
-    dtype = np.int8 if len(taps) < 128 else np.int32
-    best = taps[0]
-    winner = jnp.broadcast_to(_first_real_tap(x.shape[1:-1], window).astype(dtype), best.shape)
-    for i, tap in enumerate(taps[1:], 1):
-        wins = (tap > best) | (tap != tap)
-        best, winner = (
-            lax.select(wins, tap, best),
-            lax.select(wins, lax.full_like(winner, i), winner),
-        )
-    return winner
-
-
-def _first_real_tap(lengths: tuple[int, ...], window: Window) -> np.typing.NDArray[np.int_]:
-    """The first tap outside the padding, which wins a window of nothing but minus infinity."""
-    first = np.zeros((), int)
-    for axis, n in enumerate(window.output_shape(lengths)):
-        hidden = np.maximum(window.padding[axis][0] - np.arange(n) * window.stride[axis], 0)
-        skipped = -(-hidden // window.dilation[axis]) if hidden.any() else hidden[:1]
-        first = first[..., None] * window.size[axis] + skipped
-    return first[..., None]
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _max_of_taps(x: jax.Array, window: Window) -> jax.Array:
-    return functools.reduce(jnp.maximum, window.taps(x, -math.inf))
-
-
-@_max_of_taps.defjvp
-def _max_of_taps_jvp(
-    window: Window, primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    (x,), (dx,) = primals, tangents
-    winner = unfused(lambda x: _winning_taps(x, window), lax.stop_gradient(x))
-    route = functools.partial(_route_to_winners, winner=winner, window=window, shape=x.shape)
-    out = _max_of_taps(x, window)
-    return out, jax.linear_transpose(route, out)(dx)[0]
-
-
-def _route_to_winners(
-    grad: jax.Array, winner: jax.Array, window: Window, shape: tuple[int, ...]
-) -> jax.Array:
-    """The input's gradient: that of each window, at its winning tap."""
-
-    def route(grad: jax.Array, winner: jax.Array) -> jax.Array:
-        taps = range(math.prod(window.size))
-        parts = [lax.select(winner == i, grad, lax.full_like(grad, 0)) for i in taps]
-        return window.overlap_add(parts, shape)
-
-    return unfused(route, grad, winner)

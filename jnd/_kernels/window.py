@@ -1,16 +1,11 @@
 """The geometry of a sliding window, shared by convolution and pooling."""
 
-import functools
 import itertools
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-
-from jnd._kernels.platform import unfused
 
 
 class Window(NamedTuple):
@@ -51,46 +46,6 @@ class Window(NamedTuple):
             for start in self.offsets()
         ]
 
-    def gathered_taps(self, x: jax.Array) -> list[jax.Array]:
-        """`taps` with no padded copy: XLA runs the step that makes `x` inside each tap instead."""
-        lengths, bits = x.shape[1:-1], np.dtype(f"i{x.dtype.itemsize}")
-        shape, steps = (len(x), *self.output_shape(lengths)), _steps(lengths)
-        rows = x.reshape(len(x), -1, x.shape[-1])
-
-        def tap(offset: tuple[int, ...]) -> jax.Array:
-            starts, masks = [], []
-            for axis, (n, at) in enumerate(zip(lengths, offset, strict=True)):
-                place = np.arange(shape[axis + 1]) * self.stride[axis] + at - self.padding[axis][0]
-                nearest = place.clip(0, n - 1).astype(np.int32)
-                starts.append(lax.broadcast_in_dim(nearest * steps[axis], shape, [axis + 1]))
-                if (nearest != place).any():
-                    mask = -(nearest == place).astype(bits)
-                    masks.append(lax.broadcast_in_dim(mask, (*shape, x.shape[-1]), [axis + 1]))
-            found = _runs(rows, functools.reduce(lax.add, starts), x.shape[-1])
-            # A `where` would put a branch in the loop, and a product would turn inf into NaN.
-            return functools.reduce(lax.bitwise_and, masks, found.view(bits)).view(x.dtype)
-
-        return list(map(tap, self.offsets()))
-
-    def patches(self, x: jax.Array) -> jax.Array:
-        """`taps` side by side along the channels, copied by one loop."""
-        if math.prod(self.size) == 1:
-            return self.taps(x)[0]
-        out = self.output_shape(x.shape[1:-1])
-        x = pad_spatial(x, self.padding)
-        steps = _steps(x.shape[1:])[:-1]
-        # Undilated, a whole row of the window lies together in memory.
-        together = self.size[-1] if self.dilation[-1] == 1 else 1
-        shape = (len(x), *out, *self.size[:-1], self.size[-1] // together)
-        moves = [a * b for a, b in zip(self.stride + self.dilation, steps * 2, strict=True)]
-
-        def copy(x: jax.Array) -> jax.Array:
-            counts = (lax.broadcasted_iota(np.int32, shape, axis) for axis in range(1, len(shape)))
-            start = functools.reduce(lax.add, map(lax.mul, counts, map(np.int32, moves)))
-            return _runs(x.reshape(len(x), -1), start, together * x.shape[-1])
-
-        return unfused(copy, x).reshape(len(x), *out, -1)
-
     def overlap_add(self, parts: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
         """The transpose of `taps` for an input of `shape`, with no scatter.
 
@@ -115,18 +70,6 @@ class Window(NamedTuple):
         total = interleaved(()).reshape(shape[0], *covered, shape[-1])
         axes = zip(self.padding, shape[1:-1], covered, strict=True)
         return pad_spatial(total, tuple((-lo, n + lo - length) for (lo, _), n, length in axes))
-
-
-def _steps(lengths: tuple[int, ...]) -> list[int]:
-    """How far apart the neighbours along each axis are, in row-major order."""
-    return [math.prod(lengths[axis + 1 :]) for axis in range(len(lengths))]
-
-
-def _runs(x: jax.Array, start: jax.Array, length: int) -> jax.Array:
-    """`length` elements of each sample from every `start` on axis 1, along a new last axis."""
-    numbers = lax.GatherDimensionNumbers((start.ndim,), (1,) * (x.ndim - 2), (1,), (0,), (0,))
-    sizes = (1,) * (x.ndim - 1) + (length,)
-    return lax.gather(x, lax.expand_dims(start, [-1]), numbers, sizes, mode="promise_in_bounds")
 
 
 def pad_spatial(x: jax.Array, padding: tuple[tuple[int, int], ...], fill: float = 0) -> jax.Array:

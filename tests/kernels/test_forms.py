@@ -1,5 +1,7 @@
 """Each CPU form against the plain one, under every kind of derivative."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,6 +53,8 @@ CASES = {
     "winograd, padded by 3": convolution((9, 16, 4, 3), 16, window(3, 1, 3)),
     "pool": max_pool((2, 3, 7, 6), window(2, 2)),
     "overlapping pool": max_pool((2, 3, 7, 6), window(3, 2, 1)),
+    "wide overlapping pool": max_pool((2, 16, 7, 6), window(3, 2, 1)),
+    "pool with gaps": max_pool((2, 3, 8, 9), window(2, 3, 1)),
     "batch norm": batch_norm((3, 4, 5, 2)),
 }
 
@@ -72,6 +76,32 @@ def test_a_form_is_the_plain_one(name):
     got, want = (jax.jit(derivatives, static_argnums=0)(f, arrays, tangents) for f in (fast, plain))
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         np.testing.assert_allclose(a, b, atol=2e-4 * max(1, np.abs(b).max()))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JND_TEST_DRAWS", "6"))))
+def test_any_geometry_gives_the_plain_convolution(seed):
+    rng, dims = np.random.default_rng(seed), (2, 2, 1, 2, 3, 2)[seed % 6]
+
+    def each(low, high):
+        return tuple(rng.integers(low, high + 1, dims).tolist())
+
+    size, stride, dilation = each(1, 3), each(1, 3), each(1, 2)
+    inputs, outputs = rng.choice([16, 20]), rng.choice([3, 16, 40, 130])
+    groups = 1
+    if seed % 6 == 1:  # Winograd's.
+        size, stride, dilation, outputs = (3, 3), (1, 1), (1, 1), 17
+    elif seed % 6 in (2, 3):
+        groups, outputs, stride = inputs, inputs * rng.integers(1, 3), each(2, 3)
+    geometry = Window(size, stride, tuple(zip(each(0, 3), each(0, 3), strict=True)), dilation)
+    fast, plain, shapes = convolution((9, inputs, *each(5, 9)), outputs, geometry, int(groups))
+    arrays = [rng.standard_normal(shape, "f") for shape in shapes]
+
+    def both(f):
+        y, pull = jax.vjp(f, *arrays)
+        return y, *pull(jnp.sin(jnp.arange(y.size)).reshape(y.shape))
+
+    for a, b in zip(*(jax.jit(both, static_argnums=0)(f) for f in (fast, plain)), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max())
 
 
 @pytest.mark.parametrize("name", ["depthwise", "depthwise, stride 1", "patches", "few channels"])

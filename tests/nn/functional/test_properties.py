@@ -74,7 +74,8 @@ def test_max_pool(seed, indices):
     kernel = draw.ints(dims, 1, 3)
     padding, dilation = [draw.randint(0, k // 2) for k in kernel], draw.ints(dims, 1, 2)
     settings = (kernel, draw.ints(dims, 1, 3), padding, dilation, draw.flag(), indices)
-    check(f"max_pool{dims}d", draw.awkward(draw.images(dims, low=5)), *settings)
+    channels = 17 if seed % 2 else None  # Wide images take another way back.
+    check(f"max_pool{dims}d", draw.awkward(draw.images(dims, channels, low=5)), *settings)
 
 
 def test_avg_pool(seed):
