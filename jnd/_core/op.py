@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
@@ -56,8 +55,9 @@ def op(
     if f is None:
         return functools.partial(op, static_argnames=static, check=check)
     name = getattr(f, "__name__", "op").lstrip("_")
-    compiled: Callable[[tuple[Any, ...], dict[str, Any]], Any] | None = None
+    compiled: _Compiled | None = None
 
+    # One frame and plain loops: a small eager op is to cost little more than JAX's own.
     @functools.wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal compiled
@@ -65,7 +65,23 @@ def op(
             # Built on first use: that keeps imports quick, and lets annotations refer forward.
             if compiled is None:
                 compiled = _compile(f, name, static, check)
-            return compiled(args, kwargs)
+            jitted, prepare, converters, passages, returns_array = compiled
+            if prepare is not None:
+                args = prepare(args, kwargs)
+            if len(args) > len(converters):
+                most = len(converters)
+                raise TypeError(f"takes at most {most} positional arguments, got {len(args)}")
+            for key, value in kwargs.items():
+                passage = passages.get(key, _OTHER)
+                if not passage.static or type(value) not in _PLAIN:
+                    kwargs[key] = passage.outside(value)
+            bare: list[Any] = []
+            for arg in args:
+                convert = converters[len(bare)]
+                plain = type(arg) is NDArray and convert is _array_outside
+                bare.append(arg.data if plain else convert(arg))
+            result = jitted(*bare, **kwargs)
+            return wrap(result) if returns_array else result
         except Exception as error:
             name_op(error, name)
             raise
@@ -81,9 +97,19 @@ class _Passage(NamedTuple):
     static: bool = False
 
 
+class _Compiled(NamedTuple):
+    """What a call needs. `prepare` runs the check, and gathers variadic arguments into one."""
+
+    jitted: Callable[..., Any]
+    prepare: Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, ...]] | None
+    converters: list[Callable[[Any], Any]]
+    passages: dict[str, _Passage]
+    returns_array: bool
+
+
 def _compile(
     f: Callable[..., Any], name: str, static: set[str], check: Callable[..., None] | None
-) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
+) -> _Compiled:
     signature = inspect.signature(f)
     parameters = signature.parameters.values()
     if unknown := static - set(signature.parameters):
@@ -115,23 +141,17 @@ def _compile(
         static_argnums=[i for i, passage in enumerate(positional) if passage.static],
         static_argnames=[key for key, passage in passages.items() if passage.static],
     )
-    converters = [passage.outside for passage in positional]
 
-    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if check is not None:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             check(*(bound.arguments[key] for key in checked_names))
-        if len(args) > named:
-            if not variadic:
-                raise TypeError(f"takes at most {named} positional arguments, got {len(args)}")
-            args = (*args[:named], args[named:])
-        if kwargs:
-            kwargs = {k: passages.get(k, _OTHER).outside(v) for k, v in kwargs.items()}
-        result = jitted(*map(operator.call, converters, args), **kwargs)
-        return wrap(result) if returns_array else result
+        return (*args[:named], args[named:]) if variadic and len(args) > named else args
 
-    return run
+    converters = [passage.outside for passage in positional]
+    needed = prepare if check or variadic else None
+    return _Compiled(jitted, needed, converters, passages, returns_array)
 
 
 def _passage(parameter: inspect.Parameter, annotation: Any, static: bool) -> _Passage:
@@ -178,8 +198,6 @@ def _array_inside(name: str, annotation: Any) -> Callable[[Any], Any]:
 
 
 def _hashable(name: str, value: Any) -> Any:
-    if value is None or type(value) in (int, bool, str):
-        return value
     if type(value) in _PLAIN:
         return value
     if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
