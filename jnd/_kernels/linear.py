@@ -32,7 +32,8 @@ def with_backward(
 def product(rows: jax.Array, weight: jax.Array) -> jax.Array:
     """`rows @ weight.mT`. XLA repacks the right operand on every call, so that is the smaller."""
     axes = (((rows.ndim - 1,),) * 2, (tuple(range(rows.ndim - 2)),) * 2)
-    if 4 * rows.shape[-2] <= weight.shape[-2]:
+    count, terms = rows.shape[-2:]
+    if 4 * count <= weight.shape[-2] and 8 * count <= terms:  # Or the transpose costs more.
         # Left in sight, the transpose would be folded back into the product.
         return transposed(lax.dot_general(weight, rows, axes))
     return lax.dot_general(rows, weight, axes)
