@@ -1,4 +1,4 @@
-"""Indices out of range: an error when they are concrete, NaN when traced, never a clamp."""
+"""Values out of range: an error when they are concrete. A traced index gives NaN, not a clamp."""
 
 import functools
 from collections.abc import Callable
@@ -16,6 +16,24 @@ T = TypeVar("T")
 # Part of jit's cache key, so that programs outside `checked` carry no checks.
 _checking = jax.make_user_context(False)
 _OUT_OF_RANGE = "is out of range"
+
+
+def concrete(*values: Any) -> list[Any] | None:
+    """The values as NumPy arrays, or None if any is traced."""
+    operands = list(map(operand, values))
+    if any(isinstance(value, jax.core.Tracer) for value in operands):
+        return None
+    return list(map(np.asarray, operands))
+
+
+def check_probability(name: str, p: Any) -> None:
+    """Raise if the argument `name` is concrete and leaves the range from 0 to 1."""
+    if type(p) is float and 0 <= p <= 1:
+        return
+    for values in concrete(p) or ():
+        if (outside := ~((values >= 0) & (values <= 1))).any():
+            given = p if values.ndim == 0 else values[outside][0]
+            raise ValueError(f"{name} must be from 0 to 1, got {name}={given}")
 
 
 def check_concrete(name: str, index: Any, low: int, high: int, ignore: int | None = None) -> None:

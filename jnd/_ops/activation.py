@@ -17,7 +17,7 @@ from jnd._core.dtypes import DTypeLike, as_dtype, is_floating
 from jnd._core.errors import as_axis, check_choice, check_floating
 from jnd._core.op import op
 from jnd._kernels.layout import elementwise, keeps_images
-from jnd._ops.elementwise import inexact, magnitude
+from jnd._ops.numerics import inexact, magnitude, widened
 
 _SELU_ALPHA = 1.6732632423543772
 _SELU_SCALE = 1.0507009873554805
@@ -38,11 +38,13 @@ def _activate(
     if integers == "refuse" and not (analytic and x.dtype.kind == "c"):
         check_floating("input", x)
     more = [] if slopes is None else [lax.broadcast_to_rank(slopes, x.ndim)]
-    return wrap(elementwise(lambda x, *more: f(_widened(x), *more).astype(x.dtype), x, *more))
+    return wrap(
+        elementwise(lambda x, *more: f(_floats_widened(x), *more).astype(x.dtype), x, *more)
+    )
 
 
-def _widened(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.float32) if is_floating(x.dtype) and x.dtype.itemsize < 4 else x
+def _floats_widened(x: jax.Array) -> jax.Array:
+    return widened(x) if is_floating(x.dtype) else x
 
 
 def _clamp(x: jax.Array, low: float, high: float) -> jax.Array:
@@ -270,7 +272,7 @@ def glu(input: Like[R], dim: int = -1) -> NDArray[R]:
     check_floating("input", x)
     if x.shape[as_axis("dim", dim, x.ndim)] % 2:
         raise ValueError(f"dim={dim} must have an even length, got shape {x.shape}")
-    values, gates = jnp.split(_widened(x), 2, dim)
+    values, gates = jnp.split(_floats_widened(x), 2, dim)
     return wrap((values * lax.logistic(gates)).astype(x.dtype))
 
 
@@ -284,7 +286,7 @@ def _normalize(
     check_floating("input", x)
     if dim is None:
         dim = 0 if x.ndim in (0, 1, 3) else 1
-    rows = jnp.atleast_1d(_widened(x))
+    rows = jnp.atleast_1d(_floats_widened(x))
     return wrap(f(rows, as_axis("dim", dim, rows.ndim)).reshape(x.shape).astype(x.dtype))
 
 

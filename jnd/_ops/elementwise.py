@@ -13,25 +13,8 @@ from jnd._core.dtypes import is_floating
 from jnd._core.errors import check_broadcast, naming
 from jnd._core.op import op
 from jnd._ops.lifting import binary, unary
+from jnd._ops.numerics import at_least, at_most, inexact, magnitude
 from jnd._ops.scalars import beside, comparable
-
-
-def inexact(x: jax.Array) -> jax.Array:
-    """`x`, with integers and booleans turned into floats."""
-    return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
-
-
-@jax.custom_jvp
-def _real_abs(x: jax.Array) -> jax.Array:
-    return lax.abs(x)
-
-
-_real_abs.defjvps(lambda dx, _, x: dx * lax.sign(x))
-
-
-def magnitude(x: jax.Array) -> jax.Array:
-    """`|x|`, with slope 0 at 0, where JAX has 1."""
-    return _real_abs(x) if is_floating(x.dtype) else jnp.abs(x)
 
 
 def _copysign(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -178,11 +161,11 @@ def _bound(value: Any, x: Any, tighter: Callable[[int, int], int]) -> Any:
 @op
 def _clip(x: ArrayLike, min: ArrayLike | None, max: ArrayLike | None) -> NDArray:
     y = raw(x)
-    for name, bound, beyond in (("min", min, jnp.less), ("max", max, jnp.greater)):
+    for name, bound, hold in (("min", min, at_least), ("max", max, at_most)):
         if bound is not None:
             limit = raw(bound)
             check_broadcast(x=y.shape, **{name: limit.shape})
-            y = jnp.where(beyond(y, limit) | jnp.isnan(limit), limit, y)
+            y = hold(y, limit)
     return wrap(y)
 
 

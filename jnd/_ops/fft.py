@@ -13,7 +13,8 @@ from jnd._core.errors import as_axes, as_axis, as_int, check_choice, naming
 from jnd._core.op import op
 from jnd._ops.creation import Device, array
 from jnd._ops.lifting import named
-from jnd._ops.reduction import Axes, widened
+from jnd._ops.numerics import widened
+from jnd._ops.reduction import Axes
 
 _NORMS = ("backward", "ortho", "forward", None)
 

@@ -2,25 +2,25 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jnd._core.array import ArrayLike, Like, NDArray, operand, raw, wrap
+from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
+from jnd._core.bounds import check_probability, concrete
 from jnd._core.errors import as_axis, as_int, as_ints, check_choice, check_floating, check_rank
 from jnd._core.op import op
 from jnd._kernels.sparse import nonzeros
-from jnd._ops.reduction import widened
+from jnd._ops.numerics import widened
 from jnd._ops.resample import FILTERS, filter_matrix, nearest_pixels
-from jnd._ops.sampling import check_probability
 
 R = TypeVar("R", bound=Literal[3, 4])
 
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_STD = (0.229, 0.224, 0.225)
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 # Pillow weighs 8-bit pixels in fixed point, with so many bits after the point.
 _FRACTION_BITS = 22
 
@@ -29,6 +29,21 @@ def _images(x: ArrayLike) -> jax.Array:
     data = raw(x)
     check_rank("x", data.shape, (3, 4))
     return data
+
+
+def as_batch(name: str, image: Any) -> Any:
+    """The argument `name`, an HW, CHW or NCHW array that could be drawn, as NCHW."""
+    check_rank(name, np.shape(image), (2, 3, 4))
+    batch = image.reshape((1,) * (4 - image.ndim) + image.shape)
+    if batch.shape[1] not in (1, 3, 4) or batch.size == 0:
+        hint = f". For a batch of grey images, add the channel axis: {name}[:, None]"
+        if image.shape[-1] in (1, 3, 4):
+            hint = f". It looks channels-last: use jnd.moveaxis({name}, -1, -3)"
+        raise ValueError(
+            f"{name} must be HW, CHW or NCHW with 1, 3 or 4 channels and some pixels, got shape "
+            f"{image.shape}{hint if batch.size else ''}"
+        )
+    return batch
 
 
 def _layout_hint(shape: tuple[int, ...]) -> str:
@@ -121,7 +136,7 @@ def random_crop(
     return wrap((crop if data.ndim == 3 else jax.vmap(crop))(padded, corners))
 
 
-@op(check=check_probability)
+@op(check=lambda p: check_probability("p", p))
 def random_flip(key: jax.Array, x: Like[R], p: float = 0.5, axis: int = -1) -> NDArray[R]:
     """Each image mirrored with probability `p`: left to right, or with `axis=-2` top to bottom."""
     data = _images(x)
@@ -132,8 +147,7 @@ def random_flip(key: jax.Array, x: Like[R], p: float = 0.5, axis: int = -1) -> N
 
 
 def _check_std(std: ArrayLike) -> None:
-    values = operand(std)
-    if not isinstance(values, jax.core.Tracer) and not np.all(values):
+    if (values := concrete(std)) and not values[0].all():
         raise ValueError(f"std cannot be zero, got std={std}")
 
 
@@ -163,4 +177,4 @@ def normalize(x: Like[R], mean: ArrayLike, std: ArrayLike) -> NDArray[R]:
 @op
 def imagenet_normalize(x: Like[R]) -> NDArray[R]:
     """`normalize` with ImageNet's means and deviations, for RGB images that run from 0 to 1."""
-    return _normalized(x, _IMAGENET_MEAN, _IMAGENET_STD)
+    return _normalized(x, IMAGENET_MEAN, IMAGENET_STD)

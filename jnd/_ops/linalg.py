@@ -14,8 +14,8 @@ from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import as_int, check_choice, naming
 from jnd._core.op import op
 from jnd._ops import products, reduction
-from jnd._ops.elementwise import inexact, magnitude
-from jnd._ops.reduction import Axes, extreme, reduced_axes, root, widened
+from jnd._ops.numerics import inexact, magnitude, p_norm, widened
+from jnd._ops.reduction import Axes, reduced_axes
 from jnd._ops.structure import matrices
 
 P = ParamSpec("P")
@@ -224,21 +224,6 @@ def svdvals(x: ArrayLike, /) -> NDArray:
     return wrap(jnp.linalg.svdvals(matrices(x)))
 
 
-def _norm(x: jax.Array, axes: tuple[int, ...], ord: float) -> jax.Array:
-    sizes = magnitude(x)
-    if ord == np.inf:
-        return extreme(jnp.max, sizes, axes, initial=None if x.size else 0)
-    if ord == -np.inf:
-        return extreme(jnp.min, sizes, axes)
-    if ord in (0, 1):
-        return (sizes if ord else sizes != 0).sum(axes, x.real.dtype)
-    if ord == 2:
-        return root((sizes * sizes).sum(axes))
-    powers = jnp.where(sizes == 0, 0 if ord > 0 else np.inf, jnp.where(sizes == 0, 1, sizes) ** ord)
-    total = powers.sum(axes)
-    return root(total, ord) if ord > 0 else total ** (1 / ord)
-
-
 @op(static_argnames="ord")
 def vector_norm(
     x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
@@ -246,8 +231,8 @@ def vector_norm(
     """`sum(abs(x) ** ord) ** (1 / ord)`, with slope 0 at 0. `ord=0` counts what is not zero."""
     data = inexact(raw(x))
     axes = reduced_axes(axis, data.ndim)
-    norm = _norm(widened(data), axes, ord).astype(data.real.dtype)
-    return wrap(jnp.expand_dims(norm, axes) if keepdims else norm)
+    norm = p_norm(widened(data), ord, axes, keepdims)
+    return wrap(norm.astype(data.real.dtype))
 
 
 @op(static_argnames="ord")
@@ -260,12 +245,12 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "
     data = inexact(matrices(x))
     wide = widened(data)
     if isinstance(ord, str):
-        norm = _norm(wide, (-2, -1), 2) if ord == "fro" else jnp.linalg.svdvals(wide).sum(-1)
+        norm = p_norm(wide, 2, (-2, -1)) if ord == "fro" else jnp.linalg.svdvals(wide).sum(-1)
     else:
         lines = (
             jnp.linalg.svdvals(wide)
             if abs(ord) == 2
             else magnitude(wide).sum(-2 if abs(ord) == 1 else -1)
         )
-        norm = _norm(lines, (-1,), np.inf if ord > 0 else -np.inf)
+        norm = p_norm(lines, np.inf if ord > 0 else -np.inf, (-1,))
     return wrap((norm[..., None, None] if keepdims else norm).astype(data.real.dtype))

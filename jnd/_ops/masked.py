@@ -13,6 +13,7 @@ from jnd._core.serialization import register_export, register_node
 from jnd._core.shape import Shape
 from jnd._ops import activation, creation, dtypes, elementwise, indexing, reduction, shaping
 from jnd._ops.elementwise import where
+from jnd._ops.numerics import widened
 from jnd._ops.reduction import Axes
 
 
@@ -159,7 +160,7 @@ class Masked:
         return dtypes.astype(weights, dtypes.result_type(self.dtype, 1.0))
 
     def _widened(self) -> "Masked":
-        return _pair(wrap(reduction.widened(self.data.data)), self.mask)
+        return _pair(wrap(widened(self.data.data)), self.mask)
 
     def _or_nan(self, y: NDArray, axis: Axes, keepdims: bool) -> NDArray:
         empty = reduction.all(self.mask, axis, keepdims=keepdims)

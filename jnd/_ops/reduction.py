@@ -14,10 +14,11 @@ import numpy as np
 from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank0, raw, wrap
-from jnd._core.dtypes import ENABLE_X64, DTypeLike, as_dtype, is_floating
+from jnd._core.dtypes import ENABLE_X64, DTypeLike, as_dtype
 from jnd._core.errors import as_axes, as_axis, as_int, naming
 from jnd._core.op import op
-from jnd._ops.elementwise import inexact, isclose
+from jnd._ops.elementwise import isclose
+from jnd._ops.numerics import extreme, inexact, root, widened
 from jnd._ops.scalars import comparable
 
 P = ParamSpec("P")
@@ -46,16 +47,6 @@ def _check_filled(x: ArrayLike, axis: Axes) -> None:
         raise ValueError(f"there is nothing to choose from along axis={axis} of shape {shape}")
 
 
-def extreme(
-    f: Callable[..., jax.Array], x: jax.Array, axes: tuple[int, ...], **options: Any
-) -> jax.Array:
-    """`f`, which is `jnp.max` or `jnp.min`. On a CPU those lose NaN in all but small arrays."""
-    y = f(x, axes, **options)
-    if not is_floating(x.dtype):
-        return y
-    return jnp.where(jnp.isnan(x).any(axes).reshape(y.shape), jnp.nan, y)
-
-
 def _never_wrapping(f: Callable[P, NDArray]) -> Callable[P, NDArray]:
     """Make a concrete total of integers raise where NumPy and torch would have used 64 bits."""
 
@@ -74,11 +65,6 @@ def _never_wrapping(f: Callable[P, NDArray]) -> Callable[P, NDArray]:
         return y
 
     return call
-
-
-def widened(x: jax.Array) -> jax.Array:
-    """`x` as floats of at least 32 bits, in which long sums keep their accuracy."""
-    return x.astype(jnp.promote_types(inexact(x).dtype, jnp.float32))
 
 
 @_never_wrapping
@@ -123,12 +109,6 @@ def _variance(x: jax.Array, axes: tuple[int, ...], keepdims: bool, correction: f
     centred = widened(x) - widened(x).mean(axes, keepdims=True)
     squares = jnp.real(centred * jnp.conj(centred)).sum(axes, keepdims=keepdims)
     return squares / jnp.maximum(float(math.prod(x.shape[a] for a in axes)) - correction, 0)
-
-
-def root(x: jax.Array, p: float = 2) -> jax.Array:
-    """The `p`-th root, with slope 0 at 0, as torch has it in `std` and the norms."""
-    safe = jnp.where(x == 0, 1, x)
-    return jnp.where(x == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))
 
 
 @op

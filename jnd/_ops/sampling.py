@@ -1,36 +1,18 @@
 """The samplers of `jnd.random`. Their arguments come in the order of `jax.random`'s."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, operand, raw, wrap
+from jnd._core.bounds import check_probability, concrete
 from jnd._core.dtypes import DType, DTypeLike, as_dtype, is_floating
 from jnd._core.errors import as_axis, as_int, as_shape, check_broadcast, check_floating, naming
 from jnd._core.op import op
 from jnd._ops.creation import ShapeLike
-from jnd._ops.elementwise import inexact
-from jnd._ops.reduction import widened
-
-
-def _concrete(*values: Any) -> list[Any] | None:
-    """The values as NumPy arrays, or None if any is traced."""
-    operands = list(map(operand, values))
-    if any(isinstance(value, jax.core.Tracer) for value in operands):
-        return None
-    return list(map(np.asarray, operands))
-
-
-def check_probability(p: ArrayLike) -> None:
-    """Raise if `p` is concrete and leaves the range from 0 to 1."""
-    if type(p) is float and 0 <= p <= 1:
-        return
-    for values in _concrete(p) or ():
-        if (outside := ~((values >= 0) & (values <= 1))).any():
-            raise ValueError(f"p must be from 0 to 1, got p={values[outside].flat[0]}")
+from jnd._ops.numerics import inexact, widened
 
 
 def _float_dtype(dtype: DTypeLike) -> DType:
@@ -68,7 +50,7 @@ def uniform(
 ) -> NDArray:
     """Floats drawn evenly from `minval` up to, and without, `maxval`."""
     if type(minval) is not float or type(maxval) is not float or minval > maxval:
-        bounds = _concrete(minval, maxval)
+        bounds = concrete(minval, maxval)
         if bounds and (bounds[0] > bounds[1]).any():
             raise ValueError(f"minval cannot exceed maxval, got minval={minval}, maxval={maxval}")
     return _uniform(key, shape, dtype, minval, maxval)
@@ -103,7 +85,7 @@ def randint(
     target = as_dtype(dtype)
     if target.kind not in "iu":
         raise TypeError(f"dtype must be an integer dtype, got dtype={target}")
-    if bounds := _concrete(minval, maxval):
+    if bounds := concrete(minval, maxval):
         (low, high), info = bounds, np.iinfo(target)
         if (low >= high).any():
             raise ValueError(f"minval must be below maxval, got minval={minval}, maxval={maxval}")
@@ -138,7 +120,7 @@ def bernoulli(
     key: jax.Array, p: ArrayLike = 0.5, shape: ShapeLike | None = None, scale: ArrayLike = 1
 ) -> NDArray:
     """Floats that are `scale` with probability `p`, else 0. The shape defaults to that of `p`."""
-    check_probability(p)
+    check_probability("p", p)
     return _bernoulli(key, p, shape, scale)
 
 
@@ -148,7 +130,7 @@ def _bernoulli(key: jax.Array, p: ArrayLike, shape: ShapeLike | None, scale: Arr
     return wrap(jnp.where(hits, raw(scale), 0).astype(inexact(raw(p)).dtype))
 
 
-@op(check=check_probability)
+@op(check=lambda p: check_probability("p", p))
 def uniform_to_bernoulli(u: Like[R], p: ArrayLike) -> NDArray[R]:
     """1 where `u < p`, else 0, in the dtype of `u`."""
     check_broadcast(u=raw(u).shape, p=raw(p).shape)
@@ -175,7 +157,7 @@ def orthonormal(
 
 
 def _check_drawable(log_probs: ArrayLike, axis: int) -> None:
-    for values in _concrete(log_probs) or ():
+    for values in concrete(log_probs) or ():
         along = as_axis("axis", axis, values.ndim)
         if np.isnan(values).any() or not (values > -np.inf).any(along).all():
             raise ValueError(

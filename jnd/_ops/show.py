@@ -5,10 +5,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from jnd._core.array import ArrayLike, operand
-from jnd._core.errors import as_int, check_rank
+from jnd._core.errors import as_int, naming
 from jnd._core.extras import pyplot
+from jnd._ops.image import as_batch
 
 
+@naming
 def show(
     x: ArrayLike, titles: Iterable[object] | None = None, *, columns: int = 8, limit: int = 64
 ) -> None:
@@ -23,19 +25,12 @@ def show(
         columns: The images in a row.
         limit: The most images to draw; a caption says how many there were.
     """
-    data = operand(x)
-    check_rank("x", np.shape(data), (2, 3, 4))
-    batch = data.reshape((1,) * (4 - data.ndim) + data.shape)
-    if batch.shape[1] not in (1, 3, 4) or not batch.size:
-        raise ValueError(
-            f"show: x must be CHW or NCHW with 1, 3 or 4 channels, got shape {data.shape}. "
-            "For channels last use jnd.moveaxis(x, -1, -3), and for a grey batch x[:, None]"
-        )
+    batch = as_batch("x", operand(x))
     if titles is None or isinstance(titles, str):
         titles = [titles or ""] * len(batch)
     names = list(map(str, titles.tolist() if hasattr(titles, "tolist") else titles))
     if len(names) != len(batch):
-        raise ValueError(f"show: there are {len(names)} titles for {len(batch)} images")
+        raise ValueError(f"there are {len(names)} titles for {len(batch)} images")
 
     images = np.asarray(batch[: as_int("limit", limit, 1)])
     columns = min(as_int("columns", columns, 1), len(images))

@@ -11,7 +11,7 @@ from jnd._core.dtypes import is_floating
 from jnd._core.errors import BoundsError, as_axis, as_int, check_choice, naming
 from jnd._core.op import op
 from jnd._ops.elements import take
-from jnd._ops.reduction import widened
+from jnd._ops.numerics import widened
 from jnd._ops.scalars import comparable
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from jnd._core.array import ArrayLike, Rank3, wrap
 from jnd._core.dtypes import is_floating
-from jnd._core.errors import as_int, check_choice, check_rank
+from jnd._core.errors import as_int, check_choice
+from jnd._ops.image import as_batch
 from jnd.io import _pixels
 from jnd.io._atomic import writing
 from jnd.io._errors import LoadError
@@ -99,7 +100,7 @@ def write(
     from PIL import Image
 
     columns, padding = as_int("columns", columns, 1), as_int("padding", padding, 0)
-    pixels = np.moveaxis(_grid(_levels(_as_batch(image)), columns, padding), 0, 2)
+    pixels = np.moveaxis(_grid(_levels(as_batch("image", image)), columns, padding), 0, 2)
     picture = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
     encoded = BytesIO()
     try:
@@ -108,20 +109,6 @@ def write(
     except OSError as error:
         raise ValueError(f"{error}: save it as .png") from error
     file.write(encoded.getbuffer())
-
-
-def _as_batch(image: Host) -> Host:
-    check_rank("image", image.shape, (2, 3, 4))
-    batch = image.reshape((1,) * (4 - image.ndim) + image.shape)
-    if batch.shape[1] not in (1, 3, 4) or batch.size == 0:
-        hint = ". For a batch of grey images, add the channel axis: image[:, None]"
-        if image.shape[-1] in (1, 3, 4):
-            hint = ". It looks channels-last: move that axis before the height"
-        raise ValueError(
-            "image must be HW, CHW or NCHW with 1, 3 or 4 channels and some pixels, got shape "
-            f"{image.shape}{hint if batch.size else ''}"
-        )
-    return batch
 
 
 def _levels(image: Host) -> Host:

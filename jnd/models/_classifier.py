@@ -2,7 +2,8 @@
 
 from jnd import nn
 from jnd._core.array import Rank4
-from jnd.models._preprocessing import File, Preprocessing
+from jnd.io._source import File
+from jnd.models._preprocessing import Preprocessing
 
 
 class Classifier(nn.Layer):

@@ -2,9 +2,8 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Mapping
-from typing import IO, Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -12,8 +11,8 @@ import numpy.typing as npt
 from jnd import image, io
 from jnd._core.array import Rank4
 from jnd._core.errors import check_choice
-
-File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+from jnd._ops.image import IMAGENET_MEAN, IMAGENET_STD
+from jnd.io._source import File
 
 # In the order of Pillow's numbers for them, which the configs of `transformers` use.
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
@@ -36,8 +35,8 @@ class Preprocessing:
     resize: int | tuple[int, int] = 256
     crop: tuple[int, int] = (224, 224)
     filter: str = "bilinear"
-    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
-    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
     floor_margin: bool = False
 
     def __post_init__(self) -> None:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
+from jnd._core.bounds import check_probability
 from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import as_int
 from jnd.nn import _init
@@ -14,7 +15,6 @@ from jnd.nn import functional as F
 from jnd.nn._context import Context, key_if_training
 from jnd.nn._layer import Layer
 from jnd.nn._linear import Linear
-from jnd.nn.functional._arguments import check_probability
 
 
 class MultiheadAttention(Layer):

@@ -1,10 +1,10 @@
 """Dropout as layers."""
 
 from jnd._core.array import Like, NDArray, R
+from jnd._core.bounds import check_probability
 from jnd.nn import functional as F
 from jnd.nn._applied import Applied
 from jnd.nn._context import Context, key_if_training
-from jnd.nn.functional._arguments import check_probability
 
 
 class _Dropout(Applied):

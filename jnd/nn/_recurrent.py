@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
+from jnd._core.bounds import check_probability
 from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import as_int, check_choice, check_rank
 from jnd.nn import _init
 from jnd.nn._context import Context, key_if_training
 from jnd.nn._layer import Layer
-from jnd.nn.functional._arguments import check_probability
 from jnd.nn.functional._recurrent import GATES, CellWeights, recurrence
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from jnd.io._pytree import is_key
 from jnd.nn._layer import named_layers
 from jnd.training._state import TrainState
 
@@ -61,7 +62,7 @@ def verified(arrays: dict[str, Any], record: dict[str, Any], like: TrainState) -
 
     def restored(position: int, old: Any) -> Any:
         new = arrays.get(str(position), old)
-        typed = _is_key(old) and new is not old
+        typed = is_key(old) and new is not old
         return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if typed else new
 
     leaves, structure = jax.tree.flatten(like)
@@ -69,14 +70,10 @@ def verified(arrays: dict[str, Any], record: dict[str, Any], like: TrainState) -
     return state
 
 
-def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
 def _arrays(state: TrainState) -> dict[str, jax.Array]:
     """The leaves by position, without the empty ones, which Orbax refuses."""
     leaves = enumerate(jax.tree.leaves(state))
-    return {str(i): jax.random.key_data(x) if _is_key(x) else x for i, x in leaves if x.size}
+    return {str(i): jax.random.key_data(x) if is_key(x) else x for i, x in leaves if x.size}
 
 
 def _outline(state: TrainState) -> dict[str, str]:

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from jnd.io._torch import aten
-from tests.io.saving import Call, assert_same_outputs, flat, reopen, run
+from tests.io.saving import Call, assert_same_gradients, assert_same_outputs, flat, reopen, run
 from tests.support.reference import randn, torch
 
 F = torch.nn.functional
@@ -89,6 +89,33 @@ def test_ops(family, form):
     args = torch.tensor(randn(2, 3, 4, 4)), torch.tensor([[0, 2, 1], [3, 1, 1]])
     module = Call(lambda *args: tuple(flat(family(*args))))
     assert_same_outputs(run(reopen(module, args, form), *args), module(*args), 1e-3)
+
+
+def test_extremes_keep_a_nan_in_a_large_tensor():
+    x = torch.tensor(randn(64, 512))
+    x[3, 100] = torch.nan
+    module = Call(lambda x: (x.max(), x.min(), x.amax(1), x.amin(0), x.norm(torch.inf, 1)))
+    assert_same_outputs(run(reopen(module, (x,), "export"), x), module(x))
+
+
+def test_a_power_of_integers_reads_the_whole_exponent():
+    args = torch.tensor([0, 1, -1, 0, 2]), torch.tensor([64, 65, 65, 128, -1])
+    module = Call(lambda a, b: (a**b,))
+    assert_same_outputs(run(reopen(module, args, "export"), *args), module(*args))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: torch.atan2(x, x * 2),
+        lambda x: torch.copysign(x, x - 1),
+        lambda x: x ** torch.zeros_like(x),
+        lambda x: x.abs() + x.norm(3, 0) + x.std(0),
+    ],
+)
+def test_slopes_at_zero_are_torchs(f):
+    module, x = Call(f), torch.tensor([[0.0, 1.0], [0.0, -2.0]])
+    assert_same_gradients(reopen(module, (x,), "export"), module, x)
 
 
 def test_the_core_set_is_covered():

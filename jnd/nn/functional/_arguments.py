@@ -1,16 +1,14 @@
 """Types and checks that the network ops share."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, raw
 from jnd._core.errors import check_floating, check_rank
-from jnd._ops.reduction import widened as widened
-
-Ints: TypeAlias = int | Sequence[int]
+from jnd._ops.numerics import widened as widened
+from jnd._ops.shaping import Ints as Ints
 
 # The ranks of an op that takes one, two or three spatial axes, with or without a batch axis.
 if TYPE_CHECKING:
@@ -98,9 +96,3 @@ def check_channels(shape: tuple[int, ...], axis: int, expected: int) -> None:
     elif axis == 0 and expected == 1:
         message += ". If this is a batch with no channel axis, add one: x[:, None]"
     raise ValueError(message)
-
-
-def check_probability(name: str, p: float) -> None:
-    """Raise unless the argument `name` is from 0 to 1."""
-    if not 0 <= p <= 1:
-        raise ValueError(f"{name} must be from 0 to 1, got {name}={p!r}")

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
+from jnd._core.bounds import check_probability
 from jnd._core.dtypes import is_floating
 from jnd._core.op import op
 from jnd.nn.functional._arguments import (
     check_min_rank,
-    check_probability,
     check_shape,
     floating,
     weights,

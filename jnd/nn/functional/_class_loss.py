@@ -8,19 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import ArrayLike, Like, operand, raw
-from jnd._core.bounds import check_concrete, in_range
+from jnd._core.bounds import check_concrete, check_probability, in_range
 from jnd._core.dtypes import is_floating
 from jnd._core.errors import check_choice
 from jnd._core.op import op
 from jnd._ops.activation import log_softmax, logsigmoid
+from jnd._ops.numerics import at_least
 from jnd.nn.functional._arguments import (
     check_min_rank,
-    check_probability,
     check_shape,
     integers,
     shaped_weights,
 )
-from jnd.nn.functional._distance import at_least
 from jnd.nn.functional._linear import linear
 from jnd.nn.functional._reduction import Loss, prediction, reduced, spread
 

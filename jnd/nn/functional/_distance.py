@@ -1,6 +1,5 @@
 """Norms and distances between vectors."""
 
-import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -11,8 +10,7 @@ import numpy as np
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, wrap
 from jnd._core.errors import as_axis
 from jnd._core.op import op
-from jnd._ops.elementwise import magnitude
-from jnd._ops.reduction import extreme
+from jnd._ops.numerics import at_least, p_norm
 from jnd.nn.functional._arguments import Ints, floating, widened
 
 
@@ -22,7 +20,7 @@ def normalize(input: Like[R], p: float = 2.0, dim: Ints = 1, eps: float = 1e-12)
     given = floating("input", input)
     x = jnp.atleast_1d(widened(given))
     axes = tuple(as_axis("dim", d, x.ndim) for d in (dim if isinstance(dim, Sequence) else [dim]))
-    y = x / at_least(p_norm(x, p, axes), eps)
+    y = x / at_least(p_norm(x, p, axes, keepdims=True), eps)
     return wrap(y.reshape(given.shape).astype(given.dtype))
 
 
@@ -35,7 +33,7 @@ def cosine_similarity(x1: ArrayLike, x2: ArrayLike, dim: int = 1, eps: float = 1
     axis = as_axis("dim", dim, a.ndim)
 
     def unit(x: jax.Array) -> jax.Array:
-        norm = p_norm(x, 2, (axis,))
+        norm = p_norm(x, 2, (axis,), keepdims=True)
         # torch raises a small norm to eps without telling autograd.
         return x / (norm + jax.lax.stop_gradient(at_least(eps - norm, 0)))
 
@@ -48,8 +46,8 @@ def pairwise_distance(
 ) -> NDArray:
     """The `p`-norm of `x1 - x2 + eps` along the last axis."""
     a, b = jnp.broadcast_arrays(floating("x1", x1), floating("x2", x2))
-    norm = p_norm(jnp.atleast_1d(widened(a - b) + eps), p, (-1,))
-    return wrap((norm if keepdim and a.ndim else norm[..., 0]).astype(jnp.result_type(a, b)))
+    norm = p_norm(jnp.atleast_1d(widened(a - b) + eps), p, (-1,), keepdim and a.ndim > 0)
+    return wrap(norm.astype(jnp.result_type(a, b)))
 
 
 @op(static_argnames="p")
@@ -59,27 +57,4 @@ def pdist(input: Like[Literal[2]], p: float = 2.0) -> Rank1:
     if p < 0:
         raise ValueError(f"p cannot be negative, got p={p}")
     i, j = np.triu_indices(len(x), 1)
-    return wrap(p_norm(widened(x[i] - x[j]), p, (1,))[:, 0].astype(x.dtype))
-
-
-def at_least(x: jax.Array, floor: jax.Array | float) -> jax.Array:
-    """`maximum`, but with torch's gradient, which goes whole to `x` on a tie."""
-    return jnp.where(x < floor, floor, x)
-
-
-def p_norm(x: jax.Array, p: float, axes: tuple[int, ...]) -> jax.Array:
-    """The `p`-norm with its axes kept, and a gradient of 0 where it has none."""
-    size = magnitude(x)
-    if p == 0:
-        return (x != 0).sum(axes, keepdims=True).astype(x.dtype)
-    if math.isinf(p):
-        if not x.size:
-            return size.sum(axes, keepdims=True)
-        return extreme(jnp.max if p > 0 else jnp.min, size, axes, keepdims=True)
-    powers = x * x if p == 2 else _power(size, p)
-    return _power(powers.sum(axes, keepdims=True), 1 / p)
-
-
-def _power(x: jax.Array, p: float) -> jax.Array:
-    safe = jnp.where(x == 0, 1, x)
-    return jnp.where(x == 0, 0 if p > 0 else jnp.inf, jnp.sqrt(safe) if p == 0.5 else safe**p)
+    return wrap(p_norm(widened(x[i] - x[j]), p, (1,)).astype(x.dtype))

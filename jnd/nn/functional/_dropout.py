@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
+from jnd._core.bounds import check_probability
 from jnd._core.errors import check_rank
 from jnd._core.op import op
 from jnd._kernels import dropout as kernels
@@ -13,7 +14,6 @@ from jnd.nn.functional._arguments import (
     R2d,
     R3d,
     check_min_rank,
-    check_probability,
     floating,
     widened,
 )

@@ -11,8 +11,8 @@ from jnd._core.array import ArrayLike, Like, NDArray, Rank2, operand, raw, wrap
 from jnd._core.bounds import check_concrete, in_range
 from jnd._core.errors import as_int, check_choice
 from jnd._core.op import op
+from jnd._ops.numerics import p_norm
 from jnd.nn.functional._arguments import floating, integers, shaped_weights
-from jnd.nn.functional._distance import p_norm
 
 
 def _check_rows(input: ArrayLike, weight: ArrayLike) -> None:
@@ -61,7 +61,7 @@ def embedding(
     if scale_grad_by_freq or padding_idx is not None:
         rows = _with_slope(rows, scale[..., None], rows)
     if max_norm is not None:
-        norm = p_norm(rows, norm_type, (-1,))
+        norm = p_norm(rows, norm_type, (-1,), keepdims=True)
         shrunk = jnp.where(norm > max_norm, rows * (max_norm / (norm + 1e-7)), rows)
         rows = _with_slope(rows, jnp.ones_like(norm), shrunk)
     return wrap(jnp.where(valid, rows, jnp.nan))

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
 from jnd._core.op import op
 from jnd._ops.activation import logsigmoid
-from jnd.nn.functional._distance import at_least, pairwise_distance
+from jnd._ops.numerics import at_least
+from jnd.nn.functional._distance import pairwise_distance
 from jnd.nn.functional._reduction import Loss, paired, prediction, reduced
 
 

@@ -14,6 +14,7 @@ from jnd._core.op import op
 from jnd._kernels import pool as kernels
 from jnd._kernels.layout import makes_images
 from jnd._kernels.window import Window
+from jnd._ops.numerics import root
 from jnd.nn.functional._arguments import (
     Ints,
     R1d,
@@ -266,6 +267,4 @@ def _lp_pool(
     powers = widened(x) ** (int(p) if p == int(p) else p)
     mean = _avg_pool(dims, powers, kernel_size, stride, 0, ceil_mode, True, None).data
     total = mean * math.prod(as_ints("kernel_size", kernel_size, dims, 1))
-    # The root has no finite slope at 0.
-    root = jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / p))
-    return wrap(root.astype(x.dtype))
+    return wrap(root(total, p).astype(x.dtype))

@@ -11,9 +11,8 @@ from jax.scipy.special import xlogy
 from jnd._core.array import ArrayLike, operand
 from jnd._core.errors import check_choice
 from jnd._core.op import op
-from jnd._ops.elementwise import magnitude
+from jnd._ops.numerics import at_least, magnitude
 from jnd.nn.functional._arguments import shaped_weights
-from jnd.nn.functional._distance import at_least
 from jnd.nn.functional._reduction import Loss, paired, prediction, reduced, spread
 
 

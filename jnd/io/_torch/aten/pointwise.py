@@ -9,6 +9,7 @@ from jax.scipy import special
 
 from jnd._core.array import raw
 from jnd._ops import elementwise
+from jnd._ops.numerics import at_least, at_most, magnitude
 from jnd.io._torch.aten.promotion import cast, floating, promote, result_type
 from jnd.io._torch.aten.table import Function, Kind, aten, define
 from jnd.nn import functional as F
@@ -73,18 +74,14 @@ def _pow(self: Any, exponent: Any) -> Any:
     a, b = promote(self, exponent)
     if type(exponent) in (int, float) and abs(exponent) <= 64 and exponent == int(exponent):
         return a ** int(exponent)
-    if a.dtype.kind != "i":
-        return jnp.power(a, b)
-    return jnp.where((b < 0) & (abs(a) != 1), 0, jnp.power(a, abs(b)))
+    return elementwise.pow(a, b)
 
 
 @pointwise("clamp clip")
 def _clamp(self: Array, min: Any = None, max: Any = None) -> Any:
-    # Unlike `maximum`, this passes all the gradient at a bound.
     x, low, high = promote(self, min, max)
-    if low is not None:
-        x = jnp.where((x < low) | jnp.isnan(low), low, x)
-    return x if high is None else jnp.where((x > high) | jnp.isnan(high), high, x)
+    x = x if low is None else at_least(x, low)
+    return x if high is None else at_most(x, high)
 
 
 @pointwise("where")
@@ -123,20 +120,17 @@ def _sign(x: Array) -> Array:
     return x if x.dtype == bool else jnp.where(jnp.isnan(x), 0, jnp.sign(x))
 
 
-def _abs(x: Array) -> Array:
-    """With torch's gradient of 0 at 0."""
-    return jnp.where(x == 0, 0, jnp.abs(x)) if x.dtype.kind not in "iub" else jnp.abs(x)
-
-
 _ON_FLOATS: dict[str, Function] = {
     **{name: getattr(jnp, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "sqrt", "exp")},
-    **{name: getattr(jnp, name) for name in ("log", "log2", "log10", "hypot", "copysign")},
+    **{name: getattr(jnp, name) for name in ("log", "log2", "log10", "hypot")},
     **{name: getattr(jnp, name) for name in ("deg2rad", "rad2deg", "logaddexp", "logaddexp2")},
     **{f"{name} special_{name}": getattr(jnp, name) for name in ("exp2", "expm1", "log1p", "sinc")},
     **{
         f"a{name} arc{name}": getattr(jnp, f"arc{name}")
-        for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")
+        for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
     },
+    "atan2 arctan2": elementwise.atan2,
+    "copysign": elementwise.copysign,
     **{
         f"{name} special_{name}": getattr(special, name)
         for name in ("erf", "erfc", "erfinv", "i0", "i0e", "i1", "i1e", "ndtr", "ndtri", "entr")
@@ -187,7 +181,7 @@ define(
         "mul multiply": mul,
         "rsub": lambda self, other, alpha=1: _sub(other, self, alpha),
         "neg negative": jnp.negative,
-        "abs absolute prim::abs": _abs,
+        "abs absolute prim::abs": magnitude,
         "__not__": jnp.logical_not,
         "prim::max": _promoting(jnp.maximum),
         "prim::min": _promoting(jnp.minimum),

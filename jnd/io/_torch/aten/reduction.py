@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy import special
 
 from jnd._core.array import raw
 from jnd._ops import reduction, sorting
+from jnd._ops.numerics import p_norm, root, widened
 from jnd.io._torch.aten.promotion import cast, dtype_of, floating, long, promote
 from jnd.io._torch.aten.table import Function, aten, define
 from jnd.io._torch.aten.views import axis
@@ -94,14 +94,9 @@ def _moments(
     return variance, jnp.mean(self, over, keepdims=keepdim)
 
 
-def _root(x: Array, p: float = 2) -> Array:
-    """With torch's gradient of 0 at 0."""
-    return jnp.where(x == 0, 0, jnp.where(x == 0, 1, x) ** (1 / p))
-
-
 def _std_mean(*args: Any, **kwargs: Any) -> tuple[Array, Array]:
     variance, mean = _moments(*args, **kwargs)
-    return _root(variance), mean
+    return root(variance), mean
 
 
 @aten("linalg_vector_norm norm")
@@ -109,14 +104,9 @@ def vector_norm(
     self: Array, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Array:
     """The norm of order `ord` over some axes."""
-    x, p = jnp.abs(cast(self, dtype_of(dtype))), 2 if ord is None else ord
-    options: dict[str, Any] = {"axis": axes(x, dim), "keepdims": keepdim}
-    if math.isinf(p):
-        return x.max(initial=0, **options) if p > 0 else x.min(**options)
-    if p == 0:
-        return (x != 0).sum(**options).astype(x.dtype)
-    wide = jnp.where(x == 0, 0, x).astype(jnp.promote_types(x.dtype, jnp.float32))
-    return _root((wide ** (int(p) if p == int(p) else p)).sum(**options), p).astype(x.dtype)
+    x = cast(self, dtype_of(dtype))
+    norm = p_norm(widened(x), 2 if ord is None else ord, axes(x, dim), keepdim)
+    return norm.astype(x.real.dtype)
 
 
 def _scan(f: Function) -> Function:
@@ -182,7 +172,7 @@ def _quantile(
     return jnp.quantile(self, q, axes(self, dim) or None, method=interpolation, keepdims=keepdim)
 
 
-_amax, _amin = _reducing(jnp.max), _reducing(jnp.min)
+_amax, _amin = _reducing(reduction.max), _reducing(reduction.min)
 define(
     {
         "sum": _reducing(reduction.sum, _counted),
@@ -190,15 +180,15 @@ define(
         "prod": _reducing(jnp.prod, _counted),
         "mean": _reducing(reduction.mean),
         "nanmean": _reducing(jnp.nanmean),
-        "logsumexp special_logsumexp": _reducing(special.logsumexp, floating),
+        "logsumexp special_logsumexp": _reducing(reduction.logsumexp, floating),
         "count_nonzero": _reducing(jnp.sum, lambda x: long(x != 0)),
         "amax": _amax,
         "amin": _amin,
         "aminmax": lambda self, **options: (_amin(self, **options), _amax(self, **options)),
         "any": _truth(jnp.any),
         "all": _truth(jnp.all),
-        "max": _extreme(jnp.max, jnp.argmax, jnp.maximum),
-        "min": _extreme(jnp.min, jnp.argmin, jnp.minimum),
+        "max": _extreme(_amax, jnp.argmax, jnp.maximum),
+        "min": _extreme(_amin, jnp.argmin, jnp.minimum),
         "argmax": _position(jnp.argmax),
         "argmin": _position(jnp.argmin),
         "var_mean": _moments,

@@ -1,0 +1,75 @@
+"""Steps on bare arrays that many ops share, with torch's accuracy and its slopes at kinks."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jnd._core.dtypes import is_floating
+
+
+def inexact(x: jax.Array) -> jax.Array:
+    """`x`, with integers and booleans turned into floats."""
+    return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """`x` as floats of at least 32 bits, in which long sums keep their accuracy."""
+    return x.astype(jnp.promote_types(inexact(x).dtype, jnp.float32))
+
+
+@jax.custom_jvp
+def _real_abs(x: jax.Array) -> jax.Array:
+    return lax.abs(x)
+
+
+_real_abs.defjvps(lambda dx, _, x: dx * lax.sign(x))
+
+
+def magnitude(x: jax.Array) -> jax.Array:
+    """`|x|`, with slope 0 at 0, where JAX has 1."""
+    return _real_abs(x) if is_floating(x.dtype) else jnp.abs(x)
+
+
+def root(x: jax.Array, p: float = 2) -> jax.Array:
+    """The `p`-th root, with slope 0 at 0, as torch has it in `std` and the norms."""
+    safe = jnp.where(x == 0, 1, x)
+    return jnp.where(x == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))
+
+
+def at_least(x: jax.Array, floor: jax.Array | float) -> jax.Array:
+    """`maximum`, but the gradient goes whole to `x` on a tie."""
+    return jnp.where((x < floor) | jnp.isnan(floor), floor, x)
+
+
+def at_most(x: jax.Array, ceiling: jax.Array | float) -> jax.Array:
+    """`minimum`, but the gradient goes whole to `x` on a tie."""
+    return jnp.where((x > ceiling) | jnp.isnan(ceiling), ceiling, x)
+
+
+def extreme(
+    f: Callable[..., jax.Array], x: jax.Array, axes: tuple[int, ...], **options: Any
+) -> jax.Array:
+    """`f`, which is `jnp.max` or `jnp.min`. On a CPU those lose NaN in all but small arrays."""
+    y = f(x, axes, **options)
+    if not is_floating(x.dtype):
+        return y
+    return jnp.where(jnp.isnan(x).any(axes).reshape(y.shape), jnp.nan, y)
+
+
+def p_norm(x: jax.Array, p: float, axes: tuple[int, ...], keepdims: bool = False) -> jax.Array:
+    """The `p`-norm, with slope 0 where it has none. `p=0` counts what is not zero."""
+    sizes = magnitude(x)
+    if math.isinf(p):
+        f, initial = (jnp.max, None if x.size else 0) if p > 0 else (jnp.min, None)
+        return extreme(f, sizes, axes, keepdims=keepdims, initial=initial)
+    if p in (0, 1):
+        return (sizes if p else sizes != 0).sum(axes, sizes.dtype, keepdims=keepdims)
+    if p == 2:
+        return root((sizes * sizes).sum(axes, keepdims=keepdims))
+    powers = jnp.where(sizes == 0, 0 if p > 0 else math.inf, jnp.where(sizes == 0, 1, sizes) ** p)
+    total = powers.sum(axes, keepdims=keepdims)
+    return root(total, p) if p > 0 else total ** (1 / p)
