@@ -87,7 +87,7 @@ def test_show(plt):
     assert "first 3 of 5" in figure.get_supxlabel()
     jnd.image.show(jnd.array([[-2.0, 0.0, 6.0]]))
     np.testing.assert_array_equal(plt.gca().images[0].get_array(), [[0, 0.25, 1]])
-    with pytest.raises(ValueError, match="channels last"):
+    with pytest.raises(ValueError, match="channels-last"):
         jnd.image.show(np.zeros((8, 8, 3)))
 
 

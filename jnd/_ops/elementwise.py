@@ -172,7 +172,9 @@ def _clip(x: ArrayLike, min: ArrayLike | None, max: ArrayLike | None) -> NDArray
 @naming
 def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
     """`x1` where `condition` holds, and `x2` elsewhere."""
-    return _where(condition, beside(x1, x2), beside(x2, x1))
+    if type(x1) is not NDArray or type(x2) is not NDArray:
+        x1, x2 = beside(x1, x2), beside(x2, x1)
+    return _where(condition, x1, x2)
 
 
 @op

@@ -16,7 +16,7 @@ from jnd.io._arrays import materialise
 from jnd.io._errors import LoadError, UnsupportedOps, naming, parsing
 from jnd.io._limits import Limits, check_limit
 from jnd.io._source import Source, open_source
-from jnd.nn._layer import join
+from jnd.nn._tree import join
 
 _SPECIFICATION = "specification.json"
 

@@ -46,7 +46,7 @@ from jnd.nn._dropout import (
 from jnd.nn._embedding import Embedding, EmbeddingBag
 from jnd.nn._flax import to_nnx
 from jnd.nn._freeze import freeze
-from jnd.nn._layer import Layer, buffer, named_layers
+from jnd.nn._layer import Layer, named_layers
 from jnd.nn._linear import Bilinear, Linear
 from jnd.nn._loss import (
     BCELoss,
@@ -135,6 +135,7 @@ from jnd.nn._rearrange import (
     Upsample,
 )
 from jnd.nn._recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell
+from jnd.nn._sealing import buffer
 from jnd.nn._state_dict import load_state_dict, state_dict
 from jnd.nn._summary import Summary, summary
 from jnd.nn._transforms import Remat, Scan

@@ -4,7 +4,8 @@ from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, M
 from typing import Any, overload
 
 from jnd.nn._context import Context, call
-from jnd.nn._layer import Layer, attributes
+from jnd.nn._layer import Layer
+from jnd.nn._tree import attributes
 
 
 class ModuleList(Layer):

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
-from jnd.nn._layer import L, Layer, children, named_layers, with_children
+from jnd.nn._layer import L, Layer, named_layers
+from jnd.nn._tree import children, with_children
 
 _inside_train = contextvars.ContextVar("inside_train", default=False)
 

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from jnd._core.array import NDArray
-from jnd.nn._layer import Layer, attributes
+from jnd.nn._layer import Layer
+from jnd.nn._tree import attributes
 
 
 def layer_repr(layer: Layer) -> str:

@@ -9,8 +9,9 @@ from jnd._core.dtypes import is_floating
 from jnd._kernels.conv import pack
 from jnd.nn._context import Context, call, split_context
 from jnd.nn._conv import _Conv, _ConvTranspose
-from jnd.nn._layer import Layer, children, with_children
+from jnd.nn._layer import Layer
 from jnd.nn._paths import map_layers, set_trainable
+from jnd.nn._tree import children, with_children
 from jnd.nn.functional._packed import with_packed
 
 _pack = jax.jit(pack, static_argnums=1)

@@ -7,7 +7,7 @@ from typing import Any
 from jnd._core.array import ArrayLike
 from jnd.nn import functional as F
 from jnd.nn._applied import Applied
-from jnd.nn._layer import buffer
+from jnd.nn._sealing import buffer
 from jnd.nn.functional._reduction import Loss
 
 

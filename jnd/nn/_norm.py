@@ -12,7 +12,8 @@ from jnd.nn import _init
 from jnd.nn import functional as F
 from jnd.nn._applied import SameRank
 from jnd.nn._context import Context, in_training
-from jnd.nn._layer import Layer, buffer
+from jnd.nn._layer import Layer
+from jnd.nn._sealing import buffer
 from jnd.nn.functional._arguments import Ints, R1d, check_channels
 
 

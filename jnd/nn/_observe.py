@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jnd.nn._layer import Layer, named_layers, observer
+from jnd.nn._calling import observer
+from jnd.nn._layer import Layer, named_layers
 
 # It gets a layer's path, the layer, and a function that runs the call and returns its output.
 Watcher = Callable[[str, Layer, Callable[[], Any]], Any]

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from jnd._core.array import NDArray
 from jnd._ops import autodiff
-from jnd.nn._layer import Layer, children, with_children
+from jnd.nn._layer import Layer
+from jnd.nn._tree import children, with_children
 
 T = TypeVar("T")
 

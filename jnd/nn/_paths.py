@@ -4,7 +4,8 @@ import difflib
 from collections.abc import Callable
 from typing import Any
 
-from jnd.nn._layer import L, Layer, children, join, with_children
+from jnd.nn._layer import L, Layer
+from jnd.nn._tree import children, join, with_children
 
 
 def get_at(model: Layer, path: str) -> Any:

@@ -10,7 +10,8 @@ import numpy as np
 
 from jnd._core.array import NDArray, wrap
 from jnd._core.dtypes import cast_exactly
-from jnd.nn._layer import L, Layer, children, join, segment, with_children
+from jnd.nn._layer import L, Layer
+from jnd.nn._tree import children, join, segment, with_children
 
 # DataParallel and torch.compile put these in the keys of what they wrap.
 _WRAPPERS = ("module", "_orig_mod")

@@ -10,9 +10,10 @@ import jax
 from jax.extend import core
 
 from jnd._core.errors import as_int
-from jnd.nn._layer import Layer, children
+from jnd.nn._layer import Layer
 from jnd.nn._observe import watching
 from jnd.nn._parameters import parameters
+from jnd.nn._tree import children
 
 _HEADINGS = ("Layer", "Type", "Output", "Parameters", "FLOPs")
 

@@ -3,12 +3,14 @@
 from jnd.io._torch.aten import (
     attention,
     creation,
+    fourier,
     indexing,
     linalg,
     losses,
     network,
     pointwise,
     pooling,
+    queries,
     random,
     recurrent,
     reduction,
@@ -20,8 +22,8 @@ from jnd.io._torch.aten.table import qualified, register
 
 # Importing these modules fills the table.
 FAMILIES = (
-    *(attention, creation, indexing, linalg, losses, network, pointwise, pooling),
-    *(random, recurrent, reduction, shaping, views),
+    *(attention, creation, fourier, indexing, linalg, losses, network, pointwise, pooling),
+    *(queries, random, recurrent, reduction, shaping, views),
 )
 
 __all__ = ["apply", "is_supported", "qualified", "register"]

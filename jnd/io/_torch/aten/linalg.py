@@ -1,12 +1,9 @@
-"""Products, distances, linear algebra and Fourier transforms."""
+"""Products, distances and linear algebra."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import jax.scipy.linalg
-import numpy as np
 from jax import Array
 
 from jnd._core.array import raw
@@ -16,9 +13,6 @@ from jnd.io._torch.aten.promotion import cast, dtype_of, promote
 from jnd.io._torch.aten.reduction import vector_norm
 from jnd.io._torch.aten.table import Function, Kind, aten, define
 from jnd.nn import functional as F
-
-# By the number that the lowest ops give them: no scaling, 1/sqrt(n), 1/n.
-_NORMS = ("backward", "ortho", "forward")
 
 
 def _added_to(product: Function) -> Function:
@@ -85,67 +79,6 @@ def _trilinear(*args: Any) -> Array:
     return (a * b * c).sum(tuple(args[6]))
 
 
-@aten("_fft_r2c")
-def _fft_r2c(self: Array, dim: Sequence[int], normalization: int, onesided: bool) -> Array:
-    return (jnp.fft.rfftn if onesided else jnp.fft.fftn)(self, None, dim, _NORMS[normalization])
-
-
-@aten("_fft_c2r")
-def _fft_c2r(self: Array, dim: Sequence[int], normalization: int, last_dim_size: int) -> Array:
-    sizes = [*(self.shape[d] for d in dim[:-1]), last_dim_size]
-    return jnp.fft.irfftn(self, sizes, dim, _NORMS[2 - normalization])
-
-
-@aten("_fft_c2c")
-def _fft_c2c(self: Array, dim: Sequence[int], normalization: int, forward: bool) -> Array:
-    if forward:
-        return jnp.fft.fftn(self, None, dim, _NORMS[normalization])
-    return jnp.fft.ifftn(self, None, dim, _NORMS[2 - normalization])
-
-
-@aten("stft")
-def _stft(
-    self: Array,
-    n_fft: int,
-    hop_length: int | None = None,
-    win_length: int | None = None,
-    window: Array | None = None,
-    normalized: bool = False,
-    onesided: bool | None = None,
-    return_complex: bool | None = None,
-    align_to_window: bool | None = None,
-) -> Array:
-    if align_to_window or isinstance(onesided, str):
-        raise ValueError("align_to_window and the overload that centres are not supported")
-    window = jnp.ones(win_length or n_fft, self.dtype) if window is None else window
-    spare = n_fft - len(window)
-    starts = np.arange(0, self.shape[-1] - n_fft + 1, hop_length or n_fft // 4)
-    window = jnp.pad(window, (spare // 2, spare - spare // 2))
-    frames = self[..., starts[:, None] + np.arange(n_fft)] * window
-    real = frames.dtype.kind != "c"
-    transform = jnp.fft.rfft if real and onesided is not False else jnp.fft.fft
-    spectrum = transform(frames).swapaxes(-1, -2) / (math.sqrt(n_fft) if normalized else 1)
-    as_pairs = real if return_complex is None else not return_complex
-    return jnp.stack([spectrum.real, spectrum.imag], -1) if as_pairs else spectrum
-
-
-def _transform(f: Function) -> Function:
-    return lambda self, n=None, dim=-1, norm=None: f(self, n, dim, norm)
-
-
-def _transform_over(f: Function, default: Any) -> Function:
-    def transform(self: Array, s: Any = None, dim: Any = default, norm: Any = None) -> Any:
-        return f(self, s, range(-len(s), 0) if dim is None and s else dim, norm)
-
-    return transform
-
-
-for _name in ("fft", "ifft", "rfft", "irfft"):
-    _over = getattr(jnp.fft, f"{_name}n")
-    define({f"fft_{_name}": _transform(getattr(jnp.fft, _name))})
-    define({f"fft_{_name}2": _transform_over(_over, (-2, -1))})
-    define({f"fft_{_name}n": _transform_over(_over, None)})
-
 define({"matmul linalg_matmul mm bmm mv dot": products.matmul}, Kind.HELD)
 define(
     {
@@ -180,7 +113,5 @@ define(
         "cosine_similarity": F.cosine_similarity,
         "pairwise_distance": F.pairwise_distance,
         "pdist _pdist_forward": F.pdist,
-        "fft_fftshift": lambda self, dim=None: jnp.fft.fftshift(self, dim),
-        "fft_ifftshift": lambda self, dim=None: jnp.fft.ifftshift(self, dim),
     }
 )

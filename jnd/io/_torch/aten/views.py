@@ -1,4 +1,4 @@
-"""Ops whose results may share memory with their input, and those that ask about a tensor."""
+"""Ops whose results may share memory with their input."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from jnd._core.array import raw, wrap
+from jnd._core.array import wrap
 from jnd.io._torch.aten.dispatch import apply, view
 from jnd.io._torch.aten.promotion import cast, code_of, dtype_of
 from jnd.io._torch.aten.run import Run
@@ -218,31 +218,8 @@ def _to_copy(x: jax.Array, dtype: Any = None) -> jax.Array:
     return cast(x, dtype_of(dtype))
 
 
-@aten("item _local_scalar_dense ScalarImplicit", Kind.DIRECT)
-def _item(run: Run, x: Tensor) -> Any:
-    """A traced number stays a tensor, which serves for anything but sizes and control flow."""
-    data = x.value.data
-    if isinstance(data, jax.core.Tracer):
-        data = jax.lax.stop_gradient(data.reshape(()))
-    return Tensor.of(wrap(data)) if isinstance(data, jax.core.Tracer) else np.asarray(data).item()
-
-
-def _number(kind: type) -> Function:
-    def convert(run: Run, x: Tensor) -> Any:
-        number = _item(run, x)
-        if not isinstance(number, Tensor):
-            return kind(number)
-        return Tensor.of(wrap(raw(number.value).astype(kind)))
-
-    return convert
-
-
 def _in_place(name: str) -> Function:
     return lambda run, *args: apply(run, f"aten::{name}_", args, {})
-
-
-def _set_grad_enabled(run: Run, enabled: bool) -> None:
-    run.grad_enabled = enabled
 
 
 define(
@@ -257,26 +234,6 @@ define(
         "vsplit": lambda run, x, parts: _tensor_split(run, x, parts, 0),
         "dsplit": lambda run, x, parts: _tensor_split(run, x, parts, 2),
         "unbind": lambda run, x, dim=0: [view(_select, x, dim, i) for i in range(x.shape[dim])],
-        "size sym_size prim::shape": lambda run, x, dim=None: (
-            list(x.shape) if dim is None else x.shape[dim]
-        ),
-        "stride sym_stride": lambda run, x, dim=None: (
-            list(x.layout.strides) if dim is None else x.layout.strides[dim]
-        ),
-        "storage_offset sym_storage_offset": lambda run, x: x.offset,
-        "dim": lambda run, x: len(x.shape),
-        "len": lambda run, x: x.shape[0],
-        "numel sym_numel": lambda run, x: x.layout.size,
-        "is_same_size": lambda run, x, other: x.shape == other.shape,
-        "is_floating_point": lambda run, x: bool(jnp.issubdtype(x.dtype, jnp.floating)),
-        "is_complex": lambda run, x: x.dtype.kind == "c",
-        "prim::dtype": lambda run, x: code_of(x.dtype),
-        "prim::tolist": lambda run, x, *types: x.value.tolist(),
-        "Int IntImplicit sym_int": _number(int),
-        "Float FloatImplicit sym_float": _number(float),
-        "Bool is_nonzero": _number(bool),
-        "is_grad_enabled": lambda run: run.grad_enabled,
-        "set_grad_enabled": _set_grad_enabled,
         **{f"__i{name}__": _in_place(f"bitwise_{name}") for name in ("and", "or", "xor")},
     },
     Kind.DIRECT,

@@ -14,8 +14,9 @@ from jnd.io._torch.checkpoint import is_verified
 from jnd.io._torch.export import control
 from jnd.io._torch.export.graph import Graph, dtype_numbered
 from jnd.io._torch.export.signature import Signature, unflatten
-from jnd.io._torch.model import Program, Role, SavedModel, Slot, State, Weights
+from jnd.io._torch.model import Program, SavedModel, Slot, State
 from jnd.io._torch.storage import Storage
+from jnd.io._torch.weights import Role, Weights
 from jnd.io._zip import Archive
 
 __all__ = ["control", "read_export"]  # Importing `control` adds its ops to the table.
@@ -52,7 +53,7 @@ class Exported(Program):
             if kind == "buffer_mutation"
         }
         weights.note(self.graph, self.signature, module["signature"])
-        super().__init__(weights)
+        super().__init__(weights.digest(), weights.source.limits)
 
     def __call__(self, run: Run, state: State, args: Any, kwargs: dict[str, Any]) -> Any:
         given = iter(self.signature.flatten(args, kwargs))

@@ -11,12 +11,13 @@ from jnd.io._stored import Stored
 from jnd.io._torch.aten.run import Run
 from jnd.io._torch.aten.tensor import Tensor, map_nested
 from jnd.io._torch.checkpoint import BUILDERS, unpickle_record
-from jnd.io._torch.model import Program, Role, SavedModel, State, Weights
+from jnd.io._torch.model import Program, SavedModel, State
 from jnd.io._torch.script import code
 from jnd.io._torch.script.code import Class, Definitions, Instance
 from jnd.io._torch.script.interpreter import Interpreter
+from jnd.io._torch.weights import Role, Weights
 from jnd.io._zip import Archive
-from jnd.nn._layer import join
+from jnd.nn._tree import join
 
 _TAGGED = ("build_intlist", "build_doublelist", "build_boollist", "build_tensorlist")
 _BUILDERS = BUILDERS | {
@@ -44,7 +45,7 @@ class Script(Program):
     ) -> None:
         self.definitions, self.root, self.constants = definitions, root, constants
         self.method = root.cls.methods[method]
-        super().__init__(weights)
+        super().__init__(weights.digest(), weights.source.limits)
 
     def __call__(self, run: Run, state: State, args: Any, kwargs: dict[str, Any]) -> Any:
         interpreter = Interpreter(run, state, self.definitions, self.constants)
