@@ -67,6 +67,16 @@ def started(work, layers, libraries, skip=()):
     return forms, first, results
 
 
+def cold_calls(forms, rounds=3):
+    """The median time of each JAX form when it has to be traced and compiled, taken in turns."""
+    times = {name: [] for name in forms}
+    for _ in range(rounds):
+        for name, f in forms.items():
+            jax.clear_caches()
+            times[name].append(timed(f)[0])
+    return {name: np.median(each) for name, each in times.items()}
+
+
 def compare(work, libraries, skip, rounds):
     layers = work.network()
     forms, first, results = started(work, layers, libraries, skip)
@@ -80,11 +90,14 @@ def compare(work, libraries, skip, rounds):
         if not error < tolerance:
             raise AssertionError(f"{work.title}: {name} is off by {error:.2g}")
     times = interleaved(forms, rounds)
+    memory = {name: peak_memory(f) for name, f in forms.items()}
+    if not work.training:  # A second or two is too short to be timed just once.
+        first |= cold_calls({name: f for name, f in forms.items() if "torch" not in name})
     return {
         "flops": contender("torch").flops(layers, inputs(work)[0], work.training),
         "times": times,
         "compile": {name: first[name] - np.median(times[name]) for name in forms},
-        "memory": {name: peak_memory(f) for name, f in forms.items()},
+        "memory": memory,
     }
 
 

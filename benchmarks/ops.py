@@ -47,9 +47,9 @@ def depthwise():
     print(f"depthwise 3×3 on {x.shape}: {np.median(times[1]) * 1e3:.2f} ms, {ratio(*times)} lax")
 
 
-def sweep(cases=24, seed=6):
+def sweep(cases=72):
     """Convolutions and pools of seeded random shapes, alone, forward and with their gradients."""
-    rng, worst = np.random.default_rng(seed), np.inf
+    rng, speeds = np.random.default_rng(6), []
     for case in range(cases):
         batch, side = int(rng.choice([1, 3, 8, 20])), int(rng.choice([5, 9, 15, 24, 40, 66]))
         inputs, outputs = (int(n) for n in rng.choice([3, 12, 24, 48, 80, 160, 300], 2))
@@ -74,9 +74,12 @@ def sweep(cases=24, seed=6):
             for f in (ours, theirs)
         )
         forward, backward = race(ours, theirs, *args), race(*gradients, *args)
-        worst = min(worst, *(np.median(lax / ours) for lax, ours in (forward, backward)))
+        speeds += [np.median(lax / ours) for lax, ours in (forward, backward)]
         print(f"{name} on {x.shape}: forward {ratio(*forward)}, gradient {ratio(*backward)}")
-    print(f"the worst case runs at {worst:.2f}× the speed of lax")
+    least, middle, slow = min(speeds), np.median(speeds), sum(speed < 0.9 for speed in speeds)
+    print(
+        f"of {len(speeds)} timings, {slow} are under 0.9×; least {least:.2f}, median {middle:.2f}"
+    )
 
 
 def eager():
@@ -89,6 +92,7 @@ def eager():
         "matmul": lambda xp, x: x @ x,
         "reshape": lambda xp, x: xp.reshape(x, (-1,)),
         "x[1]": lambda xp, x: x[1],
+        "where": lambda xp, x: xp.where(x, x, x),
         "relu": lambda xp, x: (F if xp is jnd else jax.nn).relu(x),
     }
     for name, call in calls.items():

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import ArrayLike, Like, operand, raw
-from jnd._core.bounds import check_concrete, check_probability, in_range
+from jnd._core.bounds import check_concrete, check_probability, concrete, in_range
 from jnd._core.dtypes import is_floating
 from jnd._core.errors import check_choice
 from jnd._core.op import op
@@ -32,9 +32,8 @@ def _check_labels(input: ArrayLike, target: ArrayLike, ignore_index: int | None 
 
 
 def _check_probabilities(input: ArrayLike, target: ArrayLike) -> None:
-    for name, value in {"input": operand(input), "target": operand(target)}.items():
-        if not isinstance(value, jax.core.Tracer):
-            host = np.asarray(value)
+    for name, value in {"input": input, "target": target}.items():
+        for host in concrete(value) or ():
             if (outside := (host < 0) | (host > 1)).any():
                 hint = ". For logits use binary_cross_entropy_with_logits" * (name == "input")
                 raise ValueError(f"{name} must be from 0 to 1, got {host[outside][0]}{hint}")

@@ -4,11 +4,11 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.scipy.special import xlogy
 
-from jnd._core.array import ArrayLike, operand
+from jnd._core.array import ArrayLike
+from jnd._core.bounds import concrete
 from jnd._core.errors import check_choice
 from jnd._core.op import op
 from jnd._ops.numerics import at_least, magnitude
@@ -99,8 +99,8 @@ def poisson_nll_loss(
 
 
 def _check_variance(var: ArrayLike) -> None:
-    if not isinstance(value := operand(var), jax.core.Tracer) and np.any(np.less(value, 0)):
-        raise ValueError(f"var cannot be negative, got {np.min(value)}")
+    if (values := concrete(var)) and (values[0] < 0).any():
+        raise ValueError(f"var cannot be negative, got {values[0].min()}")
 
 
 @op(check=_check_variance)
