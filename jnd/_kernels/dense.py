@@ -27,11 +27,11 @@ def wins(batch: int, out: tuple[int, ...], weight: jax.Array) -> bool:
     """Whether to come here with OI... weights, for an output of these spatial lengths."""
     outputs, inputs, taps = *weight.shape[:2], math.prod(weight.shape[2:])
     if taps == 1:
-        return True
-    if _sample_bytes(out, weight) > _MAX_SAMPLE_BYTES:
+        pays = outputs >= _WIDE
+    elif _sample_bytes(out, weight) > _MAX_SAMPLE_BYTES:
         return False
-    # Large patches of few channels beat only what XLA does with few filters too.
-    pays = taps <= 9 or _is_modest(weight) or (inputs < 8 and outputs <= _WIDE)
+    else:  # Large patches of few channels beat only what XLA does with few filters too.
+        pays = taps <= 9 or _is_modest(weight) or (inputs < 8 and outputs <= _WIDE)
     return inputs >= _WIDE or (pays and batch * math.prod(out) * weight.size >= _LITTLE_WORK)
 
 
@@ -45,10 +45,12 @@ def unpacked_conv(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
 
 
 def _forward(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
-    size = len(x) * _sample_bytes(window.output_shape(x.shape[1:-1]), weight)
-    # Copying wide patches out pays only where they meet many filters.
-    filters = 32 if size <= PIECE_BYTES else 128
-    copies = x.shape[-1] < _WIDE or math.prod(window.size) == 1 or len(weight) >= filters
+    out = window.output_shape(x.shape[1:-1])
+    rows = len(x) * math.prod(out)
+    # Copying wide patches out pays only where they meet many filters, in a job of some size.
+    filters = 32 if len(x) * _sample_bytes(out, weight) <= PIECE_BYTES else 128
+    pays = len(weight) >= filters and (rows * weight.size >= 2 * _LITTLE_WORK or rows < len(weight))
+    copies = pays or x.shape[-1] < _WIDE or math.prod(window.size) == 1
     return (_by_patches if copies else _native)(x, weight, window)
 
 

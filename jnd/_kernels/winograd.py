@@ -29,22 +29,36 @@ _AT = np.array([[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0
 _GG = np.kron(_G, _G).astype(np.float32)
 # While tracing, each transform is a dense matrix of 1.5 times this squared, in bytes.
 _MAX_SIDE = 4096
+# Where it draws level with the direct sum: 26 channels in and out, and so many multiply-adds.
+_MIN_WIDTH = 13
+_MIN_WORK = 1 << 24
 
 
 def suits(weight: jax.Array) -> bool:
     """Whether OI... weights could go this way."""
     # Its rounding error is too much for half precision, and whoever uses float64 wants none.
-    return weight.shape[2:] == (3, 3) and weight.dtype == "float32" and min(weight.shape[:2]) >= 16
+    return weight.shape[2:] == (3, 3) and weight.dtype == "float32" and _width(weight) >= _MIN_WIDTH
 
 
 def wins(batch: int, out: tuple[int, ...], weight: jax.Array, window: Window) -> bool:
     """Whether to come here with OI... weights, for an output of these spatial lengths."""
-    if not suits(weight) or max(*window.stride, *window.dilation) > 1:
+    if not suits(weight) or max(*window.stride, *window.dilation) > 1 or max(out) > _MAX_SIDE:
         return False
     tiles = math.prod(_tiles(out))
-    mostly_filled = 2 * math.prod(out) >= 16 * tiles
-    # Its weights are four times as large, which only enough tiles pay for.
-    return mostly_filled and batch * tiles >= 32 and max(out) <= _MAX_SIDE
+    filled = math.prod(out) / (16 * tiles)
+    return (
+        filled >= 0.5
+        and filled * _width(weight) >= _MIN_WIDTH
+        and batch * math.prod(out) * weight.size >= _MIN_WORK
+        # Its weights are four times as large, which only enough tiles pay for.
+        and batch * tiles >= 32
+    )
+
+
+def _width(weight: jax.Array) -> float:
+    """What it saves grows as the product of the channel counts, and its transforms as their sum."""
+    outputs, inputs = weight.shape[:2]
+    return outputs * inputs / max(outputs + inputs, 1)
 
 
 def _tiles(out: tuple[int, ...]) -> list[int]:

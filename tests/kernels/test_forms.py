@@ -7,9 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jnd._kernels import conv, norm, pool
+from jnd._kernels import conv, dense, norm, pool, winograd
 from jnd._kernels.sparse import sparse_einsum
 from jnd._kernels.window import Window
+
+
+@pytest.fixture(autouse=True)
+def small_jobs_take_the_cpu_forms(monkeypatch):
+    monkeypatch.setattr(winograd, "_MIN_WIDTH", 1)
+    monkeypatch.setattr(winograd, "_MIN_WORK", 0)
+    monkeypatch.setattr(dense, "_LITTLE_WORK", 0)
 
 
 def window(size, stride=1, padding=0, dilation=1, dims=2):
@@ -34,14 +41,15 @@ def batch_norm(x):
 
 
 CASES = {
-    "pointwise": convolution((2, 5, 6, 7), 4, window(1, 2)),
+    "pointwise": convolution((2, 16, 6, 7), 4, window(1, 2)),
     "depthwise": convolution((2, 3, 7, 6), 6, window(3, 2, 1), groups=3),
     "depthwise, stride 1": convolution((2, 3, 7, 6), 3, window(3, 1, 1), groups=3),
     "strided, dilated depthwise": convolution((1, 3, 9), 3, window(3, 3, 5, 2, dims=1), groups=3),
     "dilated patches": convolution((2, 16, 9, 8), 32, window(3, 2, 1, 2)),
     "dilated depthwise": convolution((2, 3, 9), 3, window(3, 1, 2, 2, dims=1), groups=3),
-    "little work": convolution((2, 3, 9, 8), 4, window(5, 2, 2)),
-    "few channels": convolution((4, 3, 60, 61), 64, window(4, 2, 2)),
+    "narrow": convolution((2, 3, 9, 8), 4, window(5, 2, 2)),
+    "few channels": convolution((2, 3, 10, 11), 64, window(4, 2, 2)),
+    "grouped": convolution((2, 4, 6, 7), 6, window(3), groups=2),
     "patches": convolution((3, 16, 9, 8), 32, window(3, 2, 1)),
     "few patches": convolution((1, 16, 4, 5), 96, window(3, 1, 1)),
     "stride past the window": convolution((2, 16, 9, 8), 4, window(2, 3)),

@@ -11,7 +11,7 @@ from tests.support.hub import downloaded
 from tests.support.reference import assert_close, randn, torch
 from tests.support.torch_models import resnet18
 
-KEY, X = jnd.random.key(0), randn(2, 16, 16, 16)
+KEY, X = jnd.random.key(0), randn(2, 32, 36, 36)
 run = jax.jit(lambda model, x: model(x))
 
 
@@ -19,8 +19,8 @@ class Own(nn.Layer):
     """Filters that no Conv2d holds, used in three ways."""
 
     def __init__(self):
-        self.filters = jnd.array(randn(16, 16, 3, 3) / 12)
-        self.norm = nn.BatchNorm2d(16)
+        self.filters = jnd.array(randn(32, 32, 3, 3) / 17)
+        self.norm = nn.BatchNorm2d(32)
 
     def __call__(self, x, ctx=None):
         y = self.norm(F.conv2d(x, self.filters, padding=1), ctx)
@@ -38,7 +38,7 @@ def test_resnet_stays_within_a_thousandth_of_torch():
 
 
 def transforms_weights(model):
-    return "f32[36,256]" in str(jax.make_jaxpr(lambda m: m(X))(model))
+    return "f32[36,1024]" in str(jax.make_jaxpr(lambda m: m(X))(model))
 
 
 def test_a_users_layer():
@@ -52,7 +52,7 @@ def test_a_users_layer():
 
 @pytest.mark.parametrize("name", ["model.pt2", "traced.pt"])
 def test_a_loaded_model(name, tmp_path):
-    theirs = torch.nn.Sequential(torch.nn.Conv2d(16, 16, 3), torch.nn.BatchNorm2d(16)).eval()
+    theirs = torch.nn.Sequential(torch.nn.Conv2d(32, 32, 3), torch.nn.BatchNorm2d(32)).eval()
     x, path = torch.tensor(X), tmp_path / name
     if name == "model.pt2":
         torch.export.save(torch.export.export(theirs, (x,)), path)
@@ -71,7 +71,7 @@ def test_training_is_refused():
 
 
 def test_new_weights_leave_no_stale_copy(tmp_path):
-    frozen, other = nn.freeze(Own()), nn.set_at(Own(), "filters", jnd.array(randn(16, 16, 3, 3)))
+    frozen, other = nn.freeze(Own()), nn.set_at(Own(), "filters", jnd.array(randn(32, 32, 3, 3)))
     io.save(tmp_path / "other.safetensors", other)
     io.save(tmp_path / "frozen.safetensors", nn.freeze(other))
     for changed in [

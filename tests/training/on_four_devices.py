@@ -68,19 +68,36 @@ def test_the_fully_sharded_step_gathers_only_weights():
     assert not collectives(lowered, "all-to-all")
 
 
-@pytest.mark.parametrize("how", ["auto", "explicit", "in_shardings"])
+def every_cpu_form():
+    return nn.Sequential(
+        nn.Conv2d(16, 8, 4, key=KEY),  # Images as large as those below are walked in pieces.
+        nn.MaxPool2d(3, 2),
+        nn.Conv2d(8, 32, 3, key=KEY),
+        nn.Conv2d(32, 32, 3, padding=1, key=KEY),
+        nn.Conv2d(32, 32, 3, 2, 1, groups=32, key=KEY),
+        nn.MaxPool2d(3, 2),
+    )
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "in_shardings", "shard_map"])
 def test_the_kernels_keep_a_batch_sharded_in_any_jit(how):
     def gradients(model, x):
-        return nn.value_and_grad(lambda m: (nn.train(m, x, key=KEY)[0] ** 2).mean())(model)
+        return nn.value_and_grad(lambda m: (nn.train(m, x, key=KEY)[0] ** 2).data.sum())(model)
 
-    # Images this large are walked in pieces.
-    model, x = drawn(cnn), np.random.default_rng(0).standard_normal((8, 16, 64, 64), "f")
-    rows = NamedSharding(EXPLICIT if how == "explicit" else FOUR, PartitionSpec("batch"))
-    if how == "in_shardings":
-        lowered = jax.jit(gradients, in_shardings=(None, rows)).lower(model, x)
-    else:
-        with jax.set_mesh(EXPLICIT if how == "explicit" else None):
-            lowered = jax.jit(gradients).lower(model, jax.device_put(x, rows))
+    model = drawn(every_cpu_form)
+    x = np.random.default_rng(0).standard_normal((8, 16, 100, 100), "f")
+    mesh, spec = EXPLICIT if how == "explicit" else FOUR, PartitionSpec("batch")
+    f, placed = gradients, jax.device_put(x, NamedSharding(mesh, spec))
+    if how == "shard_map":
+        whole = PartitionSpec()
+        f = jax.shard_map(
+            lambda *args: gradients(*args)[1], mesh=mesh, in_specs=(whole, spec), out_specs=whole
+        )
+    with jax.set_mesh(EXPLICIT if how == "explicit" else None):
+        if how == "in_shardings":
+            lowered = jax.jit(f, in_shardings=(None, placed.sharding)).lower(model, x)
+        else:
+            lowered = jax.jit(f).lower(model, placed)
     assert collectives(lowered, "all-reduce")
     assert not collectives(lowered, "(?:all-gather|all-to-all|collective-permute)")
 
