@@ -22,9 +22,8 @@ def _winning_taps(x: jax.Array, window: Window) -> jax.Array:
     As in torch, the first of equal values wins, and the last NaN beats them all.
     """
     taps = window.taps(x, -math.inf)
-    dtype = np.int8 if len(taps) < 128 else np.int32
     best = taps[0]
-    winner = jnp.broadcast_to(_first_real_tap(x.shape[1:-1], window).astype(dtype), best.shape)
+    winner = jnp.broadcast_to(_first_real_tap(x.shape[1:-1], window).astype(np.int8), best.shape)
     for i, tap in enumerate(taps[1:], 1):
         wins = (tap > best) | (tap != tap)
         best, winner = (
@@ -80,7 +79,6 @@ def _route_to_winners(
     grad: jax.Array, winner: jax.Array, window: Window, shape: tuple[int, ...]
 ) -> jax.Array:
     """The input's gradient: that of each window, at its winning tap."""
-
     choices = [_windows_over(n, window, axis) for axis, n in enumerate(shape[1:-1])]
 
     def term(grad: jax.Array, winner: jax.Array, choice: tuple[Any, ...]) -> jax.Array:
