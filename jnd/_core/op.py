@@ -54,6 +54,16 @@ def op(
     static = {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
     if f is None:
         return functools.partial(op, static_argnames=static, check=check)
+    return make_op(f, static, check)
+
+
+def make_op(
+    f: Callable[P, T],
+    static: Iterable[str] = (),
+    check: Callable[..., None] | None = None,
+    check_integers: Callable[..., None] | None = None,
+) -> Callable[P, T]:
+    """`op`. A bare result of integers also goes to `check_integers(result, op, args, kwargs)`."""
     name = getattr(f, "__name__", "op").lstrip("_")
     compiled: _Compiled | None = None
 
@@ -64,7 +74,7 @@ def op(
         try:
             # Built on first use: that keeps imports quick, and lets annotations refer forward.
             if compiled is None:
-                compiled = _compile(f, name, static, check)
+                compiled = _compile(f, name, set(static), check)
             jitted, prepare, converters, passages, returns_array = compiled
             if prepare is not None:
                 args = prepare(args, kwargs)
@@ -81,6 +91,8 @@ def op(
                 plain = type(arg) is NDArray and convert is _array_outside
                 bare.append(arg.data if plain else convert(arg))
             result = jitted(*bare, **kwargs)
+            if check_integers is not None and result.dtype.kind in "iu":
+                check_integers(result, call, args, kwargs)
             return wrap(result) if returns_array else result
         except Exception as error:
             name_op(error, name)

@@ -16,7 +16,7 @@ from jax import lax
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank0, raw, wrap
 from jnd._core.dtypes import ENABLE_X64, DTypeLike, as_dtype
 from jnd._core.errors import as_axes, as_axis, as_int, naming
-from jnd._core.op import op
+from jnd._core.op import make_op, op
 from jnd._ops.elementwise import isclose
 from jnd._ops.numerics import extreme, inexact, root, widened
 from jnd._ops.scalars import comparable
@@ -47,28 +47,23 @@ def _check_filled(x: ArrayLike, axis: Axes) -> None:
         raise ValueError(f"there is nothing to choose from along axis={axis} of shape {shape}")
 
 
-def _never_wrapping(f: Callable[P, NDArray]) -> Callable[P, NDArray]:
+def _check_total(y: jax.Array, f: Callable[..., NDArray], args: Any, kwargs: Any) -> None:
     """Make a concrete total of integers raise where NumPy and torch would have used 64 bits."""
-
-    @functools.wraps(f)
-    def call(*args: P.args, **kwargs: P.kwargs) -> NDArray:
-        y = f(*args, **kwargs)
-        if y.data.dtype.kind not in "iu" or isinstance(y.data, jax.core.Tracer):
-            return y
-        if kwargs.get("dtype") is None and getattr(args[0], "dtype", int) != np.bool_:
-            estimate = np.asarray(f(*args, **kwargs | {"dtype": np.float32}))  # type: ignore[arg-type]
-            if (np.abs(estimate - np.asarray(y)) > 2.0 ** (8 * y.itemsize - 1)).any():
-                raise OverflowError(
-                    f"{f.__name__}: the result does not fit in {y.dtype}: "
-                    f"pass dtype=jnd.float32, or {ENABLE_X64}"
-                )
-        return y
-
-    return call
+    if isinstance(y, jax.core.Tracer) or kwargs.get("dtype") is not None:
+        return
+    if getattr(args[0], "dtype", int) != np.bool_:
+        estimate = np.asarray(f(*args, **kwargs | {"dtype": np.float32}))
+        if (np.abs(estimate - np.asarray(y)) > 2.0 ** (8 * y.itemsize - 1)).any():
+            raise OverflowError(
+                f"the result does not fit in {y.dtype}: pass dtype=jnd.float32, or {ENABLE_X64}"
+            )
 
 
-@_never_wrapping
-@op
+def _total(f: Callable[P, NDArray]) -> Callable[P, NDArray]:
+    return make_op(f, check_integers=_check_total)
+
+
+@_total
 def sum(
     x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
 ) -> NDArray:
@@ -88,8 +83,7 @@ def sum_masked(x: Like[R], mask: Sequence[bool]) -> NDArray[R]:
     return sum(x, [axis for axis, flag in enumerate(mask) if flag], keepdims=True)
 
 
-@_never_wrapping
-@op
+@_total
 def prod(
     x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
 ) -> NDArray:
@@ -206,8 +200,7 @@ def _accumulate(
     return wrap(totals if initial else totals.reshape(raw(x).shape))
 
 
-@_never_wrapping
-@op
+@_total
 def cumulative_sum(
     x: ArrayLike,
     /,
@@ -220,8 +213,7 @@ def cumulative_sum(
     return _accumulate(jnp.cumulative_sum, x, axis, dtype, include_initial)
 
 
-@_never_wrapping
-@op
+@_total
 def cumulative_prod(
     x: ArrayLike,
     /,
