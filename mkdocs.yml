@@ -8,6 +8,8 @@ theme:
   font: false
   features: [navigation.sections, content.code.copy]
 
+extra_css: [tables.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

@@ -1,5 +1,6 @@
 """Griffe extensions for the reference."""
 
+import dataclasses
 import inspect
 import re
 
@@ -28,6 +29,19 @@ class MadeFunctions(griffe.Extension):
                 docstring = griffe.Docstring(value.__doc__, parser="google")
                 function = griffe.Function(name, parameters=parameters, docstring=docstring)
                 mod.set_member(name, function)
+
+
+class MadeConstructors(griffe.Extension):
+    """Named tuples, and layers that only declare settings, have no `__init__` in their source."""
+
+    def on_class_members(self, *, cls, **_):
+        if cls.name.startswith("_") or cls.decorators or "__init__" in cls.members:
+            return
+        value = griffe.dynamic_import(cls.path)
+        if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
+            own = griffe.Parameter("self", kind=griffe.ParameterKind.positional_or_keyword)
+            parameters = griffe.Parameters(own, *map(described, parameters_of(value)))
+            cls.set_member("__init__", griffe.Function("__init__", parameters=parameters))
 
 
 def parameters_of(function):
