@@ -38,10 +38,9 @@ def check_probability(name: str, p: Any) -> None:
 
 def check_concrete(name: str, index: Any, low: int, high: int, ignore: int | None = None) -> None:
     """Raise `IndexError` if `index` is concrete and leaves `low <= index < high`."""
-    index = operand(index)
-    if isinstance(index, jax.core.Tracer):
+    if (known := concrete(index)) is None:
         return
-    values = np.asarray(index)
+    (values,) = known
     if values.dtype.kind not in "iu":
         return  # The op says what is wrong with the dtype.
     outside = (values < low) | (values >= high)

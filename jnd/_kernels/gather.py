@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jnd._core.shape import Shape
 from jnd._kernels.platform import unfused
 from jnd._kernels.sparse import Matrix
 from jnd._kernels.window import Window, pad_spatial
@@ -26,7 +27,7 @@ def can_index(shape: tuple[int, ...], window: Window) -> bool:
 def at_places(x: jax.Array, places: Sequence[Matrix]) -> jax.Array:
     """`x` at these positions along each spatial axis. One outside reads the nearest inside."""
     batch, *lengths, channels = x.shape
-    axes = zip(places, lengths, steps(lengths), strict=True)
+    axes = zip(places, lengths, Shape(lengths).strides, strict=True)
     start = outer_sum([place.clip(0, n - 1) * step for place, n, step in axes], batch)
     return _runs(lax.reshape(x, (batch, math.prod(lengths), channels)), start, channels)
 
@@ -58,7 +59,8 @@ def patches(x: jax.Array, window: Window) -> jax.Array:
     # Undilated, a whole row of the window lies together in memory.
     together = window.size[-1] if window.dilation[-1] == 1 else 1
     counts = (*out, *window.size[:-1], window.size[-1] // together)
-    axes = zip(counts, window.stride + window.dilation, 2 * steps(x.shape[1:])[:-1], strict=True)
+    steps = Shape(x.shape).strides[1:-1]
+    axes = zip(counts, window.stride + window.dilation, 2 * steps, strict=True)
     moves = [np.arange(count) * by * step for count, by, step in axes]
 
     def copy(x: jax.Array) -> jax.Array:
@@ -66,11 +68,6 @@ def patches(x: jax.Array, window: Window) -> jax.Array:
         return _runs(flat, outer_sum(moves, len(x)), together * x.shape[-1])
 
     return unfused(copy, x).reshape(len(x), *out, -1)
-
-
-def steps(lengths: Sequence[int]) -> list[int]:
-    """How far apart the neighbours along each axis are, in row-major order."""
-    return [math.prod(lengths[axis + 1 :]) for axis in range(len(lengths))]
 
 
 def outer_sum(vectors: Sequence[Matrix], batch: int) -> jax.Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jnd._core.shape import Shape
 from jnd._kernels import gather
 from jnd._kernels.platform import unfused
 from jnd._kernels.sparse import nonzeros
@@ -66,7 +67,7 @@ def _max_of_taps_jvp(
 def _at_winners(x: jax.Array, winner: jax.Array, window: Window) -> jax.Array:
     """What the winning tap of each window sees of `x`."""
     x = pad_spatial(x, window.padding)
-    steps = gather.steps(x.shape[1:])
+    steps = Shape(x.shape[1:]).strides
     axes = zip(winner.shape[1:], (*window.stride, 1), steps, strict=True)
     corner = gather.outer_sum([np.arange(n) * by * step for n, by, step in axes], x.shape[0])
     offset = jnp.asarray(np.array(window.offsets()) @ steps[:-1], np.int32)
@@ -79,11 +80,13 @@ def _route_to_winners(
     grad: jax.Array, winner: jax.Array, window: Window, shape: tuple[int, ...]
 ) -> jax.Array:
     """The input's gradient: that of each window, at its winning tap."""
-    choices = [_windows_over(n, window, axis) for axis, n in enumerate(shape[1:-1])]
+    sizes = enumerate(zip(shape[1:-1], winner.shape[1:-1], strict=True))
+    choices = [_windows_over(length, count, window, axis) for axis, (length, count) in sizes]
+    steps = Shape(window.size).strides
 
     def term(grad: jax.Array, winner: jax.Array, choice: tuple[Any, ...]) -> jax.Array:
         places, taps = zip(*choice, strict=True)
-        tap = gather.outer_sum(list(map(np.multiply, taps, gather.steps(window.size))), shape[0])
+        tap = gather.outer_sum(list(map(np.multiply, taps, steps)), shape[0])
         found = lax.convert_element_type(gather.at_places(winner, places), np.int32)
         won = lax.eq(found, lax.expand_dims(tap, [-1]))
         return lax.select(won, gather.at_places(grad, places), lax.full(shape, 0, grad.dtype))
@@ -95,12 +98,11 @@ def _route_to_winners(
     return unfused(route, grad, winner)
 
 
-def _windows_over(length: int, window: Window, axis: int) -> list[tuple[Any, Any]]:
+def _windows_over(length: int, count: int, window: Window, axis: int) -> list[tuple[Any, Any]]:
     """Along one axis, each position's first window and its tap there, then its second, and so on.
 
     A position with no more windows gets a tap so far below zero that no other axis makes up for it.
     """
-    count = window.output_shape((length,) * len(window.size))[axis]
     reach = np.arange(length)[:, None] + window.padding[axis][0]
     place, spare = np.divmod(
         reach - np.arange(window.size[axis]) * window.dilation[axis], window.stride[axis]

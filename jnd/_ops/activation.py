@@ -38,13 +38,11 @@ def _activate(
     if integers == "refuse" and not (analytic and x.dtype.kind == "c"):
         check_floating("input", x)
     more = [] if slopes is None else [lax.broadcast_to_rank(slopes, x.ndim)]
-    return wrap(
-        elementwise(lambda x, *more: f(_floats_widened(x), *more).astype(x.dtype), x, *more)
-    )
 
+    def step(x: jax.Array, *more: jax.Array) -> jax.Array:
+        return f(widened(x) if is_floating(x.dtype) else x, *more).astype(x.dtype)
 
-def _floats_widened(x: jax.Array) -> jax.Array:
-    return widened(x) if is_floating(x.dtype) else x
+    return wrap(elementwise(step, x, *more))
 
 
 def _clamp(x: jax.Array, low: float, high: float) -> jax.Array:
@@ -272,7 +270,7 @@ def glu(input: Like[R], dim: int = -1) -> NDArray[R]:
     check_floating("input", x)
     if x.shape[as_axis("dim", dim, x.ndim)] % 2:
         raise ValueError(f"dim={dim} must have an even length, got shape {x.shape}")
-    values, gates = jnp.split(_floats_widened(x), 2, dim)
+    values, gates = jnp.split(widened(x), 2, dim)
     return wrap((values * lax.logistic(gates)).astype(x.dtype))
 
 
@@ -286,7 +284,7 @@ def _normalize(
     check_floating("input", x)
     if dim is None:
         dim = 0 if x.ndim in (0, 1, 3) else 1
-    rows = jnp.atleast_1d(_floats_widened(x))
+    rows = jnp.atleast_1d(widened(x))
     return wrap(f(rows, as_axis("dim", dim, rows.ndim)).reshape(x.shape).astype(x.dtype))
 
 
