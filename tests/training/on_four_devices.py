@@ -79,13 +79,14 @@ def every_cpu_form():
     )
 
 
+@pytest.mark.parametrize("network, side", [(cnn, 64), (every_cpu_form, 100)])
 @pytest.mark.parametrize("how", ["auto", "explicit", "in_shardings", "shard_map"])
-def test_the_kernels_keep_a_batch_sharded_in_any_jit(how):
+def test_the_kernels_keep_a_batch_sharded_in_any_jit(how, network, side):
     def gradients(model, x):
         return nn.value_and_grad(lambda m: (nn.train(m, x, key=KEY)[0] ** 2).data.sum())(model)
 
-    model = drawn(every_cpu_form)
-    x = np.random.default_rng(0).standard_normal((8, 16, 100, 100), "f")
+    model = drawn(network)
+    x = np.random.default_rng(0).standard_normal((8, 16, side, side), "f")
     mesh, spec = EXPLICIT if how == "explicit" else FOUR, PartitionSpec("batch")
     f, placed = gradients, jax.device_put(x, NamedSharding(mesh, spec))
     if how == "shard_map":
