@@ -22,7 +22,7 @@ FORMS = ["export", "decomposed", "trace", "script", "frozen trace"]
 def write_files(folder, shape):
     import torch
 
-    from tests.io.saving import save
+    from tests.io.programs.saving import save
     from tests.support.torch_models import resnet18
 
     module = resnet18()

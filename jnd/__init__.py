@@ -9,10 +9,12 @@ import importlib as _importlib
 import typing as _typing
 from math import e, inf, nan, pi
 
+from jnd import _compat  # noqa: F401  # Lets old pickles find modules that have moved.
 from jnd import _methods  # noqa: F401  # Binds the methods of NDArray.
 from jnd import fft, image, linalg, random
 from jnd._core.array import ArrayLike, NDArray, Rank0, Rank1, Rank2, Rank3, Rank4, Rank5
 from jnd._core.bounds import checked
+from jnd._core.naming import publish as _publish
 from jnd._core.op import op
 from jnd._core.shape import Shape
 from jnd._kernels.allocator import tune_cpu
@@ -90,6 +92,7 @@ __all__ = [
     "zip_with",
 ]
 # fmt: on
+_publish(globals())
 
 if _typing.TYPE_CHECKING:
     from jnd import export as export, io as io, models as models, nn as nn

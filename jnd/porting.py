@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jnd import io, nn
-from jnd.nn._observe import watching
+from jnd.nn._tools.watch_calls import watching
 
 __all__ = ["Difference", "Report", "check"]
 

@@ -14,11 +14,20 @@ MODULES = [m.name for m in pkgutil.walk_packages(jnd.__path__, "jnd.")]
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
+class Finder(doctest.DocTestFinder):
+    """A public class names its public module, and its methods name the private one."""
+
+    def _from_module(self, module, value):
+        return (getattr(value, "__module__", None) or "jnd").partition(".")[0] == "jnd"
+
+
 def examples():
+    found = {}
     for name in MODULES:
-        for test in doctest.DocTestFinder().find(importlib.import_module(name), globs={}):
+        for test in Finder().find(importlib.import_module(name), globs={}):
             if test.examples:
-                yield pytest.param(test, id=test.name)
+                found.setdefault(test.docstring, pytest.param(test, id=test.name))
+    return found.values()
 
 
 @pytest.mark.parametrize("example", list(examples()))

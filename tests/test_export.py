@@ -88,7 +88,7 @@ def test_sequence_models(build):
 
 @pytest.mark.parametrize("form", ["export", "decomposed", "trace", "script"])
 def test_a_saved_torch_model(form):
-    from tests.io.saving import EXPORTS, reopen, torch
+    from tests.io.programs.saving import EXPORTS, reopen, torch
 
     t, x = torch.nn, torch.tensor(X)
     module = t.Sequential(

@@ -9,8 +9,8 @@ import jax
 from jnd._core.array import NDArray, raw, wrap
 from jnd._core.errors import check_choice
 from jnd.export._by_sample import Inputs, by_sample
-from jnd.io._atomic import writing
-from jnd.io._source import File
+from jnd.io._base.atomic import writing
+from jnd.io._base.byte_reader import File
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
 

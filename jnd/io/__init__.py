@@ -1,12 +1,13 @@
 """Reading and writing arrays, checkpoints, images and saved models, without torch."""
 
-from jnd.io._errors import LoadError, UnsupportedOps
-from jnd.io._folder import ImageFolder
+from jnd._core.naming import publish as _publish
+from jnd.io._base.errors import LoadError, UnsupportedOps
+from jnd.io._base.limits import Limits
+from jnd.io._base.placeholder import Placeholder
 from jnd.io._image import load_image, save_image
-from jnd.io._limits import Limits
+from jnd.io._image_folder import ImageFolder
 from jnd.io._load import ArrayInfo, inspect, load
-from jnd.io._model import load_model, register_op
-from jnd.io._placeholder import Placeholder
+from jnd.io._load_model import load_model, register_op
 from jnd.io._save import save
 
 __all__ = [
@@ -24,3 +25,4 @@ __all__ = [
     "save",
     "save_image",
 ]
+_publish(globals())

@@ -11,14 +11,14 @@ from jnd._core.array import ArrayLike, Rank3, wrap
 from jnd._core.dtypes import is_floating
 from jnd._core.errors import as_int, check_choice
 from jnd._ops.image import as_batch
-from jnd.io import _pixels
-from jnd.io._atomic import writing
-from jnd.io._errors import LoadError
-from jnd.io._impostors import refuse_impostor
-from jnd.io._limits import DEFAULT_LIMITS, Limits
-from jnd.io._pytree import on_host
-from jnd.io._source import File, name_to_write, open_source
-from jnd.io._stored import Host
+from jnd.io._base.atomic import writing
+from jnd.io._base.byte_reader import File, name_to_write, open_source
+from jnd.io._base.errors import LoadError
+from jnd.io._base.lazy_array import Host
+from jnd.io._base.leaf_names import on_host
+from jnd.io._base.limits import DEFAULT_LIMITS, Limits
+from jnd.io._formats import pillow_images
+from jnd.io._formats.wrong_files import refuse_impostor
 
 
 def load_image(path: File, mode: str = "RGB", *, limits: Limits = DEFAULT_LIMITS) -> Rank3:
@@ -36,7 +36,7 @@ def load_image(path: File, mode: str = "RGB", *, limits: Limits = DEFAULT_LIMITS
     >>> io.load_image("grey.png").shape
     (3, 2, 5)
     """
-    check_choice("mode", mode, _pixels.MODES)
+    check_choice("mode", mode, pillow_images.MODES)
     return wrap(jax.device_put(decode(path, mode, None, limits), may_alias=True))
 
 
@@ -77,7 +77,7 @@ def decode(path: File, mode: str, size: tuple[int, ...] | None, limits: Limits) 
     """The pixels of an image file as a CHW NumPy array."""
     with open_source(path, limits) as source:
         refuse_impostor(source)
-        if image := _pixels.read(source, mode, size):
+        if image := pillow_images.read(source, mode, size):
             return image.read()
         head = source.peek(0, 16)
         raise LoadError(

@@ -8,14 +8,14 @@ import numpy as np
 from jnd._core.dtypes import DType, DTypeLike, as_dtype
 from jnd._core.errors import as_int
 from jnd._core.shape import Shape
-from jnd.io import _formats
-from jnd.io._arrays import materialise
-from jnd.io._contents import Key, leaves, select
-from jnd.io._errors import LoadError, listing
-from jnd.io._limits import DEFAULT_LIMITS, Limits
-from jnd.io._restore import restore, restore_model
-from jnd.io._source import File, open_source
-from jnd.io._stored import Stored
+from jnd.io._base.byte_reader import File, open_source
+from jnd.io._base.errors import LoadError, listing
+from jnd.io._base.fill_template import restore, restore_model
+from jnd.io._base.lazy_array import Stored
+from jnd.io._base.limits import DEFAULT_LIMITS, Limits
+from jnd.io._base.materialize import materialise
+from jnd.io._base.nested_containers import Key, leaves, select
+from jnd.io._formats import detection
 from jnd.nn import Layer
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ def load(
         raise ValueError("like= already gives ranks and dtypes: leave out rank= and dtype=")
     target = None if dtype is None else as_dtype(dtype)
     with open_source(path, limits) as source:
-        tree = _formats.read(source)
+        tree = detection.read(source)
         if key is not None:
             tree = select(tree, key)
         if rank is not None:
@@ -101,7 +101,7 @@ def inspect(path: File, *, limits: Limits = DEFAULT_LIMITS) -> dict[str, ArrayIn
     with open_source(path, limits) as source:
         return {
             name: ArrayInfo(Shape(leaf.shape), leaf.dtype.newbyteorder("="))
-            for name, leaf in leaves(_formats.read(source), source)
+            for name, leaf in leaves(detection.read(source), source)
             if isinstance(leaf, Stored)
         }
 

@@ -10,12 +10,13 @@ from typing import IO, Any
 import jax
 
 from jnd._core.errors import as_int
-from jnd.io import _chdata, _idx, _image, _numpy, _safetensors, _shards
-from jnd.io._atomic import writing
-from jnd.io._pytree import NUMBERS, is_array, named_leaves, on_host
-from jnd.io._source import File, name_of, name_to_write
-from jnd.io._stored import Host
-from jnd.io._torch import writer
+from jnd.io import _image
+from jnd.io._base.atomic import writing
+from jnd.io._base.byte_reader import File, name_of, name_to_write
+from jnd.io._base.lazy_array import Host
+from jnd.io._base.leaf_names import NUMBERS, is_array, named_leaves, on_host
+from jnd.io._formats import chdata, idx, npy, safetensors, shards
+from jnd.io._formats.torch import writer
 
 _SHARD_BYTES = 2**32
 
@@ -50,13 +51,13 @@ def save(
     name = name_to_write(path, format)
     if legacy and not name.endswith(".chdata"):
         raise ValueError("legacy= is only for .chdata files")
-    sharded = name.endswith(_shards.INDEX_SUFFIX) and format is None
+    sharded = name.endswith(shards.INDEX_SUFFIX) and format is None
     if sharded and isinstance(path, str | os.PathLike):
         size = _SHARD_BYTES if shard_bytes is None else as_int("shard_bytes", shard_bytes, 1)
-        _shards.write(Path(path).expanduser(), _entries(value), size)
+        shards.write(Path(path).expanduser(), _entries(value), size)
         return
     if shard_bytes is not None:
-        raise ValueError(f"shard_bytes= needs a path that ends in {_shards.INDEX_SUFFIX}")
+        raise ValueError(f"shard_bytes= needs a path that ends in {shards.INDEX_SUFFIX}")
     if (write := _writer(name, legacy)) is None:
         raise ValueError(
             f"cannot tell what format to write from {format or name_of(path)!r}: use .safetensors, "
@@ -68,22 +69,22 @@ def save(
 
 def _writer(name: str, legacy: bool) -> Callable[[IO[bytes], Any], None] | None:
     if name.endswith(".safetensors"):
-        return lambda file, value: _safetensors.write(file, _entries(value))
+        return lambda file, value: safetensors.write(file, _entries(value))
     if name.endswith((".pt", ".pth", ".bin", ".ckpt", ".pt.tar", ".pth.tar")):
         return writer.write
     if name.endswith(".npz"):
-        return lambda file, value: _numpy.write_npz(file, _arrays(value))
+        return lambda file, value: npy.write_npz(file, _arrays(value))
     write = _array_writer(name, legacy)
     return None if write is None else lambda file, value: write(file, on_host(value))
 
 
 def _array_writer(name: str, legacy: bool) -> Callable[[IO[bytes], Host], None] | None:
     if name.endswith(".npy"):
-        return _numpy.write_npy
+        return npy.write_npy
     if name.endswith(".chdata"):
-        return partial(_chdata.write, legacy=legacy)
+        return partial(chdata.write, legacy=legacy)
     if re.search(r"[.-]idx\d*(-\w+)?(\.gz)?$", name):  # As in "t10k-images-idx3-ubyte.gz".
-        return _idx.write_gzipped if name.endswith(".gz") else _idx.write
+        return idx.write_gzipped if name.endswith(".gz") else idx.write
     image_format = _image.pillow_format(name)
     return partial(_image.write, format=image_format) if image_format else None
 

@@ -1,5 +1,6 @@
 """Image classifiers, fresh or with pretrained weights."""
 
+from jnd._core.naming import publish as _publish
 from jnd.models._classifier import Classifier
 from jnd.models._preprocessing import Preprocessing
 from jnd.models._pretrained import (
@@ -27,3 +28,4 @@ __all__ = [
     "resnet152",
     "vit",
 ]
+_publish(globals())

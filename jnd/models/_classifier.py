@@ -2,7 +2,7 @@
 
 from jnd import nn
 from jnd._core.array import Rank4
-from jnd.io._source import File
+from jnd.io._base.byte_reader import File
 from jnd.models._preprocessing import Preprocessing
 
 

@@ -12,7 +12,7 @@ from jnd import image, io
 from jnd._core.array import Rank4
 from jnd._core.errors import check_choice
 from jnd._ops.image import IMAGENET_MEAN, IMAGENET_STD
-from jnd.io._source import File
+from jnd.io._base.byte_reader import File
 
 # In the order of Pillow's numbers for them, which the configs of `transformers` use.
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")

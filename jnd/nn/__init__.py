@@ -1,7 +1,13 @@
 """Layers that compose as values, with the names, arguments and parameters of `torch.nn`."""
 
+from jnd._core.naming import publish as _publish
 from jnd.nn import functional
-from jnd.nn._activation import (
+from jnd.nn._base.containers import Identity, Sequential
+from jnd.nn._base.context import Context, train
+from jnd.nn._base.layer import Layer, ModuleDict, ModuleList, named_layers
+from jnd.nn._base.parameters import apply_updates, parameters, value_and_grad
+from jnd.nn._base.sealing import buffer
+from jnd.nn._layers.activation import (
     CELU,
     ELU,
     GELU,
@@ -31,11 +37,16 @@ from jnd.nn._activation import (
     Tanhshrink,
     Threshold,
 )
-from jnd.nn._attention import MultiheadAttention
-from jnd.nn._containers import Identity, ModuleDict, ModuleList, Sequential
-from jnd.nn._context import Context, train
-from jnd.nn._conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from jnd.nn._dropout import (
+from jnd.nn._layers.attention import MultiheadAttention
+from jnd.nn._layers.conv import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
+from jnd.nn._layers.dropout import (
     AlphaDropout,
     Dropout,
     Dropout1d,
@@ -43,12 +54,9 @@ from jnd.nn._dropout import (
     Dropout3d,
     FeatureAlphaDropout,
 )
-from jnd.nn._embedding import Embedding, EmbeddingBag
-from jnd.nn._flax import to_nnx
-from jnd.nn._freeze import freeze
-from jnd.nn._layer import Layer, named_layers
-from jnd.nn._linear import Bilinear, Linear
-from jnd.nn._loss import (
+from jnd.nn._layers.embedding import Embedding, EmbeddingBag
+from jnd.nn._layers.linear import Bilinear, Linear
+from jnd.nn._layers.loss import (
     BCELoss,
     BCEWithLogitsLoss,
     CosineEmbeddingLoss,
@@ -71,7 +79,7 @@ from jnd.nn._loss import (
     TripletMarginLoss,
     TripletMarginWithDistanceLoss,
 )
-from jnd.nn._norm import (
+from jnd.nn._layers.norm import (
     BatchNorm1d,
     BatchNorm2d,
     BatchNorm3d,
@@ -83,7 +91,7 @@ from jnd.nn._norm import (
     LocalResponseNorm,
     RMSNorm,
 )
-from jnd.nn._padding import (
+from jnd.nn._layers.padding import (
     CircularPad1d,
     CircularPad2d,
     CircularPad3d,
@@ -100,9 +108,7 @@ from jnd.nn._padding import (
     ZeroPad2d,
     ZeroPad3d,
 )
-from jnd.nn._parameters import apply_updates, parameters, value_and_grad
-from jnd.nn._paths import get_at, set_at, set_trainable
-from jnd.nn._pool import (
+from jnd.nn._layers.pool import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
     AdaptiveAvgPool3d,
@@ -122,7 +128,7 @@ from jnd.nn._pool import (
     MaxUnpool2d,
     MaxUnpool3d,
 )
-from jnd.nn._rearrange import (
+from jnd.nn._layers.rearrange import (
     ChannelShuffle,
     CosineSimilarity,
     Flatten,
@@ -134,11 +140,13 @@ from jnd.nn._rearrange import (
     Unfold,
     Upsample,
 )
-from jnd.nn._recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell
-from jnd.nn._sealing import buffer
-from jnd.nn._state_dict import load_state_dict, state_dict
-from jnd.nn._summary import Summary, summary
-from jnd.nn._transforms import Remat, Scan
+from jnd.nn._layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell
+from jnd.nn._layers.scan_remat import Remat, Scan
+from jnd.nn._tools.editing import get_at, set_at, set_trainable
+from jnd.nn._tools.freeze import freeze
+from jnd.nn._tools.state_dict import load_state_dict, state_dict
+from jnd.nn._tools.summary import Summary, summary
+from jnd.nn._tools.to_flax import to_nnx
 
 __all__ = [
     "CELU",
@@ -290,3 +298,4 @@ __all__ = [
     "train",
     "value_and_grad",
 ]
+_publish(globals())

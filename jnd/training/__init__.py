@@ -1,5 +1,6 @@
 """The training loop, and the pieces to build your own."""
 
+from jnd._core.naming import publish as _publish
 from jnd.training._batches import Batch, Dataset, batches
 from jnd.training._checkpoints import Checkpoints
 from jnd.training._fit import evaluate, fit
@@ -19,3 +20,4 @@ __all__ = [
     "fit",
     "make_step",
 ]
+_publish(globals())

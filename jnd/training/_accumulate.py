@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jnd import nn
-from jnd.nn._parameters import buffers, overlay
+from jnd.nn._base.parameters import buffers, overlay
 from jnd.training._batches import row_count
 from jnd.training._layout import Layout
 

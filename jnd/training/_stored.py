@@ -11,8 +11,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jnd.io._pytree import is_key
-from jnd.nn._layer import named_layers
+from jnd.io._base.leaf_names import is_key
+from jnd.nn._base.layer import named_layers
 from jnd.training._state import TrainState
 
 FORMAT = 1

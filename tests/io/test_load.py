@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from jnd import io
-from jnd.io._source import Source
+from jnd.io._base.byte_reader import Source
 from tests.io.helpers import assert_same, load, refused, saved, written, zipped
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

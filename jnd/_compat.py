@@ -1,0 +1,39 @@
+"""The private modules that released pickles name, and where their contents are now."""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+_NOW_PUBLIC = {
+    "jnd.nn": "activation attention containers context conv dropout embedding flax layer linear "
+    "loss norm padding parameters paths pool rearrange recurrent state_dict summary transforms",
+    "jnd.io": "model",
+}
+_MOVED = {f"{home}._{name}": home for home, names in _NOW_PUBLIC.items() for name in names.split()}
+_MOVED |= {
+    "jnd.io._torch.export.graph": "jnd.io._programs.pt2.graph",
+    "jnd.io._torch.export.reader": "jnd.io._programs.pt2.reader",
+    "jnd.io._torch.export.signature": "jnd.io._programs.pt2.signature",
+    "jnd.io._torch.model": "jnd.io._programs.saved_model",
+    "jnd.io._torch.script.code": "jnd.io._programs.script.code",
+    "jnd.io._torch.script.reader": "jnd.io._programs.script.reader",
+    "jnd.io._chai": "jnd.io._programs.chai",
+    "jnd.nn._freeze": "jnd.nn._tools.freeze",
+    "jnd.nn._nnx_module": "jnd.nn._tools.nnx_module",
+    "jnd.nn._sealing": "jnd.nn._base.sealing",
+    "jnd.nn._static": "jnd.nn._base.static_values",
+    "jnd.nn._structure": "jnd.nn._base.attribute_roles",
+}
+
+
+class _MovedModule(ModuleType):
+    """Stands under an old name, and imports the new module only when a pickle asks."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # Tools that walk `sys.modules` must not set off imports.
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_MOVED[self.__name__]), name)
+
+
+sys.modules.update({name: _MovedModule(name) for name in _MOVED})

@@ -1,0 +1,126 @@
+"""Turning stored arrays into `NDArray`s."""
+
+import os
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from jnd._core.array import wrap
+from jnd._core.dtypes import ENABLE_X64, DType, cast_exactly, is_floating, narrow_dtype
+from jnd.io._base.byte_reader import Source
+from jnd.io._base.errors import LoadError, LoadOverflowError
+from jnd.io._base.lazy_array import Host, Stored, allocate, is_numeric
+from jnd.io._base.nested_containers import rebuild
+
+THREADS = min(8, os.cpu_count() or 1)
+_WORTH_THREADS = 2**17  # The mean bytes an array from which threads gain more than they cost.
+
+
+def materialise(tree: Any, source: Source, dtype: DType | None) -> Any:
+    """`tree` with each `Stored` read, and cast if `dtype` is given.
+
+    An array that JAX cannot hold is an error when it is all that was asked for. Among others it is
+    kept exactly, as a NumPy array, so that it does not stand in their way.
+    """
+    alone = isinstance(tree, Stored)
+    stored = _find(tree, source)
+    if alone and not is_numeric(tree.dtype):
+        tree.read()  # Its reader may have a better reason.
+        raise LoadError(f"it holds values of dtype {tree.dtype}, which JAX lacks: use numpy.load")
+    if alone and tree.is_image and dtype is not None and not is_floating(dtype):
+        raise LoadError(f"an image is read as floats from 0 to 1, which dtype={dtype} cannot hold")
+    # Decided here, because JAX's 64-bit setting can differ from thread to thread.
+    asked = {s: dtype for s in stored if dtype is not None and (alone or _casts(s.dtype, dtype))}
+    targets = {s: asked.get(s, narrow_dtype(s.dtype)) for s in stored if is_numeric(s.dtype)}
+    too_wide: list[str] = []
+
+    def read(one: Stored) -> Host:
+        values = one.read()
+        if one not in targets:
+            return values
+        try:
+            return cast(
+                values, targets[one], "ask for a wider dtype" if one in asked else ENABLE_X64
+            )
+        except LoadOverflowError as error:
+            if alone or one in asked:
+                raise
+            too_wide.append(str(error))
+            del targets[one]
+            return values
+
+    arrays: dict[Stored, Any] = dict(zip(stored, read_all(read, stored, source), strict=True))
+    rounded = sum(s not in asked and _rounds(s.dtype, to) for s, to in targets.items())
+    _warn(source.name, rounded, too_wide)
+    placed = jax.device_put([arrays[s] for s in targets], may_alias=True)
+    arrays |= dict(zip(targets, map(wrap, placed), strict=True))
+    return rebuild(tree, lambda n: arrays[n] if isinstance(n, Stored) else n, source.limits)
+
+
+def cast(values: Host, dtype: DType, remedy: str) -> Host:
+    """Values from a file in `dtype`, in row-major order. They may round, but must fit."""
+    if values.dtype.kind == "c" and dtype.kind != "c":
+        raise LoadError(f"it holds {values.dtype}, which dtype={dtype} would cut to its real part")
+    if values.dtype == np.bool_:  # XLA takes for granted that a true byte is 1.
+        return np.asarray(values.view(np.uint8) != 0, dtype)
+    if values.dtype == dtype:
+        return values
+    # In pieces, so that the checks need little memory, and into a buffer that JAX can adopt.
+    out = allocate(values.shape, dtype)
+    flat, flat_out, step = values.reshape(-1), out.reshape(-1), 2**18
+    try:
+        for i in range(0, flat.size, step):
+            flat_out[i : i + step] = cast_exactly(flat[i : i + step], dtype, remedy)
+    except OverflowError as error:
+        raise LoadOverflowError(str(error)) from None
+    return out
+
+
+def _find(tree: Any, source: Source) -> list[Stored]:
+    found: list[Stored] = []
+
+    def note(node: Any) -> Any:
+        if isinstance(node, Stored):
+            found.append(node)
+        return node
+
+    rebuild(tree, note, source.limits)
+    return found
+
+
+def read_all(read: Callable[[Stored], Host], stored: list[Stored], source: Source) -> list[Host]:
+    """`read` of each array, on threads if they are large, once the limits allow them all."""
+    total = sum(s.cost for s in stored)
+    source.check_expansion(total)
+    if len(stored) < 2 or total < _WORTH_THREADS * len(stored):
+        return list(map(read, stored))
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(read, stored))
+
+
+def _casts(stored: DType, asked: DType) -> bool:
+    """Whether `dtype=` applies to one array of many. As in torch, a float dtype is for floats."""
+    return is_numeric(stored) and (is_floating(stored) or not is_floating(asked))
+
+
+def _rounds(stored: DType, target: DType) -> bool:
+    return stored.kind in "fc" and target.itemsize < stored.itemsize
+
+
+def _warn(name: str, rounded: int, too_wide: list[str]) -> None:
+    messages = []
+    if rounded:
+        messages.append(
+            f"float64 data was narrowed to float32, in {rounded} array(s). Pass dtype=jnd.float32 "
+            f"to accept that, or {ENABLE_X64}"
+        )
+    if too_wide:
+        messages.append(
+            f"{len(too_wide)} array(s) stay 64-bit NumPy arrays, because {min(too_wide)}"
+        )
+    for message in messages:
+        warnings.warn(f"{name}: {message}", stacklevel=4)  # The caller of `load`.

@@ -1,0 +1,110 @@
+"""Zip archives, read record by record."""
+
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from jnd.io._base.byte_reader import Source, drain
+from jnd.io._base.errors import LoadError, cut_off, parsing
+from jnd.io._base.lazy_array import Host
+from jnd.io._base.limits import DEFLATE_MAX_RATIO
+
+MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
+LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ENCRYPTED = 1
+_BYTES_AN_ENTRY = 16  # Parsing costs far more a byte than inflating does.
+
+
+class Archive:
+    """A zip file. `zipfile` lists and inflates; plain records are read straight from the source."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        with parsing("the zip archive"):
+            self._zip = zipfile.ZipFile(source.file)
+        self._records = {
+            info.filename: info
+            for info in self._zip.infolist()
+            if not info.filename.endswith("/") and not info.filename.startswith("__MACOSX/")
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._records
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._records)
+
+    def size(self, name: str) -> int:
+        """The length of a record, once it is known that the file can hold it."""
+        if name not in self._records:
+            raise LoadError(f"it is damaged: the record {name!r:.120} is missing")
+        info = self._records[name]
+        if info.flag_bits & _ENCRYPTED:
+            raise LoadError("the zip archive is encrypted: unpack it first")
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise LoadError("the zip archive uses a compression other than deflate")
+        what = f"the record {name!r:.120}"
+        self.source.check_range(info.header_offset, info.compress_size, what)
+        if info.file_size > info.compress_size * (DEFLATE_MAX_RATIO if info.compress_type else 1):
+            raise cut_off(what, info.file_size, info.compress_size)
+        return info.file_size
+
+    def is_compressed(self, name: str) -> bool:
+        """Whether any part of this record takes inflating all of it."""
+        return self._records[name].compress_type != zipfile.ZIP_STORED
+
+    def read(self, name: str) -> bytes:
+        """A whole record that is to be parsed, such as a pickle."""
+        size = self.size(name)
+        self.source.check_work(size // _BYTES_AN_ENTRY)
+        return self.buffer(name, 0, size).tobytes()
+
+    def peek(self, name: str, count: int) -> bytes:
+        """The start of a record."""
+        count = min(count, self.size(name))
+        if not self.is_compressed(name):
+            return self.source.read(self._start(name), count, "a zip record")
+        with self._inflated(name) as stream:
+            return stream.read(count)
+
+    def buffer(
+        self, name: str, offset: int, count: int, *, header: bytes = b"", verify: bool = True
+    ) -> Host:
+        """Part of a record, in aligned memory.
+
+        With `verify`, the checksum is checked if that part, after the `header` already read, is the
+        whole record.
+        """
+        size, info = self.size(name), self._records[name]
+        if offset + count > size:
+            raise cut_off(f"the data in {name!r:.120}", count, size - offset)
+        if self.is_compressed(name):
+            with self._inflated(name) as stream:
+                stream.seek(offset)
+                return drain(stream, count)
+        data = self.source.buffer(self._start(name) + offset, count)
+        # With checksums turned off, torch writes 0.
+        checkable = verify and info.CRC and len(header) + count == size
+        if checkable and zlib.crc32(data.data, zlib.crc32(header)) != info.CRC:
+            raise LoadError(f"it is damaged: the record {name!r:.120} fails its CRC checksum")
+        return data
+
+    def _start(self, name: str) -> int:
+        offset = self._records[name].header_offset
+        magic, *lengths = LOCAL_HEADER.unpack(
+            self.source.read(offset, LOCAL_HEADER.size, "a header")
+        )
+        if magic != MAGICS[0]:
+            raise LoadError(f"it is damaged: the record {name!r:.120} is not where it is listed")
+        return offset + LOCAL_HEADER.size + int(sum(lengths))
+
+    @contextmanager
+    def _inflated(self, name: str) -> Iterator[IO[bytes]]:
+        info = self._records[name]
+        if info.CRC == 0:
+            info.CRC = None  # type: ignore[assignment]  # `zipfile` then checks nothing.
+        with self.source.lock, parsing(f"the record {name!r:.120}"), self._zip.open(info) as stream:
+            yield stream

@@ -1,0 +1,1 @@
+"""One file for each format that holds arrays, and telling them apart."""

@@ -1,0 +1,162 @@
+"""Decoding images with Pillow, and mending what it gets wrong."""
+
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jnd.io._base.byte_reader import Source
+from jnd.io._base.errors import LoadError, parsing
+from jnd.io._base.lazy_array import Host, Stored, allocate
+from jnd.io._base.limits import DEFLATE_MAX_RATIO, check_limit
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MODES = ("RGB", "L", "RGBA")
+
+_ORIENTATION = 0x0112
+# By EXIF orientation: the steps along the stored rows and columns. From 5 on, they then swap.
+_STEPS = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 5: (1, 1), 6: (-1, 1), 7: (-1, -1), 8: (1, -1)}
+_PNG_BIT_DEPTH = 24
+# Pillow runs Ghostscript on the first, and only recognises the others.
+_NOT_DECODED = ("EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
+_pillow_limit_lock = threading.Lock()
+
+
+def read(source: Source, mode: str, size: tuple[int, ...] | None = None) -> Stored | None:
+    """An image as upright CHW float32, fitted to `size` if given. None if it is not an image."""
+    with parsing("the image"):
+        image = _open(source)
+        if image is None:
+            return None
+        count = image.width * image.height
+        check_limit(source.limits, "pixels", count, "its count of pixels is")
+        if image.format == "PNG":
+            source.check_range(0, count // 8 // DEFLATE_MAX_RATIO, "an image of its size")
+        # Pillow has already turned the size of a TIFF.
+        turned = image.format != "TIFF" and _orientation(image) >= 5
+    shape = (len(mode), *(size or (image.size if turned else image.size[::-1])))
+
+    def fetch() -> Host:
+        with parsing("the image"):
+            with _lifted_pillow_limit(count):
+                image.load()
+            pixels = _upright(_colours(image, mode, source), _orientation(image))
+        return _to_unit_range(_fitted(pixels, size) if size else pixels)
+
+    return Stored(shape, np.dtype(np.float32), fetch, is_image=True)
+
+
+def _open(source: Source) -> "Image | None":
+    """Like `Image.open`, which hides why a format refused a file and has its own pixel limit."""
+    from PIL import Image
+
+    head, refusal = source.peek(0, 16), None
+    for register in (Image.preinit, Image.init):
+        register()
+        for name, (factory, accept) in list(Image.OPEN.items()):
+            try:
+                verdict = name not in _NOT_DECODED and (accept is None or accept(head))
+                if isinstance(verdict, str):
+                    raise LoadError(verdict)
+                if verdict:
+                    source.file.seek(0)
+                    return factory(source.file, "")
+            except (SyntaxError, IndexError, TypeError, struct.error) as error:
+                if accept and len(head) == 16:
+                    refusal = refusal or f"the {name} image is cut off or damaged: {error}"
+    if refusal:
+        raise LoadError(refusal)
+    return None
+
+
+@contextmanager
+def _lifted_pillow_limit(pixels: int) -> Iterator[None]:
+    """Some decoders check Pillow's global limit again, though the caller's own has been passed."""
+    from PIL import Image
+
+    with _pillow_limit_lock:
+        limit = Image.MAX_IMAGE_PIXELS
+        if limit is not None and pixels > limit:
+            Image.MAX_IMAGE_PIXELS = pixels
+            try:
+                yield
+            finally:
+                Image.MAX_IMAGE_PIXELS = limit
+            return
+    yield
+
+
+def _orientation(image: "Image") -> int:
+    from PIL.Image import Image
+
+    try:
+        value = Image.getexif(image).get(_ORIENTATION)  # PNG's own method would decode the pixels.
+    except (SyntaxError, ValueError, struct.error):
+        return 1  # Viewers too show an image with broken EXIF data as it is stored.
+    return int(value) if value in _STEPS else 1
+
+
+def _upright(pixels: Host, orientation: int) -> Host:
+    rows, columns = _STEPS.get(orientation, (1, 1))
+    pixels = pixels[::rows, ::columns]
+    return pixels.swapaxes(0, 1) if orientation >= 5 else pixels
+
+
+def _colours(image: "Image", mode: str, source: Source) -> Host:
+    """HWC pixels in `mode`: uint8, or uint16 or float32 for deep grey."""
+    clear = image.info.get("transparency")
+    if image.mode.startswith(("I", "F")):  # `convert` would clip these at 255.
+        grey = _deep_grey(np.asarray(image))
+        planes = [grey] * min(len(mode), 3)
+        if mode == "RGBA":
+            planes.append(np.where(grey == clear, 0, _white(grey)).astype(grey.dtype))
+        return np.stack(planes, axis=-1)
+    if image.format == "PNG" and image.mode in ("L", "RGB") and clear is not None:
+        # Pillow scales the pixels to 8 bits, but not the value that marks them as transparent.
+        depth = source.peek(_PNG_BIT_DEPTH, 1)[0]
+        scaled = (
+            np.asarray(clear) >> 8 if depth == 16 else np.asarray(clear) * 255 // (2**depth - 1)
+        )
+        image.info["transparency"] = tuple(scaled.tolist()) if scaled.ndim else int(scaled)
+    if image.mode in ("P", "PA", "LAB"):
+        image = image.convert("RGB" if image.mode == "LAB" else "RGBA")
+    return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+
+
+def _deep_grey(grey: Host) -> Host:
+    if grey.dtype.kind == "f":
+        return grey
+    if grey.min() < 0 or grey.max() > 65535:
+        raise LoadError("its pixels are signed or have over 16 bits, so white has no known value")
+    return grey.astype(np.uint16)
+
+
+def _white(pixels: Host) -> int:
+    return 1 if pixels.dtype.kind == "f" else int(np.iinfo(pixels.dtype).max)
+
+
+def _fitted(pixels: Host, size: tuple[int, ...]) -> Host:
+    """The pixels scaled until they cover `size`, and cropped around the centre."""
+    from PIL import Image, ImageOps
+
+    def fit(plane: Host) -> Host:
+        image = Image.fromarray(np.ascontiguousarray(plane))
+        return np.asarray(ImageOps.fit(image, (size[1], size[0]), Image.Resampling.BILINEAR))
+
+    if pixels.shape[:2] == size:
+        return pixels
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+        return fit(pixels)
+    return np.stack([fit(plane) for plane in np.moveaxis(pixels, 2, 0)], axis=-1)
+
+
+def _to_unit_range(pixels: Host) -> Host:
+    planes = np.moveaxis(pixels, 2, 0)
+    out = allocate(planes.shape, np.dtype(np.float32))
+    np.divide(planes, np.float32(_white(pixels)), out=out)
+    return out

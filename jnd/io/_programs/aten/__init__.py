@@ -1,0 +1,29 @@
+"""torch's ops on JAX arrays: one table, for TorchScript and for exported programs."""
+
+from jnd.io._programs.aten import (
+    attention,
+    creation,
+    fourier,
+    indexing,
+    linalg,
+    losses,
+    network,
+    pointwise,
+    pooling,
+    queries,
+    random,
+    recurrent,
+    reduction,
+    shaping,
+    views,
+)
+from jnd.io._programs.aten.dispatch import apply, is_supported
+from jnd.io._programs.aten.table import qualified, register
+
+# Importing these modules fills the table.
+FAMILIES = (
+    *(attention, creation, fourier, indexing, linalg, losses, network, pointwise, pooling),
+    *(queries, random, recurrent, reduction, shaping, views),
+)
+
+__all__ = ["apply", "is_supported", "qualified", "register"]

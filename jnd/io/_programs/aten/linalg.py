@@ -1,0 +1,117 @@
+"""Products, distances and linear algebra."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import jax.scipy.linalg
+from jax import Array
+
+from jnd._core.array import raw
+from jnd._ops import products
+from jnd.io._programs.aten.pointwise import add, mul
+from jnd.io._programs.aten.promotion import cast, dtype_of, promote
+from jnd.io._programs.aten.reduction import vector_norm
+from jnd.io._programs.aten.table import Function, Kind, aten, define
+from jnd.nn import functional as F
+
+
+def _added_to(product: Function) -> Function:
+    def combine(self: Array, a: Array, b: Array, beta: Any = 1, alpha: Any = 1) -> Any:
+        result = raw(product(a, b))
+        result = result if alpha == 1 else mul(result, cast(alpha, result.dtype))
+        beta = int(beta) if result.dtype.kind in "iu" else beta
+        return result if beta == 0 else add(result, self, beta)  # At 0, NaNs are not passed on.
+
+    return combine
+
+
+@aten("linalg_norm")
+def _norm(
+    self: Array, ord: Any = None, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Array:
+    x = cast(self, dtype_of(dtype))
+    if ord in (None, "fro") or len(dim or x.shape) == 1:
+        return vector_norm(x, None if ord == "fro" else ord, dim, keepdim)
+    return jnp.linalg.norm(x, ord, tuple(dim or (0, 1)), keepdim)  # type: ignore[no-any-return]
+
+
+@aten("cdist _cdist_forward")
+def _cdist(x1: Array, x2: Array, p: float = 2, compute_mode: Any = None) -> Array:
+    return vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
+
+
+@aten("renorm")
+def _renorm(self: Array, p: float, dim: int, maxnorm: float) -> Array:
+    norms = _norm_except_dim(self, p, dim % self.ndim)
+    return self * jnp.where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)
+
+
+@aten("linalg_solve")
+def _solve(a: Array, b: Array, left: bool = True) -> Any:
+    if not left:
+        return _solve(a.mT, b.mT).mT
+    if b.ndim == 1 or b.shape == a.shape[:-1]:
+        return jnp.linalg.solve(a, b[..., None])[..., 0]
+    return jnp.linalg.solve(a, b)
+
+
+@aten("cross")
+def _cross(self: Array, other: Array, dim: int | None = None) -> Array:
+    return jnp.cross(self, other, axis=self.shape.index(3) if dim is None else dim)
+
+
+@aten("_weight_norm")
+def _weight_norm(v: Array, g: Array, dim: int = 0) -> Array:
+    return v * (g / _norm_except_dim(v, 2, dim))
+
+
+@aten("norm_except_dim")
+def _norm_except_dim(v: Array, pow: float = 2, dim: int = 0) -> Array:
+    if dim == -1:
+        return vector_norm(v, pow)
+    others = [d for d in range(v.ndim) if d != dim % v.ndim]
+    return vector_norm(v, pow, others, True) if others else jnp.abs(v)
+
+
+@aten("_trilinear")
+def _trilinear(*args: Any) -> Array:
+    a, b, c = (jnp.expand_dims(x, dims) for x, dims in zip(args[:3], args[3:6], strict=True))
+    return (a * b * c).sum(tuple(args[6]))
+
+
+define({"matmul linalg_matmul mm bmm mv dot": products.matmul}, Kind.HELD)
+define(
+    {
+        "addmm baddbmm addmv": _added_to(products.matmul),
+        "addbmm": _added_to(lambda a, b: (a @ b).sum(0)),
+        "addr": _added_to(jnp.outer),
+        "outer ger": lambda self, vec2: jnp.outer(*promote(self, vec2)),
+        "inner": jnp.inner,
+        "vdot": jnp.vdot,
+        "kron": jnp.kron,
+        "einsum": lambda equation, tensors, path=None: jnp.einsum(equation, *promote(*tensors)),
+        "tensordot": lambda self, other, mine, theirs: jnp.tensordot(self, other, (mine, theirs)),
+        "trace": jnp.trace,
+        "linalg_vecdot": lambda x, y, dim=-1: (x.conj() * y).sum(dim),
+        "linalg_cross": lambda self, other, dim=-1: _cross(self, other, dim),
+        "linalg_matrix_norm": lambda self, ord="fro", dim=(-2, -1), keepdim=False, dtype=None: (
+            _norm(self, ord, dim, keepdim, dtype)
+        ),
+        "inverse linalg_inv": jnp.linalg.inv,
+        "linalg_inv_ex": lambda a, check_errors=False: (
+            jnp.linalg.inv(a),
+            jnp.zeros(a.shape[:-2], jnp.int32),
+        ),
+        "det linalg_det": jnp.linalg.det,
+        "slogdet linalg_slogdet": lambda a: tuple(jnp.linalg.slogdet(a)),
+        "matrix_power linalg_matrix_power": jnp.linalg.matrix_power,
+        "linalg_cholesky": lambda a, upper=False: jnp.linalg.cholesky(a, upper=upper),
+        "linalg_multi_dot": jnp.linalg.multi_dot,
+        "linalg_svdvals": lambda a, driver=None: jnp.linalg.svdvals(a),
+        "linalg_matrix_exp matrix_exp": jax.scipy.linalg.expm,
+        "dist": lambda self, other, p=2: vector_norm(self - other, p),
+        "cosine_similarity": F.cosine_similarity,
+        "pairwise_distance": F.pairwise_distance,
+        "pdist _pdist_forward": F.pdist,
+    }
+)

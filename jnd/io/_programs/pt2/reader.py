@@ -1,0 +1,119 @@
+"""Reading a .pt2 archive."""
+
+import json
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jnd.io._base.errors import LoadError, UnsupportedOps
+from jnd.io._base.lazy_array import Stored
+from jnd.io._base.zip_archive import Archive
+from jnd.io._formats.torch.checkpoint import is_verified
+from jnd.io._formats.torch.storage import Storage
+from jnd.io._programs import aten
+from jnd.io._programs.aten.run import Run
+from jnd.io._programs.pt2 import control
+from jnd.io._programs.pt2.graph import Graph, dtype_numbered
+from jnd.io._programs.pt2.signature import Signature, unflatten
+from jnd.io._programs.saved_model import Program, SavedModel, Slot, State
+from jnd.io._programs.weights import Role, Weights
+
+__all__ = ["control", "read_export"]  # Importing `control` adds its ops to the table.
+
+_SCHEMA = 8
+_STRIDED = 7
+
+
+class Exported(Program):
+    """A graph, with what feeds each of its inputs and what each output is for."""
+
+    def __init__(
+        self, program: dict[str, Any], stored: dict[str, Stored], weights: Weights
+    ) -> None:
+        module = program["graph_module"]
+        self.graph = Graph(module["graph"])
+        if unknown := [op for op in self.graph.ops() if not aten.is_supported(op)]:
+            raise UnsupportedOps(unknown)
+        specs = [next(iter(spec.items())) for spec in module["signature"]["input_specs"]]
+        # None marks an input that the caller gives.
+        self.slots = [_slot(kind, spec, stored, weights) for kind, spec in specs]
+        given = zip(module["graph"]["inputs"], self.slots, strict=True)
+        self.signature = Signature(program, [value for value, slot in given if slot is None])
+        buffers = {
+            spec["buffer_name"]: slot
+            for (kind, spec), slot in zip(specs, self.slots, strict=True)
+            if kind == "buffer"
+        }
+        outputs = [next(iter(spec.items())) for spec in module["signature"]["output_specs"]]
+        self.returned = [i for i, (kind, _) in enumerate(outputs) if kind == "user_output"]
+        self.written = {
+            i: buffers[spec["buffer_name"]]
+            for i, (kind, spec) in enumerate(outputs)
+            if kind == "buffer_mutation"
+        }
+        weights.note(self.graph, self.signature, module["signature"])
+        super().__init__(weights.digest(), weights.source.limits)
+
+    def __call__(self, run: Run, state: State, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = iter(self.signature.flatten(args, kwargs))
+        inputs = [next(given) if slot is None else state[slot] for slot in self.slots]
+        outputs = self.graph(run, inputs)
+        new = {slot: outputs[i].value.data for i, slot in self.written.items() if slot}
+        for slot, value in new.items():
+            state[slot].write(value)
+        return unflatten(self.signature.output, (outputs[i] for i in self.returned))
+
+
+def read_export(archive: Archive, root: str) -> SavedModel:
+    """The model of an archive from `torch.export.save`."""
+    folder = f"{root}models/"
+    names = [name[len(folder) : -5] for name in archive if name.startswith(folder)]
+    if len(names) != 1 and "model" not in names:
+        raise LoadError(
+            f"it holds {len(names)} exported programs, not one. A package that was compiled by "
+            "AOTInductor has only machine code: save the program with torch.export.save"
+        )
+    name = "model" if "model" in names else names[0]
+    program = json.loads(archive.read(f"{folder}{name}.json"))
+    if (version := program["schema_version"]["major"]) != _SCHEMA:
+        raise LoadError(f"it has version {version!r:.20} of the export schema; jnd reads {_SCHEMA}")
+    stored = _tensors(archive, f"{root}data/weights/", f"{name}_weights_config.json")
+    stored |= _tensors(archive, f"{root}data/constants/", f"{name}_constants_config.json")
+    weights = Weights(archive.source)
+    return weights.build(Exported(program, stored, weights))
+
+
+def _tensors(archive: Archive, folder: str, config: str) -> dict[str, Stored]:
+    if folder + config not in archive:
+        raise LoadError(
+            f"it lacks {config}: it is damaged, or from an early torch. Export it again"
+        )
+    big_endian = archive.peek(folder.rpartition("data/")[0] + "byteorder", 3) == b"big"
+    storages: dict[str, Storage] = {}
+    stored = {}
+    for key, entry in json.loads(archive.read(folder + config))["config"].items():
+        meta, record = entry["tensor_meta"], folder + entry["path_name"]
+        if entry["use_pickle"] or meta["layout"] != _STRIDED:
+            raise LoadError(f"{key!r:.120} is not a plain dense tensor, which is not supported")
+        if record not in storages:
+            fetch = partial(archive.buffer, record, verify=is_verified(archive))
+            size, compressed = archive.size(record), archive.is_compressed(record)
+            storages[record] = Storage(np.dtype(np.uint8), size, fetch, big_endian, compressed)
+        shape, strides = ([n["as_int"] for n in meta[part]] for part in ("sizes", "strides"))
+        offset, dtype = meta["storage_offset"]["as_int"], dtype_numbered(meta["dtype"])
+        stored[key] = storages[record].view(offset, shape, strides, dtype, archive.source.limits)
+    return stored
+
+
+def _slot(kind: str, spec: Any, stored: dict[str, Stored], weights: Weights) -> Slot | None:
+    if kind in ("user_input", "constant_input"):
+        return None
+    if kind not in ("parameter", "buffer", "tensor_constant"):
+        raise LoadError(f"its graph takes a {kind!r:.40}, which is not supported")
+    key = spec[f"{kind}_name"]
+    if kind == "tensor_constant":
+        return weights.add_constant(key, stored[key])
+    if kind == "parameter":
+        return weights.add(key, stored[key], Role.PARAMETER)
+    return weights.add(key, stored[key], Role.BUFFER if spec["persistent"] else Role.TRANSIENT)

@@ -1,0 +1,95 @@
+"""Gathering the tensors of a saved model, and making its layer."""
+
+import enum
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from jnd._core.array import NDArray
+from jnd._core.dtypes import ENABLE_X64, narrow_dtype
+from jnd.io._base.byte_reader import Source
+from jnd.io._base.errors import LoadError, LoadOverflowError
+from jnd.io._base.lazy_array import Stored
+from jnd.io._base.materialize import cast, materialise
+from jnd.io._programs.aten.promotion import keep_extreme
+from jnd.io._programs.saved_model import Program, SavedModel, Slot
+from jnd.nn._base.sealing import buffer
+
+_RESERVED = ("", "_structure", "_marked", "_program", "_tied_keys")
+_MAX_STATIC_SIZE = 2**16
+
+
+class Role(enum.Enum):
+    """What a tensor is to the model."""
+
+    PARAMETER = enum.auto()
+    BUFFER = enum.auto()
+    # A buffer that the state dict leaves out.
+    TRANSIENT = enum.auto()
+
+
+class Weights:
+    """Collects a file's tensors, each once, and what makes its program differ from others."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._slots: dict[Stored, Slot] = {}
+        self._roles: dict[str, tuple[Stored, Role]] = {}
+        self._tied: dict[str, str] = {}
+        self._unnamed: set[str] = set()
+        self._hash = hashlib.sha256()
+
+    def add(self, key: str, stored: Stored, role: Role) -> Slot:
+        """Make `stored` a leaf under `key`, unless it is one already."""
+        if not isinstance(stored, Stored):
+            raise LoadError(f"the weight {key!r:.120} is not a plain tensor")
+        if stored not in self._slots:
+            self._slots[stored], self._roles[key] = Slot(key), (stored, role)
+        elif role is not Role.TRANSIENT and self._slots[stored].key != key:
+            self._tied[key] = self._slots[stored].key
+        return self._slots[stored]
+
+    def add_constant(self, key: str, stored: Stored, role: Role = Role.TRANSIENT) -> Slot:
+        """Numbers and small integer tensors may give sizes, so they are part of the program."""
+        whole = stored.dtype.kind in "iub" and np.prod(stored.shape) <= _MAX_STATIC_SIZE
+        if stored in self._slots:
+            return self._slots[stored]
+        if stored.shape and not whole:
+            self._unnamed.add(key)
+            return self.add(key, stored, role)
+        values, dtype = stored.read(), narrow_dtype(stored.dtype)
+        if not stored.shape:
+            values = np.asarray(keep_extreme(values.item(), dtype), values.dtype)
+        values = cast(values, dtype, ENABLE_X64)
+        self.note(key, values.dtype, values.shape, values.tobytes())
+        return self._slots.setdefault(stored, Slot(key, values))
+
+    def note(self, *facts: Any) -> None:
+        """Make these part of the program's identity."""
+        self._hash.update(repr(facts).encode())
+
+    def digest(self) -> bytes:
+        """The program's identity."""
+        return self._hash.digest()
+
+    def build(self, program: Program) -> SavedModel:
+        """Read the tensors, and make the layer."""
+        arrays = materialise(
+            {k: stored for k, (stored, _) in self._roles.items()}, self.source, None
+        )
+        tree: dict[str, Any] = {}
+        for key, (_, role) in self._roles.items():
+            if not isinstance(array := arrays[key], NDArray):
+                raise LoadOverflowError(f"{key!r:.120} does not fit in 32 bits: {ENABLE_X64}")
+            *path, name = parts = key.split(".")
+            if any(part in _RESERVED or part[:2] == part[-2:] == "__" for part in parts):
+                raise LoadError(f"a layer cannot hold a weight under the name {key!r:.120}")
+            members = tree
+            for step in path:
+                members = members.setdefault(step, {})
+            if key in self._unnamed and role is Role.PARAMETER and np.isinf(array).any():
+                role = Role.BUFFER  # A mask, which weight decay would turn into NaN.
+            is_parameter = role is Role.PARAMETER
+            members[name] = array if is_parameter else buffer(array, persistent=role is Role.BUFFER)
+        return SavedModel(tree, program, self._tied)

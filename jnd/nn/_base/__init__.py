@@ -1,0 +1,1 @@
+"""What every layer is built on: `Layer`, `Context`, containers and the pytree machinery."""

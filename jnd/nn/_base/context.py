@@ -1,0 +1,190 @@
+"""Training mode: the context that hands out keys and collects buffer updates."""
+
+import contextvars
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
+
+from jnd._core.array import ArrayLike, NDArray, raw, wrap
+from jnd.nn._base.pytree import N, Node, children, walk, with_children
+
+_inside_train = contextvars.ContextVar("inside_train", default=False)
+
+_CROSSED_TRANSFORM = (
+    "ctx cannot enter an inner scan, vmap, remat, cond or jit: keys would repeat and buffer "
+    "updates would be lost. Use nn.Scan or nn.Remat, which carry it properly, or pass "
+    "ctx.inference(), or call nn.train inside, with keys split from ctx.key()"
+)
+
+
+class Context:
+    """The `ctx` of one `nn.train` call. Layers pass it on to the layers that they call.
+
+    Attributes:
+        training: True inside `nn.train`, and False for `ctx.inference()`.
+    """
+
+    def __init__(self) -> None:
+        """An inference context. Only `nn.train` makes a training one."""
+        self.training = False
+        self._key: jax.Array | None = None
+        self._draws: Any = 0
+        self._trace: object = None
+        # By the layer's id; holding the layer keeps that id from being reused.
+        self._updates: dict[int, tuple[Node, dict[str, Any]]] = {}
+
+    @staticmethod
+    def inference() -> "Context":
+        """A context under which layers act as they do outside `nn.train`."""
+        return Context()
+
+    def key(self) -> jax.Array:
+        """A random key, different on every call."""
+        self._check_usable("key")
+        if self._key is None:
+            raise ValueError("this layer draws random numbers: call nn.train(model, x, key=key)")
+        self._draws += 1
+        return jax.random.fold_in(self._key, self._draws)
+
+    def update(self, layer: Node, /, **buffers: ArrayLike) -> None:
+        """Give buffers of `layer` new values, which the model returned by `nn.train` will hold."""
+        self._check_usable("update")
+        _, pending = self._updates.setdefault(id(layer), (layer, {}))
+        for name, value in buffers.items():
+            if name not in layer._structure.buffers:
+                raise ValueError(
+                    f"ctx.update: {name!r} is not a buffer of {type(layer).__name__}. "
+                    f"Make it one in __init__: self.{name} = nn.buffer(...)"
+                )
+            old, new = vars(layer)[name], jax.lax.stop_gradient(raw(value))
+            if new.shape != old.shape:
+                raise ValueError(f"ctx.update: {name} has shape {old.shape}, got {new.shape}")
+            if new.dtype != old.dtype and not jnp.issubdtype(old.dtype, jnp.inexact):
+                raise TypeError(f"ctx.update: {name} has dtype {old.dtype}, got {new.dtype}")
+            if name not in layer._structure.fixed:
+                new = new if new.dtype == old.dtype and not new.weak_type else new.astype(old.dtype)
+                pending[name] = wrap(new) if isinstance(old, NDArray) else new
+
+    def current(self, layer: N) -> N:
+        """`layer` with the updates made so far. A layer that may run twice reads buffers here."""
+        changes = dict(self._updates.get(id(layer), (layer, {}))[1])
+        for name, child in children(layer).items():
+            if isinstance(child, Node) and (updated := self.current(child)) is not child:
+                changes[name] = updated
+        return with_children(layer, changes) if changes else layer
+
+    def __repr__(self) -> str:
+        return f"Context(training={self.training})"
+
+    def _check_usable(self, method: str) -> None:
+        if not self.training:
+            raise RuntimeError(f"ctx.{method} is for training: check ctx.training first")
+        if self._trace is None:
+            raise RuntimeError("this ctx is spent: it lives for one call of nn.train")
+        if self._trace != get_opaque_trace_state():
+            raise RuntimeError(_CROSSED_TRANSFORM)
+
+
+def train(model: N, /, *args: Any, key: jax.Array | None = None, **kwargs: Any) -> tuple[Any, N]:
+    """Call `model` in training mode: dropout is on, and batch norm uses the batch's statistics.
+
+    Args:
+        model: The model, which is not changed.
+        *args: Its inputs.
+        key: The source of all randomness in the call. Needed if any layer draws from it.
+        **kwargs: Further inputs.
+
+    Returns:
+        The output, and the model with its buffers updated.
+
+    >>> y, norm = nn.train(nn.BatchNorm1d(2), np.float32([[0, 1], [2, 5]]))
+    >>> int(norm.num_batches_tracked)
+    1
+    """
+    if not isinstance(model, Node):
+        raise TypeError(f"nn.train: model must be an nn.Layer, got {type(model).__name__}")
+    if key is not None and not isinstance(key, jax.Array):
+        raise TypeError(f"nn.train: key must come from jnd.random.key(seed), got key={key!r}")
+    output, model, _ = train_from(model, args, kwargs, key, 0)
+    return output, model
+
+
+def train_from(
+    model: N, args: tuple[Any, ...], kwargs: dict[str, Any], key: jax.Array | None, draws: Any
+) -> tuple[Any, N, Any]:
+    """`train` after `draws` keys have been handed out. It also returns the new count."""
+    ctx = Context()
+    ctx.training, ctx._key, ctx._draws, ctx._trace = True, key, draws, get_opaque_trace_state()
+    token = _inside_train.set(True)
+    try:
+        output = call(model, args, kwargs, ctx)
+    finally:
+        _inside_train.reset(token)
+        ctx._trace = None
+    held = {id(layer) for _, layer in walk(model)}
+    for layer, _ in ctx._updates.values():
+        if id(layer) not in held:
+            raise ValueError(
+                f"nn.train: a {type(layer).__name__} updated its buffers, but is not part of the "
+                "model, so they would be lost. Call the model's own layers rather than copies "
+                "made during the call, or pass ctx.inference()"
+            )
+    return output, ctx.current(model), ctx._draws
+
+
+def adopt_buffers(ctx: Context, layer: Node, trained: Node) -> None:
+    """Record the buffers of `trained`, a copy of `layer` that ran under an inner transform."""
+    for (_, old), (_, new) in zip(walk(layer), walk(trained), strict=True):
+        held = {name: vars(new)[name] for name in sorted(old._structure.buffers)}
+        if updates := {name: value for name, value in held.items() if value is not None}:
+            ctx.update(old, **updates)
+
+
+def call(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ctx: Context | None) -> Any:
+    """Call a layer or a function, with `ctx` if it has an argument of that name."""
+    if ctx is not None and _takes_context(type(f).__call__ if isinstance(f, Node) else f):
+        return f(*args, **kwargs, ctx=ctx)
+    return f(*args, **kwargs)
+
+
+def in_training(ctx: Context | None) -> Context | None:
+    """`ctx` if a layer with two modes should train, else None. A forgotten `ctx` is an error."""
+    if ctx is None:
+        if _inside_train.get():
+            raise RuntimeError(
+                "called without ctx inside nn.train, where it would act as in inference. Take "
+                "`ctx` in __call__ and pass it on, as in self.layer(x, ctx). To run it in "
+                "inference on purpose, pass ctx.inference()"
+            )
+        return None
+    if not isinstance(ctx, Context):
+        raise TypeError(
+            f"ctx must be the nn.Context that nn.train makes, got {type(ctx).__name__}. "
+            "To train, call nn.train(model, x, key=key)"
+        )
+    return ctx if ctx.training else None
+
+
+def key_if_training(ctx: Context | None, needed: bool = True) -> jax.Array | None:
+    """A fresh key for a layer that is random only in training, else None."""
+    return active.key() if needed and (active := in_training(ctx)) else None
+
+
+def _takes_context(f: Callable[..., Any]) -> bool:
+    try:
+        return "ctx" in inspect.signature(f).parameters
+    except ValueError:  # Some built-in functions have no signature.
+        return False
+
+
+def _flatten(ctx: Context) -> tuple[tuple[()], None]:
+    if ctx.training:
+        raise RuntimeError(_CROSSED_TRANSFORM)
+    return (), None
+
+
+jax.tree_util.register_pytree_node(Context, _flatten, lambda _, __: Context())

@@ -1,0 +1,1 @@
+"""The layers, in one file for each family."""

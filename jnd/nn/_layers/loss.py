@@ -1,0 +1,199 @@
+"""Losses as layers. Class weights are buffers, as in torch."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import Any
+
+from jnd._core.array import ArrayLike
+from jnd.nn import functional as F
+from jnd.nn._base.context import Context
+from jnd.nn._base.function_layer import Applied
+from jnd.nn._base.sealing import buffer
+from jnd.nn.functional._reduction import Loss
+
+
+class _Loss(Applied):
+    def __post_init__(self) -> None:
+        for name in ("weight", "pos_weight"):
+            if (weights := getattr(self, name, None)) is not None:
+                setattr(self, name, buffer(weights))
+
+    def __call__(self, *inputs: ArrayLike, ctx: Context | None = None, **named: ArrayLike) -> Loss:
+        return self._apply(*inputs, **named)
+
+
+class L1Loss(_Loss, function=F.l1_loss):
+    """`F.l1_loss` as a layer."""
+
+    _: KW_ONLY
+    reduction: str = "mean"
+
+
+class MSELoss(_Loss, function=F.mse_loss):
+    """`F.mse_loss` as a layer."""
+
+    _: KW_ONLY
+    reduction: str = "mean"
+
+
+class SmoothL1Loss(_Loss, function=F.smooth_l1_loss):
+    """`F.smooth_l1_loss` as a layer."""
+
+    _: KW_ONLY
+    reduction: str = "mean"
+    beta: float = 1.0
+
+
+class HuberLoss(_Loss, function=F.huber_loss):
+    """`F.huber_loss` as a layer."""
+
+    reduction: str = "mean"
+    delta: float = 1.0
+
+
+class KLDivLoss(_Loss, function=F.kl_div):
+    """`F.kl_div` as a layer."""
+
+    _: KW_ONLY
+    reduction: str = "mean"
+    log_target: bool = False
+
+
+class PoissonNLLLoss(_Loss, function=F.poisson_nll_loss):
+    """`F.poisson_nll_loss` as a layer."""
+
+    log_input: bool = True
+    full: bool = False
+    _: KW_ONLY
+    eps: float = 1e-8
+    reduction: str = "mean"
+
+
+class GaussianNLLLoss(_Loss, function=F.gaussian_nll_loss):
+    """`F.gaussian_nll_loss` as a layer."""
+
+    _: KW_ONLY
+    full: bool = False
+    eps: float = 1e-6
+    reduction: str = "mean"
+
+
+class NLLLoss(_Loss, function=F.nll_loss):
+    """`F.nll_loss` as a layer."""
+
+    weight: ArrayLike | None = None
+    _: KW_ONLY
+    ignore_index: int = -100
+    reduction: str = "mean"
+
+
+class CrossEntropyLoss(_Loss, function=F.cross_entropy):
+    """`F.cross_entropy` as a layer."""
+
+    weight: ArrayLike | None = None
+    _: KW_ONLY
+    ignore_index: int = -100
+    reduction: str = "mean"
+    label_smoothing: float = 0.0
+
+
+class BCELoss(_Loss, function=F.binary_cross_entropy):
+    """`F.binary_cross_entropy` as a layer."""
+
+    weight: ArrayLike | None = None
+    _: KW_ONLY
+    reduction: str = "mean"
+
+
+class BCEWithLogitsLoss(_Loss, function=F.binary_cross_entropy_with_logits):
+    """`F.binary_cross_entropy_with_logits` as a layer."""
+
+    weight: ArrayLike | None = None
+    _: KW_ONLY
+    reduction: str = "mean"
+    pos_weight: ArrayLike | None = None
+
+
+class MultiLabelSoftMarginLoss(_Loss, function=F.multilabel_soft_margin_loss):
+    """`F.multilabel_soft_margin_loss` as a layer."""
+
+    weight: ArrayLike | None = None
+    _: KW_ONLY
+    reduction: str = "mean"
+
+
+class MultiMarginLoss(_Loss, function=F.multi_margin_loss):
+    """`F.multi_margin_loss` as a layer."""
+
+    p: int = 1
+    margin: float = 1.0
+    weight: ArrayLike | None = None
+    _: KW_ONLY
+    reduction: str = "mean"
+
+
+class MultiLabelMarginLoss(_Loss, function=F.multilabel_margin_loss):
+    """`F.multilabel_margin_loss` as a layer."""
+
+    _: KW_ONLY
+    reduction: str = "mean"
+
+
+class SoftMarginLoss(_Loss, function=F.soft_margin_loss):
+    """`F.soft_margin_loss` as a layer."""
+
+    _: KW_ONLY
+    reduction: str = "mean"
+
+
+class HingeEmbeddingLoss(_Loss, function=F.hinge_embedding_loss):
+    """`F.hinge_embedding_loss` as a layer."""
+
+    margin: float = 1.0
+    _: KW_ONLY
+    reduction: str = "mean"
+
+
+class MarginRankingLoss(_Loss, function=F.margin_ranking_loss):
+    """`F.margin_ranking_loss` as a layer."""
+
+    margin: float = 0.0
+    _: KW_ONLY
+    reduction: str = "mean"
+
+
+class CosineEmbeddingLoss(_Loss, function=F.cosine_embedding_loss):
+    """`F.cosine_embedding_loss` as a layer."""
+
+    margin: float = 0.0
+    _: KW_ONLY
+    reduction: str = "mean"
+
+
+class TripletMarginLoss(_Loss, function=F.triplet_margin_loss):
+    """`F.triplet_margin_loss` as a layer."""
+
+    margin: float = 1.0
+    p: float = 2.0
+    eps: float = 1e-6
+    swap: bool = False
+    _: KW_ONLY
+    reduction: str = "mean"
+
+
+class TripletMarginWithDistanceLoss(_Loss, function=F.triplet_margin_with_distance_loss):
+    """`F.triplet_margin_with_distance_loss` as a layer."""
+
+    _: KW_ONLY
+    distance_function: Callable[..., Any] | None = None
+    margin: float = 1.0
+    swap: bool = False
+    reduction: str = "mean"
+
+
+class CTCLoss(_Loss, function=F.ctc_loss):
+    """`F.ctc_loss` as a layer."""
+
+    blank: int = 0
+    reduction: str = "mean"
+    zero_infinity: bool = False

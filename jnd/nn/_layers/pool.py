@@ -1,0 +1,135 @@
+"""Pools as layers."""
+
+from collections.abc import Sequence
+
+from jnd._core.array import ArrayLike, Like, NDArray, R
+from jnd.nn import functional as F
+from jnd.nn._base.context import Context
+from jnd.nn._base.function_layer import AnyResult, Applied, SameRank
+from jnd.nn.functional._adaptive_pool import OutputSize
+from jnd.nn.functional._arguments import Ints
+
+
+class _MaxPool(AnyResult):
+    kernel_size: Ints
+    stride: Ints | None = None
+    padding: Ints = 0
+    dilation: Ints = 1
+    return_indices: bool = False
+    ceil_mode: bool = False
+
+
+class _AvgPool(SameRank):
+    kernel_size: Ints
+    stride: Ints | None = None
+    padding: Ints = 0
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+
+
+class _LPPool(SameRank):
+    norm_type: float
+    kernel_size: Ints
+    stride: Ints | None = None
+    ceil_mode: bool = False
+
+
+class _AdaptiveAvgPool(SameRank):
+    output_size: OutputSize
+
+
+class _AdaptiveMaxPool(AnyResult):
+    output_size: OutputSize
+    return_indices: bool = False
+
+
+class _MaxUnpool(Applied):
+    kernel_size: Ints
+    stride: Ints | None = None
+    padding: Ints = 0
+
+    def __call__(
+        self,
+        x: Like[R],
+        indices: ArrayLike,
+        output_size: Sequence[int] | None = None,
+        ctx: Context | None = None,
+    ) -> NDArray[R]:
+        y: NDArray[R] = self._apply(x, indices, output_size=output_size)
+        return y
+
+
+class MaxPool1d(_MaxPool, function=F.max_pool1d):
+    """`F.max_pool1d` as a layer."""
+
+
+class MaxPool2d(_MaxPool, function=F.max_pool2d):
+    """`F.max_pool2d` as a layer."""
+
+
+class MaxPool3d(_MaxPool, function=F.max_pool3d):
+    """`F.max_pool3d` as a layer."""
+
+
+class AvgPool1d(_AvgPool, function=F.avg_pool1d):
+    """`F.avg_pool1d` as a layer."""
+
+
+class AvgPool2d(_AvgPool, function=F.avg_pool2d):
+    """`F.avg_pool2d` as a layer."""
+
+    divisor_override: int | None = None
+
+
+class AvgPool3d(_AvgPool, function=F.avg_pool3d):
+    """`F.avg_pool3d` as a layer."""
+
+    divisor_override: int | None = None
+
+
+class LPPool1d(_LPPool, function=F.lp_pool1d):
+    """`F.lp_pool1d` as a layer."""
+
+
+class LPPool2d(_LPPool, function=F.lp_pool2d):
+    """`F.lp_pool2d` as a layer."""
+
+
+class LPPool3d(_LPPool, function=F.lp_pool3d):
+    """`F.lp_pool3d` as a layer."""
+
+
+class AdaptiveAvgPool1d(_AdaptiveAvgPool, function=F.adaptive_avg_pool1d):
+    """`F.adaptive_avg_pool1d` as a layer."""
+
+
+class AdaptiveAvgPool2d(_AdaptiveAvgPool, function=F.adaptive_avg_pool2d):
+    """`F.adaptive_avg_pool2d` as a layer."""
+
+
+class AdaptiveAvgPool3d(_AdaptiveAvgPool, function=F.adaptive_avg_pool3d):
+    """`F.adaptive_avg_pool3d` as a layer."""
+
+
+class AdaptiveMaxPool1d(_AdaptiveMaxPool, function=F.adaptive_max_pool1d):
+    """`F.adaptive_max_pool1d` as a layer."""
+
+
+class AdaptiveMaxPool2d(_AdaptiveMaxPool, function=F.adaptive_max_pool2d):
+    """`F.adaptive_max_pool2d` as a layer."""
+
+
+class AdaptiveMaxPool3d(_AdaptiveMaxPool, function=F.adaptive_max_pool3d):
+    """`F.adaptive_max_pool3d` as a layer."""
+
+
+class MaxUnpool1d(_MaxUnpool, function=F.max_unpool1d):
+    """`F.max_unpool1d` as a layer."""
+
+
+class MaxUnpool2d(_MaxUnpool, function=F.max_unpool2d):
+    """`F.max_unpool2d` as a layer."""
+
+
+class MaxUnpool3d(_MaxUnpool, function=F.max_unpool3d):
+    """`F.max_unpool3d` as a layer."""

@@ -1,0 +1,1 @@
+"""Functions of whole models: state dicts, editing, freezing, summaries and Flax."""

@@ -1,0 +1,164 @@
+"""Weights in and out, under torch's keys and in its layouts."""
+
+from collections.abc import Iterator, Mapping
+from os import PathLike
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jnd._core.array import NDArray, wrap
+from jnd._core.dtypes import cast_exactly
+from jnd.nn._base.layer import L, Layer
+from jnd.nn._base.pytree import children, join, segment, with_children
+
+# DataParallel and torch.compile put these in the keys of what they wrap.
+_WRAPPERS = ("module", "_orig_mod")
+
+
+def state_dict(model: Layer) -> dict[str, NDArray]:
+    """The parameters and buffers of `model`, with the keys and the order that torch gives them."""
+    return {
+        key: wrap(array.data if isinstance(array, NDArray) else array)
+        for key, _, array in _entries(model, "", "")
+    }
+
+
+def load_state_dict(model: L, state: Mapping[str, Any], *, strict: bool = True) -> L:
+    """A copy of `model` that holds the arrays of `state`, cast to the model's dtypes.
+
+    The `module.` and `_orig_mod.` that torch's wrappers add to keys are ignored. As in torch, batch
+    norm's `num_batches_tracked` may be absent.
+
+    Args:
+        model: The model.
+        state: Arrays by key, as from `nn.state_dict`, `io.load` or torch's `state_dict()`.
+        strict: With False, missing and unexpected keys are passed over. Shapes must still fit.
+
+    Raises:
+        ValueError: It lists every key that is missing, unexpected or of the wrong shape.
+    """
+    if not isinstance(state, Mapping):
+        hint = ". Read the file with io.load(path)" if isinstance(state, str | PathLike) else ""
+        raise TypeError(f"load_state_dict: state must be a dict, got {type(state).__name__}{hint}")
+    entries = list(_entries(model, "", ""))
+    wanted = {key for key, _, _ in entries}
+    state = _without_wrappers(state, wanted)
+    if wanted and wanted.isdisjoint(state):
+        _explain_no_match(state, wanted, strict)
+
+    loaded: dict[str, Any] = {}
+    problems = []
+    for key, home, old in entries:
+        if key in state:
+            try:
+                new = _converted(state[key], old)
+                if home in loaded and not jnp.array_equal(loaded[home], new, equal_nan=True):
+                    raise ValueError(f"differs from {home}, to which the model ties it")
+                loaded[home] = new
+            except (TypeError, ValueError, OverflowError) as error:
+                problems.append(f"{key}: {error}")
+    if strict:
+        given = {home for key, home, _ in entries if key in state}
+        missing = [k for k, home, _ in entries if home not in given and not _is_optional(k)]
+        unexpected = [str(key) for key in state if key not in wanted]
+        listed = {"missing": missing, "unexpected": unexpected}
+        problems[:0] = [f"{kind} keys: {', '.join(keys)}" for kind, keys in listed.items() if keys]
+    if problems:
+        title = f"load_state_dict: the weights do not fit this {type(model).__name__}"
+        raise ValueError("\n  ".join([title, *problems]))
+    return _filled(model, "", loaded)
+
+
+def _entries(layer: Layer, prefix: str, home: str) -> Iterator[tuple[str, str, Any]]:
+    """Each array's key, the key of the first name that it has, and the array."""
+    structure = layer._structure
+    held = children(layer)
+    arrays = [k for k, v in held.items() if v is not None and not isinstance(v, Layer)]
+    for name in sorted(arrays, key=structure.buffers.__contains__):
+        if name not in structure.unsaved:
+            yield join(prefix, name), join(home, name), held[name]
+    for name in structure.names:
+        first = structure.aliases.get(name, name)
+        if isinstance(held.get(first), Layer):
+            keys = join(prefix, segment(layer, name)), join(home, segment(layer, first))
+            yield from _entries(held[first], *keys)
+    # A saved model may tie arrays at any depth. It lists their further keys, each with the first.
+    for alias, first in structure.static.get("_tied_keys", {}).items():
+        array: Any = layer
+        for name in first.split("."):
+            array = getattr(array, name, None)
+        if array is not None:
+            yield join(prefix, alias), join(home, first), array
+
+
+def _filled(layer: L, prefix: str, loaded: dict[str, Any]) -> L:
+    changes: dict[str, Any] = {}
+    for name, child in children(layer).items():
+        key = join(prefix, segment(layer, name))
+        if isinstance(child, Layer):
+            changes[name] = _filled(child, key, loaded)
+        elif key in loaded:
+            changes[name] = wrap(loaded[key]) if isinstance(child, NDArray) else loaded[key]
+    return with_children(layer, changes)
+
+
+def _converted(value: Any, old: Any) -> jax.Array:
+    value = value.data if isinstance(value, NDArray) else value
+    if not isinstance(value, jax.Array):
+        value = np.asarray(value)
+        if value.dtype.kind in "OUS":
+            raise TypeError("is not an array")
+    if value.shape != tuple(old.shape):
+        hint = ". It looks transposed" if value.shape[::-1] == tuple(old.shape) else ""
+        raise ValueError(f"the model has shape {tuple(old.shape)}, got {value.shape}{hint}")
+    if value.dtype != old.dtype and not isinstance(value, jax.core.Tracer):
+        host = np.asarray(value)
+        if host.dtype.kind == "c" != old.dtype.kind:
+            raise TypeError(f"the model has dtype {old.dtype}, got {host.dtype}")
+        value = cast_exactly(host, old.dtype, "the model's dtype is too narrow")
+        if not jnp.issubdtype(old.dtype, jnp.inexact) and (value != host).any():
+            raise TypeError(f"the model has dtype {old.dtype}, which cannot hold these values")
+    # Host arrays are copied: JAX could otherwise share memory that torch goes on changing.
+    return (jnp.array if isinstance(value, np.ndarray) else jnp.asarray)(value, old.dtype)
+
+
+def _is_optional(key: str) -> bool:
+    return key.rpartition(".")[2] == "num_batches_tracked"
+
+
+def _without_wrappers(state: Mapping[Any, Any], wanted: set[str]) -> Mapping[Any, Any]:
+    def unwrapped(key: Any) -> Any:
+        if not isinstance(key, str) or key in wanted:
+            return key
+        parts = key.split(".")
+        while join(*parts) not in wanted and parts[0] in _WRAPPERS and len(parts) > 1:
+            del parts[0]
+        inner = join(*(part for part in parts if part not in _WRAPPERS))
+        return inner if join(*parts) not in wanted and inner in wanted else ".".join(parts)
+
+    renamed = {unwrapped(key): value for key, value in state.items()}
+    return renamed if len(renamed) == len(state) else state
+
+
+def _explain_no_match(state: Mapping[Any, Any], wanted: set[str], strict: bool) -> None:
+    """No key fits: say where the weights are, if they are one step away."""
+    for key, value in state.items():
+        if isinstance(value, Mapping) and not wanted.isdisjoint(_without_wrappers(value, wanted)):
+            raise ValueError(
+                f"load_state_dict: the weights are under the key {key!r}: pass state[{key!r}]"
+            )
+    some = max(wanted, key=len)
+    for key in map(str, state):
+        if key.endswith(f".{some}"):
+            prefix = key.removesuffix(some)
+            raise ValueError(
+                f"load_state_dict: the keys start with {prefix!r}, and the model's do not. "
+                f"Pass {{k.removeprefix({prefix!r}): v for k, v in state.items()}}"
+            )
+    if state and not strict:
+        raise ValueError(
+            f"load_state_dict: no key fits. The model has {min(wanted)!r}, for one, "
+            f"and the state has {next(iter(state))!r}"
+        )

@@ -1,0 +1,152 @@
+"""A table of a model's layers, made without running it."""
+
+import dataclasses
+import html
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+from jnd._core.errors import as_int
+from jnd.nn._base.layer import Layer
+from jnd.nn._base.parameters import parameters
+from jnd.nn._base.pytree import children
+from jnd.nn._tools.watch_calls import watching
+
+_HEADINGS = ("Layer", "Type", "Output", "Parameters", "FLOPs")
+
+
+class Row(NamedTuple):
+    """One call of one layer. Its counts include those of the layers inside it."""
+
+    path: str
+    type: str
+    shapes: tuple[tuple[int, ...], ...]
+    parameters: int
+    flops: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """What `nn.summary` returns. It prints as a table.
+
+    Attributes:
+        rows: The calls, in order. The model's own comes first, and has the path "".
+        parameters: The number of weights, buffers left out.
+        trainable: How many of those training changes.
+        flops: Of the whole call.
+    """
+
+    rows: tuple[Row, ...]
+    parameters: int
+    trainable: int
+    flops: int
+
+    def __repr__(self) -> str:
+        table = [_HEADINGS, *self._cells()]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        layout = "  ".join(f"{{:{side}{n}}}" for side, n in zip("<<<>>", widths, strict=True))
+        return "\n".join([*(layout.format(*row) for row in table), self._footer()])
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: tuple[str, ...]) -> str:
+            sides = ["left"] * 3 + ["right"] * 2
+            return "<tr>{}</tr>".format(
+                "".join(
+                    f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
+                    for side, cell in zip(sides, cells, strict=True)
+                )
+            )
+
+        body = "".join(row("td", cells) for cells in self._cells())
+        head = row("th", _HEADINGS)
+        return f"<table><thead>{head}</thead><tbody>{body}</tbody></table><p>{self._footer()}</p>"
+
+    def _cells(self) -> list[tuple[str, ...]]:
+        return [
+            (path or "(model)", kind, ", ".join(map(str, shapes)), f"{weights:,}", f"{flops:,}")
+            for path, kind, shapes, weights, flops in self.rows
+        ]
+
+    def _footer(self) -> str:
+        return f"{self.parameters:,} parameters, {self.trainable:,} trainable; {self.flops:,} FLOPs"
+
+
+def summary(model: Layer, /, *args: Any, depth: int | None = None, **kwargs: Any) -> Summary:
+    """Each layer's output shapes, parameters and FLOPs, for inputs like these. Nothing is run.
+
+    FLOPs are those of matrix products and convolutions, at two for each multiply-add.
+
+    Args:
+        model: The model.
+        *args: Its inputs, as arrays or `jax.ShapeDtypeStruct`s.
+        depth: How many levels of layers to list; by default all.
+        **kwargs: Further inputs.
+
+    >>> nn.summary(nn.Sequential(nn.Linear(4, 3, key=jax.random.key(0))), jnd.zeros((2, 4)))
+    Layer    Type        Output  Parameters  FLOPs
+    (model)  Sequential  (2, 3)          15     48
+    0        Linear      (2, 3)          15     48
+    15 parameters, 15 trainable; 48 FLOPs
+    """
+    if not isinstance(model, Layer):
+        raise TypeError(f"nn.summary: model must be an nn.Layer, got {type(model).__name__}")
+    deepest = math.inf if depth is None else as_int("depth", depth, 0)
+    rows: list[Row] = []
+
+    def note(path: str, layer: Layer, run: Callable[[], Any]) -> Any:
+        if path and path.count(".") >= deepest:
+            return run()
+        place = len(rows)
+        output = run()
+        with watching(layer, None):
+            flops = _flops(jax.make_jaxpr(lambda: _arrays(run()))().jaxpr)
+        shapes = tuple(tuple(x.shape) for x in _arrays(output))
+        rows.insert(place, Row(path, type(layer).__name__, shapes, _weights(layer), flops))
+        return output
+
+    leaves, tree = jax.tree.flatten((model, args, kwargs))
+
+    def trace(arrays: dict[int, Any]) -> None:
+        model, args, kwargs = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | arrays).values())
+        with watching(model, note):
+            model(*args, **kwargs)
+
+    jax.eval_shape(trace, {i: x for i, x in enumerate(leaves) if hasattr(x, "shape")})
+    trainable = sum(x.size for x in jax.tree.leaves(parameters(model)))
+    return Summary(tuple(rows), _weights(model), trainable, rows[0].flops)
+
+
+def _arrays(tree: Any) -> list[Any]:
+    return [x for x in jax.tree.leaves(tree) if hasattr(x, "shape")]
+
+
+def _weights(layer: Layer) -> int:
+    return sum(
+        _weights(child) if isinstance(child, Layer) else child.size
+        for name, child in children(layer).items()
+        if child is not None and name not in layer._structure.buffers
+    )
+
+
+def _flops(jaxpr: core.Jaxpr) -> int:
+    total = 0
+    for eqn in jaxpr.eqns:
+        shapes = [getattr(v.aval, "shape", ()) for v in (*eqn.invars, *eqn.outvars)]
+        if eqn.primitive.name == "dot_general":
+            summed = eqn.params["dimension_numbers"][0][0]
+            total += 2 * math.prod(shapes[2]) * math.prod(shapes[0][axis] for axis in summed)
+        elif eqn.primitive.name == "conv_general_dilated":
+            layouts = eqn.params["dimension_numbers"]
+            # A transposed convolution applies its kernel once for each input position.
+            transposed = max(eqn.params["lhs_dilation"]) > 1
+            sizes, spec = (shapes[0], layouts[0]) if transposed else (shapes[2], layouts[2])
+            total += 2 * math.prod(sizes) // max(sizes[spec[1]], 1) * math.prod(shapes[1])
+        else:
+            inner = [_flops(sub) for sub in core.jaxprs_in_params(eqn.params)]
+            if eqn.params.get("branches_platforms"):
+                inner = inner[-1:]  # The plain form, not the CPU's.
+            total += max(inner, default=0) * eqn.params.get("length", 1)
+    return total
