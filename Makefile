@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CORE := tests/core tests/kernels tests/nn tests/training/test_fit.py tests/test_public_api.py
 
-.PHONY: demo test test-core test-slow lint docs parity bench
+.PHONY: demo test test-core test-slow lint docs parity aten bench
 
 demo: $(VENV)/.examples  ## Train a CNN on the digits, or with DATA=folder on IDX files
 	$(BIN)/python examples/train_cnn.py $(if $(DATA),"$(DATA)") $(ARGS)
@@ -29,6 +29,9 @@ lint: $(VENV)/.dev
 
 parity: $(VENV)/.dev  ## Run all of torch's operator samples, and rewrite docs/parity.md
 	$(BIN)/python -m tests.parity $(ARGS)
+
+aten: $(VENV)/.dev  ## Save and run torch's operator samples, and fail on a mismatch
+	$(BIN)/python -m tests.io.programs.op_samples $(or $(ARGS),trace)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

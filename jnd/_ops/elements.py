@@ -14,7 +14,7 @@ from jnd._core.errors import BoundsError, as_axis, check_broadcast, check_rank, 
 from jnd._ops.indexing import Selection, bounded, getitem, poisoned
 
 
-def _positions(name: str, index: ArrayLike) -> Any:
+def positions(name: str, index: ArrayLike) -> Any:
     """`index` as an array of integers. Unlike `raw`, this leaves it concrete under `jit`."""
     values = operand(np.asarray(index) if isinstance(index, int | float) else index)
     if values.size and values.dtype.kind not in "iu":
@@ -23,7 +23,7 @@ def _positions(name: str, index: ArrayLike) -> Any:
 
 
 def _take(name: str, data: jax.Array, index: ArrayLike, axis: int) -> NDArray:
-    safe, _ = bounded(name, _positions(name, index), data.shape[axis])
+    safe, _ = bounded(name, positions(name, index), data.shape[axis])
     return wrap(jnp.take(data, safe, axis, mode="fill"))
 
 
@@ -37,7 +37,7 @@ def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> NDArra
 @naming
 def take_along_axis(x: Like[R], indices: Like[R], /, axis: int = -1) -> NDArray[R]:
     """From each line along `axis`, the elements that the matching line of `indices` names."""
-    data, index = raw(x), _positions("indices", indices)
+    data, index = raw(x), positions("indices", indices)
     check_rank("indices", index.shape, [data.ndim])
     along = as_axis("axis", axis, data.ndim)
     others = (a.shape[:along] + a.shape[along + 1 :] for a in (data, index))
@@ -56,13 +56,13 @@ def take_flat(x: ArrayLike, i: ArrayLike) -> NDArray:
 def put_flat(x: Like[R], i: ArrayLike, v: ArrayLike) -> NDArray[R]:
     """`x` with `v` at row-major position `i`."""
     data = raw(x)
-    return wrap(Selection(wrap(data.ravel()), _positions("i", i)).set(v).data.reshape(data.shape))
+    return wrap(Selection(wrap(data.ravel()), positions("i", i)).set(v).data.reshape(data.shape))
 
 
 @naming
 def batch_elem(x: ArrayLike, i: ArrayLike) -> NDArray:
     """Slice `i` of the first axis. A batch of one serves every `i`."""
-    data, index = raw(x), _positions("i", i)
+    data, index = raw(x), positions("i", i)
     if data.ndim == 0:
         raise ValueError("x must have a batch axis, got shape ()")
     if len(data) == 1:
@@ -76,7 +76,7 @@ def swap(x: Like[R], i: ArrayLike, j: ArrayLike, axis: int = 0) -> NDArray[R]:
     y = wrap(raw(x))
     before = (slice(None),) * as_axis("axis", axis, y.ndim)
     for name, index in (("i", i), ("j", j)):
-        check_rank(name, _positions(name, index).shape, [0])
+        check_rank(name, positions(name, index).shape, [0])
     first, second = getitem(y, (*before, i)), getitem(y, (*before, j))
     return Selection(Selection(y, (*before, i)).set(second), (*before, j)).set(first)
 
@@ -94,7 +94,7 @@ def copy_into(dst: Like[R], src: Like[R], start: ArrayLike) -> NDArray[R]:
     check_rank("src", block.shape, [whole.ndim])
     # One by one, so that those which are concrete stay so under `jit`.
     offsets: list[Any] = list(
-        start if isinstance(start, Sequence) else _positions("start", start).ravel()
+        start if isinstance(start, Sequence) else positions("start", start).ravel()
     )
     if len(offsets) != whole.ndim:
         raise ValueError(f"start={start} must have one offset for each axis of shape {whole.shape}")
@@ -108,8 +108,6 @@ def copy_into(dst: Like[R], src: Like[R], start: ArrayLike) -> NDArray[R]:
         if traced:
             inside = in_range("start", raw(offset), 0, outer - inner + 1)
             valid = inside if valid is None else valid & inside
-    y = lax.dynamic_update_slice(
-        whole, block, [_positions("start", o).astype(int) for o in offsets]
-    )
+    y = lax.dynamic_update_slice(whole, block, [positions("start", o).astype(int) for o in offsets])
     # XLA moves a block that does not fit until it does.
     return wrap(y if valid is None else poisoned(jnp.where(valid, y, whole), valid))

@@ -254,3 +254,25 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "
         )
         norm = p_norm(lines, np.inf if ord > 0 else -np.inf, (-1,))
     return wrap((norm[..., None, None] if keepdims else norm).astype(data.real.dtype))
+
+
+@op(static_argnames="ord")
+def norm(
+    x: ArrayLike, /, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False
+) -> NDArray:
+    """`vector_norm` along one axis, or `matrix_norm` over two. With no `ord`, the 2-norm over any.
+
+    >>> jnd.linalg.norm([[3.0, 4.0]], axis=1).tolist()
+    [5.0]
+    """
+    data = raw(x)
+    axes = reduced_axes(axis, data.ndim)
+    if len(axes) == 2 and ord is not None:
+        norms = matrix_norm(jnp.moveaxis(data, axes, (-2, -1)), ord=ord).data
+        return wrap(jnp.expand_dims(norms, axes) if keepdims else norms)
+    if isinstance(ord, str) or (ord is not None and len(axes) != 1):
+        raise ValueError(
+            f"ord={ord!r} does not fit {len(axes)} axes of shape {data.shape}: name one axis or "
+            "two, or use jnd.linalg.vector_norm"
+        )
+    return vector_norm(data, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)

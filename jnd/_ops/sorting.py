@@ -1,6 +1,8 @@
 """Sorting, searching and sets. NaN counts as the largest value, and ties keep their order."""
 
-from typing import Literal, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +12,20 @@ from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, raw, wrap
 from jnd._core.dtypes import is_floating
 from jnd._core.errors import BoundsError, as_axis, as_int, check_choice, naming
 from jnd._core.op import op
-from jnd._ops.elements import take
+from jnd._ops.elements import take_along_axis
 from jnd._ops.numerics import widened
 from jnd._ops.scalars import comparable
 
 
 class TopK(NamedTuple):
     """The best elements, best first, and where they were."""
+
+    values: NDArray
+    indices: NDArray
+
+
+class Picked(NamedTuple):
+    """Elements that were chosen along an axis, and where they were."""
 
     values: NDArray
     indices: NDArray
@@ -97,19 +106,29 @@ def _keys(x: jax.Array, largest: bool) -> jax.Array:
 
 @naming
 def searchsorted(
-    x1: Like[Literal[1]], x2: Like[R], /, side: str = "left", sorter: ArrayLike | None = None
+    x1: ArrayLike, x2: Like[R], /, side: str = "left", sorter: ArrayLike | None = None
 ) -> NDArray[R]:
     """Where each of `x2` would go in the sorted vector `x1`: to the left or right of its equals.
 
-    If `x1` is not sorted, `sorter` gives the indices that sort it.
+    If `x1` is not sorted, `sorter` gives the indices that sort it. As in torch, `x1` may be a
+    batch of vectors, and `x2` then has a vector for each.
     """
-    return _searchsorted(x1 if sorter is None else take(x1, sorter), x2, side)
+    return _searchsorted(x1 if sorter is None else take_along_axis(x1, sorter), x2, side)
 
 
 @op
-def _searchsorted(x1: Like[Literal[1]], x2: ArrayLike, side: str) -> NDArray:
+def _searchsorted(x1: ArrayLike, x2: ArrayLike, side: str) -> NDArray:
     check_choice("side", side, ("left", "right"))
-    return wrap(jnp.searchsorted(*comparable(x1, x2), side=side).astype(int))
+    edges, values = comparable(x1, x2)
+    if edges.ndim != 1 and (edges.ndim == 0 or edges.shape[:-1] != values.shape[:-1]):
+        raise ValueError(
+            f"x1 must have rank 1, or the leading axes of x2, got shapes {edges.shape} and "
+            f"{values.shape}"
+        )
+    search: Callable[..., jax.Array] = functools.partial(jnp.searchsorted, side=side)
+    for _ in range(edges.ndim - 1):
+        search = jax.vmap(search)
+    return wrap(search(edges, values).astype(int))
 
 
 @op

@@ -101,9 +101,14 @@ def _unpool(
     padding: Ints,
     output_size: Sequence[int] | None,
 ) -> NDArray:
-    x, index = floating("input", input), integers("indices", indices)
+    shape = jnp.shape(operand(input))
+    return unpool_to(input, indices, _sizes(dims, shape, kernel_size, stride, padding, output_size))
+
+
+def unpool_to(input: ArrayLike, indices: ArrayLike, sizes: Sequence[int]) -> NDArray:
+    """Zeros whose last axes have these sizes, with each value of `input` at its index."""
+    x, index, dims = floating("input", input), integers("indices", indices), len(sizes)
     check_shape("indices", index, x.shape)
-    sizes = _sizes(dims, x.shape, kernel_size, stride, padding, output_size)
     planes = (math.prod(x.shape[:-dims]), math.prod(x.shape[-dims:]))
     index = index.reshape(planes)
     valid = in_range("index", index, 0, math.prod(sizes)).all(1, keepdims=True)

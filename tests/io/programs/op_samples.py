@@ -2,7 +2,8 @@
 
     python -m tests.io.programs.op_samples FORM [SAMPLES [DTYPE [OP...]]]
 
-It prints each op that differs from torch or fails, and then the ops that were refused at load.
+It prints each op that differs from torch or fails, and then the ops that were refused at load. A
+mismatch or a failure that `KNOWN` does not explain makes it exit with 1.
 """
 
 import sys
@@ -10,6 +11,9 @@ import warnings
 from collections import Counter
 from io import BytesIO
 
+import tests.conftest  # noqa: F401  # Makes compilation quick, so it comes before JAX.
+
+# isort: split
 import jax
 
 from jnd import io
@@ -17,6 +21,7 @@ from tests.io.programs.saving import Call, arrays, assert_same_outputs, flat, sa
 from tests.support.reference import torch
 
 _UNDEFINED = ("empty", "new_empty", "resize", "bfloat16")
+KNOWN = {}
 
 
 def outcome(op, sample, form):
@@ -66,12 +71,14 @@ def main(form, count="3", dtype="float32", *names):
                 refused.update(error.ops)
                 break
             except Exception as error:
-                tally["wrong" if isinstance(error, AssertionError) else "failed"] += 1
+                kind = "wrong" if isinstance(error, AssertionError) else "failed"
+                tally["known" if op.full_name in KNOWN else kind] += 1
                 cause = " ".join(str(error).split())[:170]
                 print(op.full_name, type(error).__name__, cause, sample.summary()[:230], flush=True)
                 break
     print(dict(tally), *sorted(refused))
+    return not tally["same"] or tally["wrong"] + tally["failed"] > 0
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main(*sys.argv[1:]))

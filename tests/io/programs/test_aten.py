@@ -105,6 +105,18 @@ def test_extremes_keep_a_nan_in_a_large_tensor():
     assert_same_outputs(run(reopen(module, (x,), "export"), x), module(x))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_long_sums_in_half_precision(dtype):
+    def sums(x):
+        x, bins = x.to(dtype), torch.zeros(len(x), dtype=torch.int64)
+        results = x.cumsum(0), x.logcumsumexp(0), (x * 100).var(), (x * 100).std(), x.nanmean()
+        mean = x[:1].float().scatter_reduce(0, bins, x.float(), "mean").to(dtype)
+        return tuple(y.float() for y in (*results, mean))
+
+    x = torch.tensor(abs(randn(2000))) * 2
+    assert_same_outputs(run(reopen(Call(sums), (x,), "export"), x), sums(x), 0.01)
+
+
 def test_a_power_of_integers_reads_the_whole_exponent():
     args = torch.tensor([0, 1, -1, 0, 2]), torch.tensor([64, 65, 65, 128, -1])
     module = Call(lambda a, b: (a**b,))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jnd._ops import fft
 from jnd.io._programs.aten.table import Function, aten, define
 
 # By the number that the lowest ops give them: no scaling, 1/sqrt(n), 1/n.
@@ -15,21 +16,21 @@ _NORMS = ("backward", "ortho", "forward")
 
 
 @aten("_fft_r2c")
-def _fft_r2c(self: Array, dim: Sequence[int], normalization: int, onesided: bool) -> Array:
-    return (jnp.fft.rfftn if onesided else jnp.fft.fftn)(self, None, dim, _NORMS[normalization])
+def _fft_r2c(self: Array, dim: Sequence[int], normalization: int, onesided: bool) -> Any:
+    return (fft.rfftn if onesided else fft.fftn)(self, None, dim, _NORMS[normalization])
 
 
 @aten("_fft_c2r")
-def _fft_c2r(self: Array, dim: Sequence[int], normalization: int, last_dim_size: int) -> Array:
+def _fft_c2r(self: Array, dim: Sequence[int], normalization: int, last_dim_size: int) -> Any:
     sizes = [*(self.shape[d] for d in dim[:-1]), last_dim_size]
-    return jnp.fft.irfftn(self, sizes, dim, _NORMS[2 - normalization])
+    return fft.irfftn(self, sizes, dim, _NORMS[2 - normalization])
 
 
 @aten("_fft_c2c")
-def _fft_c2c(self: Array, dim: Sequence[int], normalization: int, forward: bool) -> Array:
+def _fft_c2c(self: Array, dim: Sequence[int], normalization: int, forward: bool) -> Any:
     if forward:
-        return jnp.fft.fftn(self, None, dim, _NORMS[normalization])
-    return jnp.fft.ifftn(self, None, dim, _NORMS[2 - normalization])
+        return fft.fftn(self, None, dim, _NORMS[normalization])
+    return fft.ifftn(self, None, dim, _NORMS[2 - normalization])
 
 
 @aten("stft")
@@ -52,8 +53,8 @@ def _stft(
     window = jnp.pad(window, (spare // 2, spare - spare // 2))
     frames = self[..., starts[:, None] + np.arange(n_fft)] * window
     real = frames.dtype.kind != "c"
-    transform = jnp.fft.rfft if real and onesided is not False else jnp.fft.fft
-    spectrum = transform(frames).swapaxes(-1, -2) / (math.sqrt(n_fft) if normalized else 1)
+    transform = fft.rfft if real and onesided is not False else fft.fft
+    spectrum = transform(frames).data.swapaxes(-1, -2) / (math.sqrt(n_fft) if normalized else 1)
     as_pairs = real if return_complex is None else not return_complex
     return jnp.stack([spectrum.real, spectrum.imag], -1) if as_pairs else spectrum
 
@@ -64,20 +65,20 @@ def _transform(f: Function) -> Function:
 
 def _transform_over(f: Function, default: Any) -> Function:
     def transform(self: Array, s: Any = None, dim: Any = default, norm: Any = None) -> Any:
-        return f(self, s, range(-len(s), 0) if dim is None and s else dim, norm)
+        return f(self, s, dim, norm)
 
     return transform
 
 
 for _name in ("fft", "ifft", "rfft", "irfft"):
-    _over = getattr(jnp.fft, f"{_name}n")
-    define({f"fft_{_name}": _transform(getattr(jnp.fft, _name))})
+    _over = getattr(fft, f"{_name}n")
+    define({f"fft_{_name}": _transform(getattr(fft, _name))})
     define({f"fft_{_name}2": _transform_over(_over, (-2, -1))})
     define({f"fft_{_name}n": _transform_over(_over, None)})
 
 define(
     {
-        "fft_fftshift": lambda self, dim=None: jnp.fft.fftshift(self, dim),
-        "fft_ifftshift": lambda self, dim=None: jnp.fft.ifftshift(self, dim),
+        "fft_fftshift": lambda self, dim=None: fft.fftshift(self, dim),
+        "fft_ifftshift": lambda self, dim=None: fft.ifftshift(self, dim),
     }
 )

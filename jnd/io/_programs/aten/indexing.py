@@ -8,17 +8,11 @@ import numpy as np
 from jax import Array
 
 from jnd._core.array import wrap
+from jnd._ops import counting, elements, scattering, sorting
 from jnd.io._programs.aten.promotion import cast, dtype_of, floating, long, promote
 from jnd.io._programs.aten.table import aten, define
-from jnd.io._programs.aten.views import along, axis, span
+from jnd.io._programs.aten.views import along, span
 from jnd.nn import functional as F
-
-_UPDATES = {
-    **dict.fromkeys(("sum", "add", "mean"), "add"),
-    **dict.fromkeys(("prod", "multiply"), "multiply"),
-    "amax": "max",
-    "amin": "min",
-}
 
 
 def _key(indices: Sequence[Array | None]) -> tuple[Any, ...]:
@@ -54,65 +48,43 @@ def _index_put(
     return _update(self, _key(indices), values, "add" if accumulate else "set")
 
 
-def _places(x: Array, dim: int, index: Array, shape: Any = None) -> tuple[Any, ...]:
-    """The key of `gather` and `scatter`: `index` on one axis, and its own position on the rest."""
-    grid: list[Any] = list(np.indices(shape or index.shape, sparse=True))
-    grid[axis(x, dim)] = index
-    return tuple(grid)
-
-
 @aten("gather")
-def _gather(self: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
+def _gather(self: Array, dim: int, index: Array, sparse_grad: bool = False) -> Any:
     if not index.size:
         return jnp.zeros(index.shape, self.dtype)
-    x, places = jnp.atleast_1d(self), jnp.atleast_1d(index)
-    return _read(x, _places(x, dim, places)).reshape(index.shape)
+    return scattering.gather(jnp.atleast_1d(self), dim, jnp.atleast_1d(index)).reshape(index.shape)
 
 
 @aten("scatter scatter_reduce")
 def _scatter(
     self: Array, dim: int, index: Array, src: Any, reduce: Any = None, include_self: bool = True
-) -> Array:
+) -> Any:
     if not index.size:
         return self
-    x, index = jnp.atleast_1d(self), jnp.atleast_1d(index)
-    values = src[tuple(map(slice, index.shape))] if jnp.ndim(src) else src
-    return _combine(x, _places(x, dim, index), values, reduce, include_self).reshape(self.shape)
-
-
-def _combine(x: Array, key: Any, values: Any, reduce: str | None, include_self: bool) -> Array:
-    if reduce is None:
-        return _update(x, key, values)
-    how = _UPDATES[reduce]
-    if not include_self:
-        # An extreme is the same with any one of the values in the place of the old.
-        x = _update(x, key, {"add": 0, "multiply": 1}.get(how, values))
-    total = _update(x, key, values, how)
-    if reduce != "mean":
-        return total
-    counts = jnp.maximum(_update(jnp.full_like(x, include_self), key, 1, "add"), 1)
-    return total // counts if x.dtype.kind in "iu" else total / counts
+    x, index, src = jnp.atleast_1d(self), jnp.atleast_1d(index), cast(src, self.dtype)
+    y = scattering.scatter(x, dim, index, src, reduce, include_self=include_self)
+    return y.reshape(self.shape)
 
 
 @aten("index_reduce index_copy index_fill")
 def _index_reduce(
     self: Array, dim: int, index: Array, source: Any, reduce: Any = None, include_self: bool = True
-) -> Array:
+) -> Any:
     x = jnp.atleast_1d(self)
-    key = along(x, dim, index.ravel())
-    return _combine(x, key, source, reduce, include_self).reshape(self.shape)
+    key, values = along(x, dim, index.ravel()), cast(source, x.dtype)
+    return scattering.combined(x, key, values, reduce, include_self).reshape(self.shape)
 
 
 @aten("index_select")
-def _index_select(self: Array, dim: int, index: Array) -> Array:
-    return _read(self, along(self, dim, index.ravel())) if self.ndim else self
+def _index_select(self: Array, dim: int, index: Array) -> Any:
+    return scattering.index_select(self, dim, index) if self.ndim else self
 
 
 @aten("take_along_dim")
-def _take_along_dim(self: Array, indices: Array, dim: int | None = None) -> Array:
+def _take_along_dim(self: Array, indices: Array, dim: int | None = None) -> Any:
     if dim is None:
-        return _read(self.ravel(), indices.ravel())
-    return _read(self, _places(self, dim, indices, self.shape))
+        return elements.take(self, indices.ravel())
+    return elements.take_along_axis(self, indices, dim)
 
 
 @aten("masked_scatter")
@@ -154,32 +126,29 @@ def _searchsorted(
     side: str | None = None,
     sorter: Array | None = None,
 ) -> Array:
-    if sorter is not None:
-        sorted_sequence = jnp.take_along_axis(sorted_sequence, sorter, -1)
     bounds, x = promote(sorted_sequence, self)
-    bounds, x = bounds[..., None, :] if bounds.ndim > 1 else bounds, x[..., None]
-    counts = (~(bounds > x) if right or side == "right" else ~(bounds >= x)).sum(-1)
-    return cast(counts, dtype_of(np.int32 if out_int32 else np.int64))
+    places = sorting.searchsorted(bounds, x, "right" if right else side or "left", sorter)
+    return cast(places.data, dtype_of(np.int32 if out_int32 else np.int64))
 
 
 @aten("bincount")
-def _bincount(self: Array, weights: Array | None = None, minlength: int = 0) -> Array:
-    length = len(np.bincount(np.asarray(self), minlength=minlength))
-    return jnp.bincount(self, weights if weights is None else floating(weights), length=length)
+def _bincount(self: Array, weights: Array | None = None, minlength: int = 0) -> Any:
+    amounts = weights if weights is None else floating(weights)
+    return counting.bincount(np.asarray(self), amounts, minlength)
 
 
 @aten("_unique2")
 def _unique(
     self: Array, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
 ) -> Any:
-    values, inverse, counts = jnp.unique(self, return_inverse=True, return_counts=True)
-    return values, long(inverse).reshape(self.shape), long(counts)
+    found = sorting.unique_all(np.asarray(self))
+    return found.values, long(found.inverse_indices.data), long(found.counts.data)
 
 
 define(
     {
         "index _unsafe_index": lambda self, indices: _read(self, _key(indices)),
-        "take": lambda self, index: _read(self.ravel(), index),
+        "take": lambda self, index: elements.take(self, index),
         "scatter_add": lambda self, dim, index, src: _scatter(self, dim, index, src, "sum"),
         "index_add": lambda self, dim, index, source, alpha=1: _index_reduce(
             self, dim, index, source if alpha == 1 else source * alpha, "sum"
@@ -191,7 +160,7 @@ define(
         "nonzero argwhere": lambda self: np.argwhere(np.asarray(self)),
         "nonzero_numpy": lambda self: list(np.nonzero(np.atleast_1d(np.asarray(self)))),
         "bucketize": lambda self, boundaries, **options: _searchsorted(boundaries, self, **options),
-        "isin": lambda elements, test_elements, assume_unique=False, invert=False: jnp.isin(
+        "isin": lambda elements, test_elements, assume_unique=False, invert=False: sorting.isin(
             cast(elements, None), cast(test_elements, None), invert=invert
         ),
         "_unsafe_masked_index": lambda self, mask, indices, fill: jnp.where(

@@ -7,7 +7,7 @@ import jax.scipy.linalg
 from jax import Array
 
 from jnd._core.array import raw
-from jnd._ops import products
+from jnd._ops import linalg, products
 from jnd.io._programs.aten.pointwise import add, mul
 from jnd.io._programs.aten.promotion import cast, dtype_of, promote
 from jnd.io._programs.aten.reduction import vector_norm
@@ -32,7 +32,7 @@ def _norm(
     x = cast(self, dtype_of(dtype))
     if ord in (None, "fro") or len(dim or x.shape) == 1:
         return vector_norm(x, None if ord == "fro" else ord, dim, keepdim)
-    return jnp.linalg.norm(x, ord, tuple(dim or (0, 1)), keepdim)  # type: ignore[no-any-return]
+    return linalg.norm(x, ord, dim or (0, 1), keepdim).data
 
 
 @aten("cdist _cdist_forward")
@@ -51,13 +51,22 @@ def _solve(a: Array, b: Array, left: bool = True) -> Any:
     if not left:
         return _solve(a.mT, b.mT).mT
     if b.ndim == 1 or b.shape == a.shape[:-1]:
-        return jnp.linalg.solve(a, b[..., None])[..., 0]
-    return jnp.linalg.solve(a, b)
+        return linalg.solve(a, b[..., None])[..., 0]
+    return linalg.solve(a, b)
 
 
 @aten("cross")
 def _cross(self: Array, other: Array, dim: int | None = None) -> Array:
-    return jnp.cross(self, other, axis=self.shape.index(3) if dim is None else dim)
+    return linalg.cross(self, other, axis=self.shape.index(3) if dim is None else dim).data
+
+
+@aten("tensordot")
+def _tensordot(self: Array, other: Array, dims_self: Any, dims_other: Any) -> Any:
+    # torch lets an axis of length 1 meet a longer one, which is then summed alone.
+    for i, j in zip(dims_self, dims_other, strict=True):
+        if 1 in (self.shape[i], other.shape[j]):
+            self, other = self.sum(i, keepdims=True), other.sum(j, keepdims=True)
+    return products.tensordot(self, other, (dims_self, dims_other))
 
 
 @aten("_weight_norm")
@@ -83,31 +92,34 @@ define({"matmul linalg_matmul mm bmm mv dot": products.matmul}, Kind.HELD)
 define(
     {
         "addmm baddbmm addmv": _added_to(products.matmul),
-        "addbmm": _added_to(lambda a, b: (a @ b).sum(0)),
-        "addr": _added_to(jnp.outer),
-        "outer ger": lambda self, vec2: jnp.outer(*promote(self, vec2)),
+        "addbmm": _added_to(lambda a, b: products.einsum("bij,bjk->ik", a, b)),
+        "addr": _added_to(linalg.outer),
+        "outer ger": lambda self, vec2: linalg.outer(*promote(self, vec2)),
         "inner": jnp.inner,
         "vdot": jnp.vdot,
         "kron": jnp.kron,
-        "einsum": lambda equation, tensors, path=None: jnp.einsum(equation, *promote(*tensors)),
-        "tensordot": lambda self, other, mine, theirs: jnp.tensordot(self, other, (mine, theirs)),
-        "trace": jnp.trace,
-        "linalg_vecdot": lambda x, y, dim=-1: (x.conj() * y).sum(dim),
+        "einsum": lambda equation, tensors, path=None: products.einsum(
+            equation, *promote(*tensors)
+        ),
+        "trace": linalg.trace,
+        "linalg_vecdot": lambda x, y, dim=-1: products.vecdot(
+            *jnp.broadcast_arrays(x, y), axis=dim
+        ),
         "linalg_cross": lambda self, other, dim=-1: _cross(self, other, dim),
         "linalg_matrix_norm": lambda self, ord="fro", dim=(-2, -1), keepdim=False, dtype=None: (
             _norm(self, ord, dim, keepdim, dtype)
         ),
-        "inverse linalg_inv": jnp.linalg.inv,
+        "inverse linalg_inv": linalg.inv,
         "linalg_inv_ex": lambda a, check_errors=False: (
             jnp.linalg.inv(a),
             jnp.zeros(a.shape[:-2], jnp.int32),
         ),
-        "det linalg_det": jnp.linalg.det,
-        "slogdet linalg_slogdet": lambda a: tuple(jnp.linalg.slogdet(a)),
-        "matrix_power linalg_matrix_power": jnp.linalg.matrix_power,
-        "linalg_cholesky": lambda a, upper=False: jnp.linalg.cholesky(a, upper=upper),
+        "det linalg_det": linalg.det,
+        "slogdet linalg_slogdet": lambda a: tuple(linalg.slogdet(a)),
+        "matrix_power linalg_matrix_power": linalg.matrix_power,
+        "linalg_cholesky": lambda a, upper=False: linalg.cholesky(a, upper=upper),
         "linalg_multi_dot": jnp.linalg.multi_dot,
-        "linalg_svdvals": lambda a, driver=None: jnp.linalg.svdvals(a),
+        "linalg_svdvals": lambda a, driver=None: linalg.svdvals(a),
         "linalg_matrix_exp matrix_exp": jax.scipy.linalg.expm,
         "dist": lambda self, other, p=2: vector_norm(self - other, p),
         "cosine_similarity": F.cosine_similarity,

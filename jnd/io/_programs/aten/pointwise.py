@@ -8,8 +8,7 @@ from jax import Array, lax
 from jax.scipy import special
 
 from jnd._core.array import raw
-from jnd._ops import elementwise
-from jnd._ops.numerics import at_least, at_most, magnitude
+from jnd._ops import elementwise, scattering
 from jnd.io._programs.aten.promotion import cast, floating, promote, result_type
 from jnd.io._programs.aten.table import Function, Kind, aten, define
 from jnd.nn import functional as F
@@ -65,7 +64,7 @@ def _div(self: Any, other: Any, rounding_mode: str | None = None) -> Any:
         return _divide(self, other)
     a, b = promote(self, other)
     if rounding_mode == "floor":
-        return jnp.floor_divide(a, b)
+        return elementwise.floor_divide(a, b)
     return lax.div(*jnp.broadcast_arrays(a, b)) if a.dtype.kind in "iu" else jnp.trunc(a / b)
 
 
@@ -79,16 +78,14 @@ def _pow(self: Any, exponent: Any) -> Any:
 
 @pointwise("clamp clip")
 def _clamp(self: Array, min: Any = None, max: Any = None) -> Any:
-    x, low, high = promote(self, min, max)
-    x = x if low is None else at_least(x, low)
-    return x if high is None else at_most(x, high)
+    return elementwise.clip(*promote(self, min, max)).data
 
 
 @pointwise("where")
 def _where(condition: Array, self: Any = None, other: Any = None) -> Any:
     if self is None:
         return list(jnp.nonzero(condition))
-    return jnp.where(condition, *promote(self, other))
+    return elementwise.where(condition, *promote(self, other))
 
 
 @pointwise("lerp")
@@ -153,7 +150,7 @@ _PROMOTING: dict[str, Function] = {
     "le less_equal": jnp.less_equal,
     "gt greater": jnp.greater,
     "ge greater_equal": jnp.greater_equal,
-    "floor_divide floordiv": jnp.floor_divide,
+    "floor_divide floordiv": elementwise.floor_divide,
     "remainder mod": jnp.remainder,
     "bitwise_and __and__ and_": jnp.bitwise_and,
     "bitwise_or __or__ or_": jnp.bitwise_or,
@@ -181,7 +178,7 @@ define(
         "mul multiply": mul,
         "rsub": lambda self, other, alpha=1: _sub(other, self, alpha),
         "neg negative": jnp.negative,
-        "abs absolute prim::abs": magnitude,
+        "abs absolute prim::abs": elementwise.abs,
         "__not__": jnp.logical_not,
         "prim::max": _promoting(jnp.maximum),
         "prim::min": _promoting(jnp.minimum),
@@ -191,20 +188,20 @@ define(
         "floor": _rounding(jnp.floor),
         "ceil": _rounding(jnp.ceil),
         "trunc fix": _rounding(jnp.trunc),
-        "round special_round": _rounding(jnp.round),
+        "round special_round": _rounding(elementwise.round),
         "frac": lambda x: x - jnp.trunc(x),
         "clamp_min": lambda self, min: _clamp(self, min),
         "clamp_max": lambda self, max: _clamp(self, None, max),
         "addcmul": lambda self, a, b, value=1: add(self, mul(a, b), value),
         "addcdiv": lambda self, a, b, value=1: add(self, _divide(a, b), value),
         "ldexp": lambda self, other: mul(self, jnp.exp2(floating(other))),
-        "masked_fill": lambda self, mask, value: jnp.where(mask, cast(value, self.dtype), self),
-        "nan_to_num": lambda self, nan=None, posinf=None, neginf=None: jnp.nan_to_num(
+        "masked_fill": lambda self, mask, value: scattering.masked_fill(
+            self, mask != 0, cast(value, self.dtype)
+        ),
+        "nan_to_num": lambda self, nan=None, posinf=None, neginf=None: elementwise.nan_to_num(
             self, nan=nan or 0, posinf=posinf, neginf=neginf
         ),
-        "isclose": lambda self, other, rtol=1e-5, atol=1e-8, equal_nan=False: jnp.isclose(
-            self, other, rtol, atol, equal_nan
-        ),
+        "isclose": elementwise.isclose,
         "conj _conj conj_physical _conj_physical": jnp.conj,
         "complex": lambda real, imag: lax.complex(*jnp.broadcast_arrays(real, imag)),
         "polar": lambda abs, angle: lax.complex(abs * jnp.cos(angle), abs * jnp.sin(angle)),

@@ -4,12 +4,11 @@ import functools
 import math
 from typing import Any
 
-import jax.numpy as jnp
-
-from jnd._core.array import wrap
+from jnd._core.bounds import check_concrete
 from jnd.io._programs.aten.network import backward_of, with_lists
 from jnd.io._programs.aten.table import Function, aten, define
 from jnd.nn import functional as F
+from jnd.nn.functional._unpool import unpool_to
 
 
 def _with_indices(pool: Function) -> Function:
@@ -43,11 +42,8 @@ def _grid_sampler(input: Any, grid: Any, mode: int, padding_mode: int, align_cor
 
 @aten("max_unpool2d max_unpool3d")
 def _max_unpool(self: Any, indices: Any, output_size: Any, *unused: Any) -> Any:
-    lead = self.shape[: -len(output_size)]
-    rows = math.prod(lead)
-    flat = wrap(jnp.zeros((rows, math.prod(output_size)), self.dtype))
-    places = jnp.arange(rows)[:, None], indices.reshape(rows, -1)
-    return flat.at[places].set(self.reshape(rows, -1)).data.reshape(*lead, *output_size)
+    check_concrete("index", indices, 0, math.prod(output_size))
+    return unpool_to(self, indices, output_size)
 
 
 for _rank in (1, 2, 3):

@@ -1,6 +1,5 @@
 """Reductions, scans, sorting and softmax."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,8 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jnd._core.array import raw
-from jnd._ops import reduction, sorting
-from jnd._ops.numerics import p_norm, root, widened
+from jnd._ops import linalg, quantiles, reduction, running, skip_nan, sorting
 from jnd.io._programs.aten.promotion import cast, dtype_of, floating, long, promote
 from jnd.io._programs.aten.table import Function, aten, define
 from jnd.io._programs.aten.views import axis
@@ -36,8 +34,8 @@ def _counted(x: Array) -> Array:
 
 def _truth(f: Function) -> Function:
     def reduce(self: Array, dim: Any = None, keepdim: bool = False) -> Array:
-        result = f(self != 0, axis=() if dim == [] else axes(self, dim), keepdims=keepdim)
-        return cast(result, np.uint8 if self.dtype == np.uint8 else None)
+        result = f(self, axis=() if dim == [] else axes(self, dim), keepdims=keepdim)
+        return cast(raw(result), np.uint8 if self.dtype == np.uint8 else None)
 
     return reduce
 
@@ -55,9 +53,9 @@ def _along(f: Function) -> Function:
     return call
 
 
-def _picked(x: Array, dim: int, index: Array, keepdim: bool = True) -> tuple[Array, Array]:
+def _picked(x: Array, dim: int, index: Any, keepdim: bool = True) -> tuple[Array, Array]:
     """The values at `index`, through which the gradient goes, and the index."""
-    values, index = jnp.take_along_axis(x, index, dim), long(index)
+    values, index = jnp.take_along_axis(x, raw(index), dim), long(raw(index))
     return (values, index) if keepdim else (values.squeeze(dim), index.squeeze(dim))
 
 
@@ -73,30 +71,24 @@ def _extreme(whole: Function, where: Function, pairwise: Function) -> Function:
 
 
 def _position(where: Function) -> Function:
-    return _along(lambda x, dim=None, keepdim=False: long(where(x, dim, keepdims=keepdim)))
+    return _along(lambda x, dim=None, keepdim=False: where(x, dim, keepdims=keepdim))
 
 
-def _moments(
-    self: Array,
-    dim: Any = None,
-    unbiased: bool = True,
-    keepdim: bool = False,
-    correction: Any = None,
-) -> tuple[Array, Array]:
-    if isinstance(dim, bool):
-        dim, unbiased = None, dim
-    over = axes(self, dim)
-    count = math.prod(self.shape[d] for d in over)
-    freedom = count - (unbiased if correction is None else correction)
-    variance = jnp.var(self, over, keepdims=keepdim) * (
-        count / freedom if freedom > 0 else math.inf
-    )
-    return variance, jnp.mean(self, over, keepdims=keepdim)
+def _spread(f: Function, with_mean: bool = False) -> Function:
+    def spread(
+        self: Array,
+        dim: Any = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        correction: Any = None,
+    ) -> Any:
+        if isinstance(dim, bool):
+            dim, unbiased = None, dim
+        over, lost = axes(self, dim), int(unbiased) if correction is None else correction
+        result = f(self, over, correction=lost, keepdims=keepdim)
+        return (result, reduction.mean(self, over, keepdims=keepdim)) if with_mean else result
 
-
-def _std_mean(*args: Any, **kwargs: Any) -> tuple[Array, Array]:
-    variance, mean = _moments(*args, **kwargs)
-    return root(variance), mean
+    return spread
 
 
 @aten("linalg_vector_norm norm")
@@ -104,36 +96,22 @@ def vector_norm(
     self: Array, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Array:
     """The norm of order `ord` over some axes."""
-    x = cast(self, dtype_of(dtype))
-    norm = p_norm(widened(x), 2 if ord is None else ord, axes(x, dim), keepdim)
-    return norm.astype(x.real.dtype)
+    x, order = cast(self, dtype_of(dtype)), 2 if ord is None else ord
+    return linalg.vector_norm(x, axis=axes(x, dim), keepdims=keepdim, ord=order).data
 
 
 def _scan(f: Function) -> Function:
     return _along(
-        lambda x, dim, dtype=None: f(
-            _counted(x) if dtype is None else cast(x, dtype_of(dtype)), dim
-        )
+        lambda x, dim, dtype=None: f(_counted(x) if dtype is None else x, dim, dtype_of(dtype))
     )
 
 
-def _running_extreme(scan: Function) -> Function:
-    def extreme(x: Array, dim: int) -> tuple[Array, Array]:
-        dim = axis(x, dim)
-        reached = (x == scan(lax.stop_gradient(x), dim)) | jnp.isnan(x)
-        places = jnp.where(reached, lax.broadcasted_iota(jnp.int32, x.shape, dim), 0)
-        return _picked(x, dim, lax.cummax(places, dim))
-
-    return _along(extreme)
-
-
 def _sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
-    return _picked(x, dim, jnp.argsort(x, dim, descending=descending, stable=True))
+    return _picked(x, dim, sorting.argsort(x, dim, descending=descending))
 
 
 def _topk(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    values, index = sorting.topk(x, k, dim, largest)
-    return raw(values), long(raw(index))
+    return tuple(sorting.topk(x, k, dim, largest))
 
 
 def _kthvalue(x: Array, k: int, dim: int = -1, keepdim: bool = False) -> Any:
@@ -163,44 +141,43 @@ def _safe_softmax(self: Array, dim: int, dtype: Any = None) -> Array:
     return jnp.where(hidden, 0, raw(_softmax(F.softmax)(jnp.where(hidden, 0, self), dim, dtype)))
 
 
-@aten("quantile")
-def _quantile(
-    self: Array, q: Any, dim: Any = None, keepdim: bool = False, interpolation: str = "linear"
-) -> Array:
-    if interpolation == "nearest":
-        raise ValueError("interpolation='nearest' is not supported")
-    return jnp.quantile(self, q, axes(self, dim) or None, method=interpolation, keepdims=keepdim)
+def _quantile(f: Function) -> Function:
+    return lambda self, q, dim=None, keepdim=False, interpolation="linear": f(
+        self, q, axes(self, dim), method=interpolation, keepdims=keepdim
+    )
 
 
 _amax, _amin = _reducing(reduction.max), _reducing(reduction.min)
 define(
     {
         "sum": _reducing(reduction.sum, _counted),
-        "nansum": _reducing(jnp.nansum, _counted),
-        "prod": _reducing(jnp.prod, _counted),
+        "nansum": _reducing(skip_nan.nansum, _counted),
+        "prod": _reducing(reduction.prod, _counted),
         "mean": _reducing(reduction.mean),
-        "nanmean": _reducing(jnp.nanmean),
+        "nanmean": _reducing(skip_nan.nanmean),
         "logsumexp special_logsumexp": _reducing(reduction.logsumexp, floating),
-        "count_nonzero": _reducing(jnp.sum, lambda x: long(x != 0)),
+        "count_nonzero": _reducing(reduction.count_nonzero),
         "amax": _amax,
         "amin": _amin,
         "aminmax": lambda self, **options: (_amin(self, **options), _amax(self, **options)),
-        "any": _truth(jnp.any),
-        "all": _truth(jnp.all),
-        "max": _extreme(_amax, jnp.argmax, jnp.maximum),
-        "min": _extreme(_amin, jnp.argmin, jnp.minimum),
-        "argmax": _position(jnp.argmax),
-        "argmin": _position(jnp.argmin),
-        "var_mean": _moments,
-        "std_mean": _std_mean,
-        "var": lambda *args, **kwargs: _moments(*args, **kwargs)[0],
-        "std": lambda *args, **kwargs: _std_mean(*args, **kwargs)[0],
+        "any": _truth(reduction.any),
+        "all": _truth(reduction.all),
+        "max": _extreme(_amax, reduction.argmax, jnp.maximum),
+        "min": _extreme(_amin, reduction.argmin, jnp.minimum),
+        "argmax": _position(reduction.argmax),
+        "argmin": _position(reduction.argmin),
+        "var_mean": _spread(reduction.var, with_mean=True),
+        "std_mean": _spread(reduction.std, with_mean=True),
+        "var": _spread(reduction.var),
+        "std": _spread(reduction.std),
+        "quantile": _quantile(quantiles.quantile),
+        "nanquantile": _quantile(quantiles.nanquantile),
         "frobenius_norm": lambda self, dim, keepdim=False: vector_norm(self, 2, dim, keepdim),
-        "cumsum": _scan(jnp.cumsum),
-        "cumprod": _scan(jnp.cumprod),
-        "logcumsumexp": _along(lambda x, dim: lax.cumlogsumexp(x, axis(x, dim))),
-        "cummax": _running_extreme(lax.cummax),
-        "cummin": _running_extreme(lax.cummin),
+        "cumsum": _scan(running.cumsum),
+        "cumprod": _scan(running.cumprod),
+        "logcumsumexp": _along(lambda x, dim: running.logcumsumexp(x, dim)),
+        "cummax": _along(lambda x, dim: tuple(running.cummax(x, dim))),
+        "cummin": _along(lambda x, dim: tuple(running.cummin(x, dim))),
         "sort": _along(_sort),
         "argsort": _along(lambda *args, **kwargs: _sort(*args, **kwargs)[1]),
         "topk": _along(_topk),
@@ -210,7 +187,7 @@ define(
         "log_softmax special_log_softmax": _softmax(F.log_softmax),
         "_softmax": _widening(F.softmax),
         "_log_softmax": _widening(F.log_softmax),
-        "equal": lambda self, other: jnp.array_equal(self, other),
-        "allclose": jnp.allclose,
+        "equal": lambda self, other: reduction.array_equal(self, other),
+        "allclose": reduction.allclose,
     }
 )

@@ -3,37 +3,39 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import block_diag
 
+from jnd._ops import reduction, structure
 from jnd.io._programs.aten.promotion import promote
 from jnd.io._programs.aten.table import Function, aten, define
 from jnd.nn import functional as F
 
 
 @aten("cat concat concatenate")
-def _cat(tensors: Sequence[Array], dim: int = 0) -> Array:
+def _cat(tensors: Sequence[Array], dim: int = 0) -> Any:
     # torch lets an empty vector join tensors of any shape.
     joined = promote(*tensors)
-    return jnp.concatenate([x for x in joined if x.shape != (0,)] or joined[:1], dim)
+    return structure.concat([x for x in joined if x.shape != (0,)] or joined[:1], dim)
 
 
 @aten("repeat_interleave")
 def _repeat_interleave(
     self: Array, repeats: Any = None, dim: int | None = None, output_size: int | None = None
-) -> Array:
+) -> Any:
     if repeats is None:
         self, repeats = jnp.arange(len(self), dtype=self.dtype), self
-    if output_size is None and not isinstance(repeats, int):
-        repeats = np.asarray(repeats)
-    return jnp.repeat(self, repeats, dim, total_repeat_length=output_size)
+    if output_size is not None and isinstance(repeats, jax.core.Tracer):
+        return jnp.repeat(self, repeats, dim, total_repeat_length=output_size)
+    return structure.repeat(self, np.asarray(repeats).tolist(), dim)
 
 
 @aten("roll")
-def _roll(self: Array, shifts: Any, dims: Any = ()) -> Array:
-    return jnp.roll(self, shifts, None if dims in ((), []) else dims)
+def _roll(self: Array, shifts: Any, dims: Any = ()) -> Any:
+    return structure.roll(self, shifts, None if dims in ((), []) else dims)
 
 
 @aten("diag_embed")
@@ -43,8 +45,8 @@ def _diag_embed(self: Array, offset: int = 0, dim1: int = -2, dim2: int = -1) ->
 
 
 @aten("diff")
-def _diff(self: Array, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Array:
-    return jnp.diff(self, n, dim, prepend, append)
+def _diff(self: Array, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    return reduction.diff(self, n, dim, prepend, append)
 
 
 def _joining(join: Function) -> Function:
@@ -61,7 +63,7 @@ def _at_least(f: Function) -> Function:
 
 define(
     {
-        "stack": lambda tensors, dim=0: jnp.stack(promote(*tensors), dim),
+        "stack": lambda tensors, dim=0: structure.stack(promote(*tensors), dim),
         "hstack": _joining(jnp.hstack),
         "vstack row_stack": _joining(jnp.vstack),
         "dstack": _joining(jnp.dstack),
