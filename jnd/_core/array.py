@@ -1,5 +1,6 @@
 """`NDArray`, and the conversion of other things to arrays."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NoReturn, TypeAlias
 
@@ -12,7 +13,7 @@ from jnd._core.display import array_html, array_repr
 from jnd._core.dtypes import DType, narrow
 from jnd._core.members import Members
 from jnd._core.members import R as R
-from jnd._core.serialization import register_export, register_node
+from jnd._core.serialization import FLAX, register_export, register_node, tell_flax, waiting
 from jnd._core.shape import Shape
 
 
@@ -31,7 +32,7 @@ class NDArray(Members[R]):
 
     def __init__(self, data: "Like[R]") -> None:
         # JAX may share a NumPy array's memory, which its owner could then change.
-        _set_data(self, raw(data.copy() if isinstance(data, np.ndarray) else data))
+        _set_data(self, wrap(raw(data.copy() if isinstance(data, np.ndarray) else data)).data)
 
     @property
     def shape(self) -> Shape:
@@ -179,6 +180,8 @@ _set_data = NDArray.__dict__["data"].__set__
 
 def wrap(data: Any) -> NDArray:
     """An `NDArray` around `data`, unchecked. Pickles name this function, so it must stay here."""
+    if waiting and FLAX in sys.modules:
+        tell_flax()
     x: NDArray = object.__new__(NDArray)
     _set_data(x, data)
     return x

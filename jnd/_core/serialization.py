@@ -1,19 +1,18 @@
 """Registration with `jax.export` and `flax.serialization`.
 
-The second is put off until someone imports it: importing Flax takes longer than all of jnd.
+Importing Flax takes longer than all of jnd, so the second waits: for the first layer to be built,
+or for the first array that is made once the program has imported Flax itself.
 """
 
-import importlib.util
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
 import jax
 
-_MODULE = "flax.serialization"
-_waiting: list[tuple[type, Callable[[Any], Any], Callable[[Any, Any], Any]]] = []
+FLAX = "flax.serialization"
+# The classes that Flax has not been told of, each with its functions to save and to restore.
+waiting: list[tuple[type, Callable[[Any], Any], Callable[[Any, Any], Any]]] = []
 
 
 def register_export(cls: type, name: str) -> None:
@@ -29,42 +28,15 @@ def register_export(cls: type, name: str) -> None:
 def register_node(
     cls: type, to_state: Callable[[Any], Any], from_state: Callable[[Any, Any], Any]
 ) -> None:
-    """Tell `flax.serialization` how to save and restore `cls`, now or once it is imported."""
-    _waiting.append((cls, to_state, from_state))
-    if _MODULE in sys.modules:
-        _register_waiting(sys.modules[_MODULE])
+    """Note how `flax.serialization` is to save and restore `cls`."""
+    waiting.append((cls, to_state, from_state))
+    if FLAX in sys.modules:
+        tell_flax()
 
 
-def _register_waiting(module: ModuleType) -> None:
-    while _waiting:
-        module.register_serialization_state(*_waiting.pop(), override=True)
+def tell_flax() -> None:
+    """Register the classes that are waiting, which imports Flax if there are any."""
+    while waiting:
+        from flax import serialization
 
-
-class _ImportWatcher:
-    """A finder that leaves the finding to the others, and acts once the module has run."""
-
-    searching = False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != _MODULE or self.searching:
-            return None
-        self.searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self.searching = False
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_register(module: ModuleType) -> None:
-            execute(module)
-            if module.__name__ == _MODULE:
-                _register_waiting(module)
-
-        spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
-        return spec
-
-
-if _MODULE not in sys.modules:
-    sys.meta_path.insert(0, _ImportWatcher())
+        serialization.register_serialization_state(*waiting.pop(), override=True)

@@ -142,3 +142,22 @@ assert not {"flax", "optax", "PIL", "torch", "jnd.nn", "jnd.io"} & set(sys.modul
 assert jnd.io.load and not hasattr(jnd, "nonsense")
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "from flax import serialization; x = jnd.ones(2) + 1",
+        "x = jnd.nn.BatchNorm1d(2); from flax import serialization",
+    ],
+)
+def test_flax_is_told_without_an_import_hook(setup):
+    script = f"""
+import sys, jax
+finders = list(sys.meta_path)
+import jnd
+assert sys.meta_path == finders
+{setup}
+assert type(serialization.from_bytes(x, serialization.to_bytes(x))) is type(x)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

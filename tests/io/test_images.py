@@ -106,9 +106,27 @@ def test_pixels_with_no_known_white_are_refused():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("format", ["PNG", "TIFF"])
 def test_pillows_own_limit_gives_way_to_ours(format, monkeypatch):
+    seen = []
+
+    class Watched(BytesIO):
+        def read(self, *size):
+            seen.append(Image.MAX_IMAGE_PIXELS)
+            return super().read(*size)
+
+    file = Watched(encoded(PIXELS[0], format).getvalue())
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 5)
-    assert io.load_image(encoded(PIXELS[0], format)).shape == (3, 6, 9)
-    assert Image.MAX_IMAGE_PIXELS == 5
+    assert io.load_image(file).shape == (3, 6, 9)
+    assert set(seen) == {5}  # Other threads of the program rely on it meanwhile.
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "tiff_lzw"}])
+@pytest.mark.parametrize("mode", ["1", "L", "P", "RGB", "RGBA", "CMYK"])
+def test_tiff_files_on_disk(mode, options, tmp_path):
+    picture = Image.fromarray(np.moveaxis(PIXELS[:3], 0, 2)).convert(mode)
+    picture.save(tmp_path / "x.tif", **options)
+    np.testing.assert_allclose(
+        hwc(tmp_path / "x.tif"), np.asarray(picture.convert("RGB")) / np.float32(255)
+    )
 
 
 @pytest.mark.parametrize("mode", ["L", "RGB", "RGBA"])

@@ -1,9 +1,7 @@
 """Decoding images with Pillow, and mending what it gets wrong."""
 
 import struct
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,12 +17,12 @@ if TYPE_CHECKING:
 MODES = ("RGB", "L", "RGBA")
 
 _ORIENTATION = 0x0112
-# By EXIF orientation: the steps along the stored rows and columns. From 5 on, they then swap.
-_STEPS = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 5: (1, 1), 6: (-1, 1), 7: (-1, -1), 8: (1, -1)}
+_TIFF_WIDTH, _TIFF_HEIGHT = 256, 257
+# What Pillow raises for EXIF data that it cannot read, or cannot write back.
+_EXIF_ERRORS = (SyntaxError, TypeError, ValueError, struct.error)
 _PNG_BIT_DEPTH = 24
 # Pillow runs Ghostscript on the first, and only recognises the others.
 _NOT_DECODED = ("EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
-_pillow_limit_lock = threading.Lock()
 
 
 def read(source: Source, mode: str, size: tuple[int, ...] | None = None) -> Stored | None:
@@ -43,16 +41,19 @@ def read(source: Source, mode: str, size: tuple[int, ...] | None = None) -> Stor
 
     def fetch() -> Host:
         with parsing("the image"):
-            with _lifted_pillow_limit(count):
-                image.load()
-            pixels = _upright(_colours(image, mode, source), _orientation(image))
+            _decode_upright(image)
+            pixels = _colours(image, mode, source)
         return _to_unit_range(_fitted(pixels, size) if size else pixels)
 
     return Stored(shape, np.dtype(np.float32), fetch, is_image=True)
 
 
 def _open(source: Source) -> "Image | None":
-    """Like `Image.open`, which hides why a format refused a file and has its own pixel limit."""
+    """The image, from the first of Pillow's plugins that takes it.
+
+    `Image.open` would hide why a plugin refused the file, and would hold it to Pillow's global
+    limit on pixels, where each call of jnd's has a limit of its own.
+    """
     from PIL import Image
 
     head, refusal = source.peek(0, 16), None
@@ -74,21 +75,15 @@ def _open(source: Source) -> "Image | None":
     return None
 
 
-@contextmanager
-def _lifted_pillow_limit(pixels: int) -> Iterator[None]:
-    """Some decoders check Pillow's global limit again, though the caller's own has been passed."""
-    from PIL import Image
+def _decode_upright(image: "Image") -> None:
+    from PIL import Image, ImageOps, TiffImagePlugin
 
-    with _pillow_limit_lock:
-        limit = Image.MAX_IMAGE_PIXELS
-        if limit is not None and pixels > limit:
-            Image.MAX_IMAGE_PIXELS = pixels
-            try:
-                yield
-            finally:
-                Image.MAX_IMAGE_PIXELS = limit
-            return
-    yield
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        # Given memory to decode into, this plugin does not apply Pillow's global limit.
+        image.im = Image.new(image.mode, (image.tag_v2[_TIFF_WIDTH], image.tag_v2[_TIFF_HEIGHT])).im
+    image.load()
+    with suppress(*_EXIF_ERRORS):
+        ImageOps.exif_transpose(image, in_place=True)
 
 
 def _orientation(image: "Image") -> int:
@@ -96,15 +91,9 @@ def _orientation(image: "Image") -> int:
 
     try:
         value = Image.getexif(image).get(_ORIENTATION)  # PNG's own method would decode the pixels.
-    except (SyntaxError, ValueError, struct.error):
+    except _EXIF_ERRORS:
         return 1  # Viewers too show an image with broken EXIF data as it is stored.
-    return int(value) if value in _STEPS else 1
-
-
-def _upright(pixels: Host, orientation: int) -> Host:
-    rows, columns = _STEPS.get(orientation, (1, 1))
-    pixels = pixels[::rows, ::columns]
-    return pixels.swapaxes(0, 1) if orientation >= 5 else pixels
+    return int(value) if value and value in range(2, 9) else 1
 
 
 def _colours(image: "Image", mode: str, source: Source) -> Host:

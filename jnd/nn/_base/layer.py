@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from jnd._core.serialization import tell_flax
 from jnd.nn._base.attribute_roles import Structure
 from jnd.nn._base.call_wrapper import surrounded
 from jnd.nn._base.display import layer_html, layer_repr
@@ -16,6 +17,7 @@ class _LayerType(abc.ABCMeta):
     if not TYPE_CHECKING:  # A checker would take this for the signature of every constructor.
 
         def __call__(cls, *args, **kwargs):
+            tell_flax()
             layer = super().__call__(*args, **kwargs)
             seal(layer, Structure(), list(vars(layer)), _container)
             return layer
