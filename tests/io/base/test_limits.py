@@ -26,7 +26,6 @@ from tests.io.helpers import (
     written,
     zipped,
 )
-from tests.support.shared import shared
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -170,7 +169,9 @@ class TestMutations:
         assert_value_or_refusal(mutations(written(np.savez_compressed, X, X.T), self.count))
 
     def test_legacy_checkpoint(self):
-        data = shared("data/torch/burn/legacy_uncloned_views.pt").read_bytes()
+        torch = pytest.importorskip("torch")
+        views = dict(zip("ab", torch.arange(10.0).split([4, 6]), strict=True))
+        data = written(lambda file: torch.save(views, file, _use_new_zipfile_serialization=False))
         assert_value_or_refusal(mutations(data, self.count))
 
     @pytest.mark.parametrize("protocol", [1, 2, 5])

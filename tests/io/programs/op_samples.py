@@ -21,7 +21,12 @@ from tests.io.programs.saving import Call, arrays, assert_same_outputs, flat, sa
 from tests.support.reference import torch
 
 _UNDEFINED = ("empty", "new_empty", "resize", "bfloat16")
-KNOWN = {}
+# Where a difference is no fault, by op and dtype.
+KNOWN = {
+    ("nn.functional.batch_norm", "float32"): "an input of shape (0,) is refused",
+    ("kthvalue", "int64"): "torch leaves open which of equal elements it picks",
+    ("topk", "int64"): "torch leaves open which of equal elements it picks",
+}
 
 
 def outcome(op, sample, form):
@@ -53,11 +58,11 @@ def outcome(op, sample, form):
     return "same"
 
 
-def main(form, count="3", dtype="float32", *names):
+def main(form, count="3", dtype_name="float32", *names):
     from torch.testing._internal.common_methods_invocations import op_db
 
     warnings.simplefilter("ignore")
-    tally, refused, dtype = Counter(), set(), getattr(torch, dtype)
+    tally, refused, dtype = Counter(), set(), getattr(torch, dtype_name)
     for op in op_db:
         wanted = op.name in names if names else not op.name.startswith(_UNDEFINED)
         if not wanted or dtype not in op.supported_dtypes("cpu"):
@@ -72,7 +77,7 @@ def main(form, count="3", dtype="float32", *names):
                 break
             except Exception as error:
                 kind = "wrong" if isinstance(error, AssertionError) else "failed"
-                tally["known" if op.full_name in KNOWN else kind] += 1
+                tally["known" if (op.full_name, dtype_name) in KNOWN else kind] += 1
                 cause = " ".join(str(error).split())[:170]
                 print(op.full_name, type(error).__name__, cause, sample.summary()[:230], flush=True)
                 break

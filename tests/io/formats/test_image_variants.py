@@ -1,0 +1,81 @@
+"""Each kind of PNG, BMP and JPEG, made here. `test_images.py` has the public suites of them."""
+
+import struct
+import zlib
+from io import BytesIO
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from jnd import io
+from tests.io.helpers import written
+
+rng = np.random.default_rng(0)
+PICTURE = Image.fromarray(rng.integers(0, 256, (4, 6, 3), np.uint8)).resize((24, 16))
+# The channels of each of PNG's colour types: grey, RGB, palette, grey with alpha, and RGBA.
+CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
+DEPTHS = {0: (1, 2, 4, 8, 16), 2: (8, 16), 3: (1, 2, 4, 8), 4: (8, 16), 6: (8, 16)}
+
+
+def hwc(data, mode="RGB"):
+    return np.moveaxis(np.asarray(io.load_image(BytesIO(data), mode)), 0, 2)
+
+
+def png(samples, colour_type, depth, **chunks):
+    """A PNG as its specification lays it out, since Pillow writes only some depths."""
+    height, width, _ = samples.shape
+    bits = (samples[..., None] >> np.arange(depth)[::-1]) & 1
+    rows = np.packbits(bits.reshape(height, -1).astype(np.uint8), 1)
+    header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
+    pixels = zlib.compress(np.pad(rows, ((0, 0), (1, 0))).tobytes())
+    data = b"\x89PNG\r\n\x1a\n"
+    for name, body in {"IHDR": header, **chunks, "IDAT": pixels, "IEND": b""}.items():
+        named = name.encode() + body
+        data += struct.pack(">I", len(body)) + named + struct.pack(">I", zlib.crc32(named))
+    return data
+
+
+@pytest.mark.parametrize(("kind", "depth"), [(k, d) for k in DEPTHS for d in DEPTHS[k]])
+def test_png_with_transparency(kind, depth):
+    samples = np.random.default_rng([kind, depth]).integers(0, 2**depth, (5, 7, CHANNELS[kind]))
+    values, chunks = samples / (2**depth - 1), {}
+    if kind == 3:
+        palette = np.random.default_rng(1).integers(0, 256, (2**depth, 4), np.uint8)
+        chunks = {"PLTE": palette[:, :3].tobytes(), "tRNS": palette[:, 3].tobytes()}
+        values = palette[samples[..., 0]] / 255
+    elif kind in (0, 2):
+        chunks = {"tRNS": samples[0, 0].astype(">u2").tobytes()}
+        values = np.dstack([values, (samples != samples[0, 0]).any(2)])
+    expected = values if values.shape[2] == 4 else values[..., [0, 0, 0, 1]]
+    cut_to_8_bits = depth == 16 and kind != 0
+    ours = hwc(png(samples, kind, depth, **chunks), "RGBA")
+    np.testing.assert_allclose(ours, expected, atol=1 / 255 if cut_to_8_bits else 1e-7)
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "P", "RGB"])
+def test_bmp(mode):
+    picture = PICTURE.convert(mode)
+    expected = np.asarray(picture.convert("RGB")) / 255
+    np.testing.assert_allclose(hwc(written(picture.save, "BMP")), expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
+def test_jpeg(mode, progressive):
+    picture = PICTURE.convert(mode)
+    data = written(picture.save, "JPEG", quality=100, subsampling=0, progressive=progressive)
+    np.testing.assert_allclose(hwc(data), np.asarray(picture.convert("RGB")) / 255, atol=5 / 255)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_jpeg_is_turned_upright(orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    data = written(PICTURE.save, "JPEG", exif=exif)
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(BytesIO(data)))) / 255
+    np.testing.assert_allclose(hwc(data), expected, atol=1e-7)
+
+
+def test_broken_exif_data_is_passed_over():
+    plain, broken = (written(PICTURE.save, "PNG", exif=exif) for exif in (b"", b"no TIFF header"))
+    np.testing.assert_array_equal(hwc(broken), hwc(plain))
