@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CORE := tests/core tests/kernels tests/nn tests/training/test_fit.py tests/test_public_api.py
+CORE := tests/core tests/kernels tests/nn tests/training/loop/test_fit.py tests/test_public_api.py
 
 .PHONY: demo test test-core test-slow lint docs parity aten bench
 

@@ -1,23 +1,39 @@
 """The training loop, and the pieces to build your own."""
 
 from jnd._core.naming import publish as _publish
-from jnd.training._batches import Batch, Dataset, batches
-from jnd.training._checkpoints import Checkpoints
-from jnd.training._fit import evaluate, fit
+from jnd.training._callbacks.loggers import CSVLogger, TensorBoard
+from jnd.training._callbacks.monitors import EarlyStopping, KeepBest
+from jnd.training._callbacks.protocol import Callback, Every, Run
+from jnd.training._checkpoints.options import Checkpoints
+from jnd.training._data.batches import Batch, Dataset, batches
+from jnd.training._evaluate import evaluate, predict
 from jnd.training._history import History
-from jnd.training._state import TrainState
-from jnd.training._step import accuracy, make_step
+from jnd.training._loop.fit import fit
+from jnd.training._state import AveragedTrainState, TrainState
+from jnd.training._steps.compiled import make_step
+from jnd.training._steps.metrics import accuracy, weighted_mean
 
 __all__ = [
+    "AveragedTrainState",
     "Batch",
+    "CSVLogger",
+    "Callback",
     "Checkpoints",
     "Dataset",
+    "EarlyStopping",
+    "Every",
     "History",
+    "KeepBest",
+    "Run",
+    "TensorBoard",
     "TrainState",
     "accuracy",
     "batches",
     "evaluate",
     "fit",
     "make_step",
+    "predict",
+    "weighted_mean",
 ]
+
 _publish(globals())

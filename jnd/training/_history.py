@@ -1,7 +1,6 @@
 """The record of a run."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from io import BytesIO
 from typing import Any
 
@@ -9,13 +8,19 @@ from jnd._core.extras import pyplot
 
 
 class History(dict[str, list[float]]):
-    """Each score's value at each epoch: "loss", the metrics, and the same after "val_".
+    """Each score's value at each entry: "loss", the metrics or logs, and the same after "val_".
 
-    Training scores are means over the epoch, taken while the model changed and with dropout on.
+    An entry is an epoch, or `validate_every` steps. Training scores are means over those steps,
+    taken while the model changed and with dropout on.
+
+    Attributes:
+        steps: The step at which each entry was made, in a run that counts steps. Else empty.
     """
 
+    steps: Sequence[int] = ()
+
     def record(self, scores: Mapping[str, float]) -> None:
-        """Add an epoch."""
+        """Add an entry."""
         for name, value in scores.items():
             self.setdefault(name, []).append(value)
 
@@ -28,15 +33,17 @@ class History(dict[str, list[float]]):
         figure, axes = plt.subplots(
             1, len(names), figsize=(4.2 * len(names), 3), squeeze=False, layout="constrained"
         )
+        by_step = all(len(values) == len(self.steps) for values in self.values())
         for axis, name in zip(axes.flat, names, strict=True):
             for label, values in {
                 "training": self[name],
                 "validation": self.get(f"val_{name}"),
             }.items():
                 if values:
-                    axis.plot(range(1, len(values) + 1), values, marker=".", label=label)
+                    at = self.steps if by_step else range(1, len(values) + 1)
+                    axis.plot(at, values, marker=".", label=label)
             axis.set_title(name, parse_math=False)
-            axis.set_xlabel("epoch")
+            axis.set_xlabel("step" if by_step else "epoch")
             axis.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
             axis.legend()
         if "inline" in plt.get_backend():
@@ -52,22 +59,3 @@ class History(dict[str, list[float]]):
         figure.savefig(picture, format="png")
         pyplot().close(figure)
         return picture.getvalue()
-
-
-class Means:
-    """Running means of batch scores, each batch weighed by its number of samples."""
-
-    def __init__(self) -> None:
-        self.totals: dict[str, float] = defaultdict(float)
-        self.samples = 0
-
-    def add(self, scores: Mapping[str, Any], samples: int) -> None:
-        """Count a batch. This waits for its scores."""
-        self.samples += samples
-        for name, value in scores.items():
-            self.totals[name] += float(value) * samples
-
-    def result(self) -> dict[str, float]:
-        """The means so far, the loss first."""
-        names = sorted(self.totals, key=lambda name: name != "loss")
-        return {name: self.totals[name] / self.samples for name in names}

@@ -40,7 +40,7 @@ def alone():
 def test_the_result_does_not_depend_on_the_devices(alone, mesh, fsdp, caplog):
     with jax.log_compiles():
         spread = run((X, LABELS), start(cnn), validation=(X, LABELS), mesh=mesh, fsdp=fsdp)
-    assert caplog.text.count("Compiling jit(train_step)") == 1
+    assert caplog.text.count("Compiling jit(train_step)") == 2  # The short batch has its own.
     assert_same_run(spread, alone)
 
 
@@ -54,8 +54,8 @@ def test_a_mesh_of_one_device_or_of_two_axes_even_if_it_is_set():
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_the_data_parallel_step_gathers_nothing(accumulate):
-    short = list(batches((X, LABELS), 8))[-1]
-    lowered = make_step(mesh=EXPLICIT, accumulate=accumulate).lower(start(cnn), short)
+    whole = next(batches((X, LABELS), 8))
+    lowered = make_step(mesh=EXPLICIT, accumulate=accumulate).lower(start(cnn), whole)
     assert collectives(lowered, "all-reduce")
     assert not collectives(lowered, "(?:all-gather|all-to-all|collective-permute)")
 

@@ -58,7 +58,7 @@ def worker(rank, folder):
     options["checkpoints"] = Checkpoints(folder / "run", every=2)
     run(data, epochs=1, **options)
     state, history = run(data, **options)
-    assert data.asked == [4] * 9
+    assert data.asked == [4] * 9  # The last 5 rows are padded to 8, to be placed.
     io.save(folder / f"{rank}.pt", state.model)
     facts = [history, evaluate(state.model, (ROWS, LABELS)), state.model(ROWS).tolist()]
     (folder / f"{rank}.json").write_text(json.dumps(facts))

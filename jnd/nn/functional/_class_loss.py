@@ -20,6 +20,7 @@ from jnd.nn.functional._arguments import (
     integers,
     shaped_weights,
 )
+from jnd.nn.functional._counted_means import counts
 from jnd.nn.functional._linear import linear
 from jnd.nn.functional._reduction import Loss, prediction, reduced, spread
 
@@ -39,6 +40,19 @@ def _check_probabilities(input: ArrayLike, target: ArrayLike) -> None:
                 raise ValueError(f"{name} must be from 0 to 1, got {host[outside][0]}{hint}")
 
 
+def _label_total(
+    target: ArrayLike, weight: ArrayLike | None, ignore_index: int | None, **_: Any
+) -> jax.Array | None:
+    """What a mean over these labels divides by. None for probabilities, which all count."""
+    labels = raw(target)
+    if is_floating(labels.dtype):
+        return None
+    labels = labels.astype(int)
+    share = 1 if weight is None else raw(weight).astype(float).take(labels, mode="clip")
+    return jnp.where(labels == (-100 if ignore_index is None else ignore_index), 0, share).sum()
+
+
+@counts(_label_total)
 @op(check=_check_labels)
 def nll_loss(
     input: ArrayLike,
@@ -52,6 +66,7 @@ def nll_loss(
     return _of_labels(prediction("input", input), target, weight, ignore_index, reduction, 0.0)
 
 
+@counts(_label_total)
 @op(static_argnames="label_smoothing", check=_check_labels)
 def cross_entropy(
     input: ArrayLike,
@@ -98,6 +113,7 @@ def _check_weight_rows(
         )
 
 
+@counts(_label_total)
 @op(static_argnames="label_smoothing", check=_check_weight_rows)
 def linear_cross_entropy(
     input: Like[Literal[1, 2]],

@@ -5,20 +5,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jnd._core.array import NDArray, operand
-from jnd.training._batches import row_count, take_rows
+from jnd.training._data.trees import FlatBatch
 from jnd.training._state import TrainState
 
 T = TypeVar("T")
 
 
-class Layout(NamedTuple):
+class Sharding(NamedTuple):
     """A batch is split by rows over all axes of `mesh`, and with `fsdp` so is the state.
 
     With no mesh, everything stays where JAX puts it.
@@ -28,8 +26,8 @@ class Layout(NamedTuple):
     fsdp: bool
 
     @classmethod
-    def of(cls, mesh: Mesh | None, fsdp: bool = False) -> "Layout":
-        """The layout for a user's arguments."""
+    def of(cls, mesh: Mesh | None, fsdp: bool = False) -> "Sharding":
+        """The sharding for a user's arguments."""
         if mesh is None:
             if fsdp:
                 raise ValueError("fsdp=True needs a mesh to shard over: pass mesh=...")
@@ -68,11 +66,12 @@ class Layout(NamedTuple):
 
     # Outside `jit`.
 
-    def place(self, state: TrainState) -> TrainState:
-        """`state` on the mesh. It may share memory with the original."""
-        model, opt_state = self._each(_put, (state.model, state.opt_state), self._of_weight)
-        step, key_data = self._each(_put, (state.step, state.key_data), lambda _: self._split(None))
-        return state.replace(model=model, opt_state=opt_state, step=step, key_data=key_data)
+    def place(self, state: T) -> T:
+        """Any `state` on the mesh. It may share memory with the original."""
+        key_data = state.key_data if isinstance(state, TrainState) else None
+        return self._each(
+            _put, state, lambda x: self._split(None) if x is key_data else self._of_weight(x)
+        )
 
     def place_model(self, model: T) -> T:
         """`model` on the mesh: as it is if it is there already, and else whole on each device."""
@@ -90,31 +89,24 @@ class Layout(NamedTuple):
         spans = self._split(0).addressable_devices_indices_map((rows,)).values()
         return np.sort(np.concatenate([np.arange(rows)[span] for span in spans]))
 
-    def place_whole(self, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
-        """A batch on the mesh, from all its rows."""
-        if self.processes > 1:
-            arrays = take_rows(arrays, self.own_rows(row_count(arrays)))
-        return self.place_own(arrays)
-
-    def place_own(self, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+    def place_own(self, leaves: list[Any]) -> list[Any]:
         """A batch on the mesh, from this process's rows of it. The copying is asynchronous."""
 
         def place(x: Any) -> Any:
-            if self.mesh is None:
-                return jax.device_put(x)
-            x = x if isinstance(x, jax.ShapeDtypeStruct) else operand(x)
             if self.processes > 1 and getattr(x, "is_fully_addressable", True):
-                self.check_divides(len(x) * self.processes)
                 return jax.make_array_from_process_local_data(self._split(0), np.asarray(x))
-            self.check_divides(row_count(x))
             return _put(x, self._split(0))
 
-        placed: tuple[Any, ...] = jax.tree.map(
-            place, arrays, is_leaf=lambda x: isinstance(x, NDArray | list)
-        )
-        return placed
+        return list(map(place, leaves))
 
     # Inside `jit`.
+
+    def unflattened(self, batch: FlatBatch) -> Any:
+        """The batch's tree, at its true size. XLA shares out rows that do not divide evenly."""
+        leaves = batch.leaves
+        if batch.rows % self.devices:
+            leaves = self.split_along([x[: batch.rows] for x in leaves], 0)
+        return jax.tree.unflatten(batch.structure, leaves)
 
     def gathered(self, tree: T) -> T:
         """`tree` whole on each device. Left to itself, XLA might gather activations instead."""
@@ -127,29 +119,6 @@ class Layout(NamedTuple):
     def split_along(self, tree: T, axis: int) -> T:
         """`tree` with this axis of each array spread over the devices."""
         return self._constrain(tree, lambda _: self._split(axis))
-
-    def first_rows(self, tree: T, rows: int) -> T:
-        """`x[:rows]` of each array in a batch, on every device.
-
-        XLA would slice an uneven share by gathering whole arrays. Here each device adds in only
-        the rows that are wanted, and the gradient needs no communication.
-        """
-
-        def by_sum(own: jax.Array) -> jax.Array:
-            assert self.mesh is not None
-            at = lax.axis_index(self.mesh.axis_names) * len(own) + jnp.arange(len(own))
-            placed = jnp.zeros_like(own, shape=(rows, *own.shape[1:])).at[at].set(own, mode="drop")
-            total: jax.Array = lax.psum(placed, self.mesh.axis_names)
-            return total.astype(own.dtype)
-
-        def first(x: jax.Array) -> Any:
-            if self.devices == 1 or len(x) % self.devices:
-                return x[:rows]
-            spec, whole = self._split(0).spec, PartitionSpec()
-            return jax.shard_map(by_sum, mesh=self.mesh, in_specs=spec, out_specs=whole)(x)
-
-        taken: T = jax.tree.map(lambda x: first(x) if x.ndim else x, tree)
-        return taken
 
     def _split(self, axis: int | None) -> NamedSharding:
         assert self.mesh is not None

@@ -1,0 +1,1 @@
+"""The callback protocol, and the callbacks that come with jnd."""

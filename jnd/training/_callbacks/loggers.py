@@ -1,0 +1,142 @@
+"""Callbacks that write the scores: to a CSV file, or for TensorBoard."""
+
+import abc
+import csv
+import itertools
+import os
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jnd._core.errors import as_int
+from jnd.io._base.atomic import writing
+from jnd.training._callbacks.protocol import Callback, Run
+
+
+class _Logger(Callback, abc.ABC):
+    """In process 0, writes each entry of the history, and with `every` single steps' scores."""
+
+    def __init__(self, path: str | os.PathLike[str], *, every: int | None = None) -> None:
+        self.path = Path(path).expanduser()
+        self.every = None if every is None else as_int("every", every, 1)
+
+    def on_start(self, run: Run) -> None:
+        if jax.process_index() == 0:
+            self._open(run)
+
+    def on_step(self, run: Run) -> None:
+        if jax.process_index() == 0:
+            self._write(run, {f"step_{name}": value for name, value in run.scores.items()})
+
+    def on_scores(self, run: Run) -> None:
+        if jax.process_index() == 0:
+            self._write(run, run.scores)
+
+    @abc.abstractmethod
+    def _open(self, run: Run) -> None: ...
+
+    @abc.abstractmethod
+    def _write(self, run: Run, scores: dict[str, float]) -> None: ...
+
+
+class CSVLogger(_Logger):
+    """Write a row of `step`, `epoch` and the scores for each entry of the history.
+
+    A resumed run drops the rows that came after its checkpoint, and a state that has been trained
+    before adds to its log. Any other file at the path is kept, as `log.1.csv` for `log.csv`.
+
+    Args:
+        path: The file. Its folder is made if need be.
+        every: Also write the scores of every nth step, as `step_loss` and so on.
+
+    >>> callback = jnd.training.CSVLogger("log.csv", every=10)
+    """
+
+    def _open(self, run: Run) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._columns, rows = self._read()
+        kept = rows[: self.memory.get("rows")]
+        if self._columns and not (
+            self._columns[:2] == ["step", "epoch"] and _ends_by(kept, run.step)
+        ):
+            names = (self.path.with_stem(f"{self.path.stem}.{n}") for n in itertools.count(1))
+            self.path.rename(next(name for name in names if not name.exists()))
+            self._columns, kept = [], []
+        self._columns = self._columns or ["step", "epoch"]
+        self._rewrite(kept)
+
+    def _write(self, run: Run, scores: dict[str, float]) -> None:
+        row = {"step": run.step, "epoch": run.epoch} | {_as_text(k): v for k, v in scores.items()}
+        if new := [name for name in row if name not in self._columns]:
+            self._columns += new
+            self._rewrite(self._read()[1])
+        with self.path.open("a", newline="", encoding="utf-8") as file:
+            csv.DictWriter(file, self._columns).writerow(row)
+        self.memory["rows"] += 1
+
+    def _read(self) -> tuple[list[str], list[dict[str, str]]]:
+        with self.path.open("a+", newline="", encoding="utf-8", errors="replace") as file:
+            file.seek(0)
+            reader = csv.DictReader(file)
+            return list(reader.fieldnames or ()), list(reader)
+
+    def _rewrite(self, rows: list[dict[str, str]]) -> None:
+        writer = csv.DictWriter(text := StringIO(), self._columns)
+        writer.writeheader()
+        writer.writerows(rows)
+        with writing(self.path) as file:
+            file.write(text.getvalue().encode())
+        self.memory["rows"] = len(rows)
+
+
+class TensorBoard(_Logger):
+    """Write each entry of the history for TensorBoard. It needs `pip install tensorboardX`.
+
+    What an earlier run wrote in the folder for later steps is hidden, so a resumed run's curves
+    do not double back.
+
+    Args:
+        path: The folder to give to `tensorboard --logdir`.
+        every: Also write the scores of every nth step, as `step_loss` and so on.
+
+    Attributes:
+        writer: During a run, tensorboardX's `SummaryWriter`, which can add images and the like.
+
+    >>> callback = jnd.training.TensorBoard("logs")
+    """
+
+    writer: Any = None
+
+    def on_end(self, run: Run) -> None:
+        if self.writer is not None:
+            self.writer.close()
+            self.writer = None
+
+    def _open(self, run: Run) -> None:
+        try:
+            from tensorboardX import SummaryWriter
+        except ImportError as error:
+            raise ImportError(
+                "TensorBoard needs tensorboardX: run `pip install tensorboardX`, "
+                'or in a clone of jnd `pip install ".[tensorboard]"`'
+            ) from error
+        # Files are named by the second, and read in the order of their names.
+        suffix = f".{len(list(self.path.glob('events.*'))):05}"
+        self.writer = SummaryWriter(str(self.path), purge_step=run.step + 1, filename_suffix=suffix)
+
+    def _write(self, run: Run, scores: dict[str, float]) -> None:
+        for name, value in scores.items():
+            self.writer.add_scalar(name, value, run.step)
+        self.writer.flush()
+
+
+def _ends_by(rows: list[dict[str, str]], step: int) -> bool:
+    return all((row.get("step") or "").isdecimal() and int(row["step"]) <= step for row in rows)
+
+
+def _as_text(name: str) -> str:
+    """A column's name that no spreadsheet takes for a formula, and that is not one of ours."""
+    is_unsafe = name.startswith(("=", "+", "-", "@", "\t", "\r")) or name in ("step", "epoch")
+    return "'" * is_unsafe + name

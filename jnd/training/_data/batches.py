@@ -1,0 +1,147 @@
+"""Cutting samples into batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+import jax
+import numpy as np
+import numpy.typing as npt
+from flax import struct
+
+from jnd._core.errors import as_int
+from jnd.training._data.trees import map_arrays, on_host, row_count, take_rows
+
+
+@runtime_checkable
+class Dataset(Protocol):
+    """Samples that are fetched by position, such as an `io.ImageFolder`."""
+
+    def __len__(self) -> int:
+        """The number of samples."""
+
+    def take(self, indices: npt.NDArray[np.int64], /) -> Any:
+        """The batch of these samples: `(inputs, *targets)`, or any pytree for an objective."""
+
+
+# A tuple, a dict or another pytree of arrays with one row a sample; or a `Dataset`.
+Samples: TypeAlias = Any
+# An iterable yields batches. A function makes such an iterable for each epoch.
+Data: TypeAlias = Samples | Iterable[Any] | Callable[[int], Iterable[Any]]
+
+
+class Batch(struct.PyTreeNode):
+    """A batch of a tuple of arrays. It unpacks and indexes as that tuple, at its true size.
+
+    Attributes:
+        arrays: The tuple at the full batch size. In a short last batch, other samples fill it up.
+        count: The number of rows that are this batch's own.
+        short: `count` if the batch is short, and else 0. Static.
+    """
+
+    arrays: tuple[Any, ...]
+    count: Any
+    short: int = struct.field(pytree_node=False, default=0)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from unpadded(self)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return unpadded(self)[index]
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+
+def unpadded(batch: Batch) -> Any:
+    """The arrays of `batch`, with its own rows alone."""
+    if not batch.short:
+        return batch.arrays
+    rows = batch.short if isinstance(batch.count, jax.core.Tracer) else int(batch.count)
+    return map_arrays(lambda x: x[:rows], batch.arrays)
+
+
+def batches(data: Samples, batch_size: int, *, key: jax.Array | None = None) -> Iterator[Any]:
+    """One pass over `data` in batches: shuffled by `key`, or else in order. The last may be short.
+
+    Tuples come as a `Batch`, which unpacks like one. A dict or another pytree comes as it is.
+
+    >>> [len(x) for x, labels in jnd.training.batches((np.zeros((10, 3)), np.arange(10)), 4)]
+    [4, 4, 2]
+    """
+    dataset = as_dataset(data)
+    length = len(dataset)
+    size, order = min(as_int("batch_size", batch_size, 1), length), sample_order(length, key)
+
+    def batch(first: int) -> Any:
+        count = min(size, length - first)
+        leaves, structure = take_flat(
+            dataset, order.take(np.arange(first, first + size), mode="wrap")
+        )
+        arrays = jax.tree.unflatten(structure, leaves)
+        padded = Batch(arrays, np.int32(count), count % size)
+        return (
+            padded
+            if isinstance(arrays, tuple) and not hasattr(arrays, "_fields")
+            else unpadded(padded)
+        )
+
+    return map(batch, range(0, length, size))
+
+
+def sample_order(length: int, key: Any) -> npt.NDArray[np.int64]:
+    """The positions of the samples, shuffled if there is a key or the data of one."""
+    order = np.arange(length)
+    if key is not None:
+        seed = key if isinstance(key, np.ndarray) else np.asarray(jax.random.key_data(key))
+        np.random.default_rng(seed).shuffle(order)
+    return order
+
+
+class Arrays:
+    """Samples in memory."""
+
+    def __init__(self, arrays: Any) -> None:
+        self.structure: Any
+        self.leaves, self.structure = jax.tree.flatten(on_host(arrays))
+        self._length = row_count(self.leaves)
+
+    def __len__(self) -> int:
+        return self._length
+
+
+def holds_samples(data: Any) -> bool:
+    """Whether `data` is to be cut into batches, rather than a source of them."""
+    batched = isinstance(data, Iterable) or callable(data)
+    return (
+        not batched or isinstance(data, tuple | Dataset | str | Mapping) or hasattr(data, "dtype")
+    )
+
+
+def as_dataset(data: Any, *, bare_array: bool = False) -> Dataset | Arrays:
+    """`data` with at least one sample. It may be one array only if `bare_array` says so."""
+    is_array = hasattr(data, "dtype")
+    is_tree = isinstance(data, Mapping) or not jax.tree_util.all_leaves([data])
+    dataset: Dataset | Arrays
+    if isinstance(data, Dataset) and not is_array:
+        dataset = data
+    elif bare_array if is_array else is_tree and not isinstance(data, list | None):
+        dataset = Arrays(data)
+    else:
+        raise TypeError(
+            "data must be a tuple such as (images, labels), a dict of arrays, or an object with "
+            f"__len__ and take, got {type(data).__name__}"
+        )
+    if not len(dataset):
+        raise ValueError("the data has no samples")
+    return dataset
+
+
+def take_flat(dataset: Dataset | Arrays, indices: npt.NDArray[np.int64]) -> tuple[list[Any], Any]:
+    """The host arrays of these samples, and their tree."""
+    if isinstance(dataset, Arrays):
+        return take_rows(dataset.leaves, indices), dataset.structure
+    taken = dataset.take(indices)
+    leaves, structure = jax.tree.flatten(on_host(tuple(taken) if type(taken) is list else taken))
+    if (rows := row_count(leaves)) != len(indices):
+        raise ValueError(f"the dataset's take gave {rows} samples for {len(indices)} indices")
+    return leaves, structure

@@ -1,0 +1,214 @@
+"""Bringing data to the devices, an epoch at a time."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from jnd._core.array import operand
+from jnd._core.errors import as_int
+from jnd.training._data.batches import (
+    Arrays,
+    Batch,
+    Data,
+    as_dataset,
+    holds_samples,
+    sample_order,
+    take_flat,
+    unpadded,
+)
+from jnd.training._data.prefetch import in_background
+from jnd.training._data.trees import FlatBatch, leading_rows, map_arrays, row_count, take_rows
+from jnd.training._processes import from_each
+from jnd.training._sharding import Sharding, round_up
+from jnd.training._steps.accumulate import parts_for
+
+
+class Start(NamedTuple):
+    """A place in the data: after so many batches, which held so many samples, of an epoch."""
+
+    epoch: int = 0
+    batches: int = 0
+    samples: int = 0
+
+
+class Needs(NamedTuple):
+    """What a step asks of its batches.
+
+    Attributes:
+        sharding: Where they go.
+        any_tree: Whether they may be other than `(inputs, *targets)`.
+        parts: In training, the number of parts into which a full batch must divide on each device.
+    """
+
+    sharding: Sharding
+    any_tree: bool
+    parts: int | None = None
+
+
+class SampleFeed:
+    """Batches of samples, of which each process reads only the rows for its own devices."""
+
+    is_single_use = False
+
+    def __init__(self, data: Any, batch_size: int, needs: Needs) -> None:
+        self.dataset, self._needs = as_dataset(data, bare_array=needs.any_tree), needs
+        self._size = as_int("batch_size", batch_size, 1)
+        if needs.parts:
+            needs.sharding.check_divides(self._size, needs.parts)
+        self.steps: int | None = -(-len(self.dataset) // self._size)
+        self.settings: dict[str, Any] = {"samples": len(self.dataset), "batch_size": self._size}
+
+    def epoch(
+        self, start: Start, key: Callable[[], Any] | None = None, wanted: float = math.inf
+    ) -> Iterator[FlatBatch]:
+        """The batches from `start` to the end of its epoch, shuffled by `key()` if there is one."""
+        order = sample_order(len(self.dataset), key and key())
+        firsts = range(start.batches * self._size, len(order), self._size)
+        read = (self._read(order[first : first + self._size]) for first in firsts)
+        in_memory = isinstance(self.dataset, Arrays)
+        return _placed(read if in_memory else in_background(read, wanted), self._needs.sharding)
+
+    def sample(self) -> FlatBatch:
+        """A batch to check a step with."""
+        first = self._read(np.arange(min(self._size, len(self.dataset))))
+        return next(_placed(iter([first]), self._needs.sharding))
+
+    def _read(self, indices: Any) -> FlatBatch:
+        rows, sharding = len(indices), self._needs.sharding
+        if sharding.mesh is not None:
+            indices = indices[sharding.own_rows(round_up(rows, sharding.devices)) % rows]
+        return _flat(*take_flat(self.dataset, indices), rows, self._size, self._needs)
+
+
+class StreamFeed:
+    """Batches that the user has made. Each process's iterable yields its part of every batch."""
+
+    dataset = None
+
+    def __init__(self, data: Any, needs: Needs) -> None:
+        self._data, self._needs = data, needs
+        self.is_single_use = isinstance(data, Iterator)
+        self.steps: int | None = None
+        if isinstance(data, Sized):
+            with suppress(TypeError):  # A torch loader over a stream has a `__len__` that fails.
+                self.steps = len(data)
+        self.settings: dict[str, Any] = {"samples": None, "batch_size": None}
+
+    def epoch(
+        self, start: Start, key: Callable[[], Any] | None = None, wanted: float = math.inf
+    ) -> Iterator[FlatBatch]:
+        """The batches from `start` to the end of its epoch. Earlier ones are read and dropped."""
+        source = self._source(start.epoch)
+        read: Iterator[_Read] = map(self._copied, source)
+        if not isinstance(source, list | tuple):
+            read = in_background(read, start.batches + wanted)
+        batches = self._joined(read)
+        skipped = sum(batch.rows for batch in itertools.islice(batches, start.batches))
+        if skipped != start.samples:
+            raise ValueError(
+                f"the checkpoint was saved after {start.batches} batches with {start.samples} "
+                f"samples in them, but this data has {skipped} samples in as many batches. "
+                "Resume with the same data and the same total batch size"
+            )
+        return _placed(batches, self._needs.sharding)
+
+    def sample(self) -> FlatBatch:
+        """A batch to check a step with. An iterator gets it back."""
+        first = list(itertools.islice(self._source(0), 1))
+        if self.is_single_use:
+            self._data = itertools.chain(first, self._data)
+        return next(_placed(self._joined(map(self._copied, first)), self._needs.sharding))
+
+    def _source(self, epoch: int) -> Iterable[Any]:
+        source: Iterable[Any] = (
+            self._data if isinstance(self._data, Iterable) else self._data(epoch)
+        )
+        return source
+
+    def _copied(self, item: Any) -> "_Read":
+        """A loader's batch in arrays of our own, since the loader may write into its own again."""
+        needs = self._needs
+        batch = unpadded(item) if isinstance(item, Batch) else item
+        batch = tuple(batch) if isinstance(batch, list) else batch
+        leaves, structure = jax.tree.flatten(map_arrays(_copy, batch, _is_list))
+        may_be_ragged = needs.any_tree and needs.sharding.mesh is None and needs.parts in (None, 1)
+        if not (rows := leading_rows(leaves) if may_be_ragged else row_count(leaves)):
+            raise ValueError("the data gave a batch with no samples")
+        return leaves, structure, rows
+
+    def _joined(self, source: "Iterator[_Read]") -> Iterator[FlatBatch]:
+        """This process's rows of each batch, once the rows of all processes have been counted."""
+        needs, sharding = self._needs, self._needs.sharding
+        full = 0
+        leaves: list[Any] = []
+        structure = None
+        while True:
+            # A process that has run out keeps taking part, or the others would wait for ever.
+            leaves, structure, rows = next(source, (leaves, structure, 0))
+            counts, started = [rows], [structure is not None]
+            if sharding.processes > 1:
+                counts, started = from_each(np.array([rows, *started]), sharding.processes).T
+            if not all(started):
+                raise ValueError(
+                    "the data gave no batches. An iterable must start afresh for each epoch, and "
+                    "give at least one batch in each process"
+                )
+            if not (total := int(sum(counts))):
+                return
+            if not full and needs.parts:
+                sharding.check_divides(total, needs.parts)
+            full, own = full or total, leaves
+            if total % sharding.devices or min(counts) != max(counts):
+                own = _shared_out(leaves, np.asarray(counts), sharding)
+            yield _flat(own, structure, total, full, needs)
+
+
+Feed: TypeAlias = SampleFeed | StreamFeed
+# A batch's arrays, their tree and their rows.
+_Read: TypeAlias = tuple[list[Any], Any, int]
+
+
+def feed(data: Data, batch_size: int, needs: Needs) -> Feed:
+    """The feed for any kind of data."""
+    return SampleFeed(data, batch_size, needs) if holds_samples(data) else StreamFeed(data, needs)
+
+
+def _flat(leaves: list[Any], structure: Any, rows: int, full: int, needs: Needs) -> FlatBatch:
+    return FlatBatch(leaves, structure, rows, parts_for(rows, full, needs.parts or 1), rows < full)
+
+
+def _placed(batches: Iterator[FlatBatch], sharding: Sharding) -> Iterator[FlatBatch]:
+    for batch in batches:
+        if sharding.mesh is not None:
+            batch.leaves = sharding.place_own(batch.leaves)
+        yield batch
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, list)
+
+
+def _copy(x: Any) -> Any:
+    # Loaders turn tuples of arrays into lists.
+    if isinstance(x, list) and x and all(getattr(part, "ndim", 0) for part in x):
+        return tuple(map(_copy, x))
+    values = np.asarray(x)
+    # Labels are mostly int64, and for a small batch this test is far quicker than the general one.
+    if values.dtype == np.int64 and jax.dtypes.canonicalize_dtype(values.dtype) == np.int32:
+        narrow = values.astype(np.int32)
+        if (narrow == values).all():
+            return narrow
+    return operand(values.copy())
+
+
+def _shared_out(leaves: list[Any], counts: Any, sharding: Sharding) -> list[Any]:
+    """This process's share of the rows of all processes, padded to divide among the devices."""
+    most, total = counts.max(), counts.sum()
+    stacked = from_each(take_rows(leaves, np.arange(most) % row_count(leaves)), sharding.processes)
+    real = [x[np.arange(most) < counts[:, None]] for x in stacked]
+    return take_rows(real, sharding.own_rows(round_up(total, sharding.devices)) % total)

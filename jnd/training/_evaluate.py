@@ -1,0 +1,134 @@
+"""Running a model over data in inference: its scores, or its outputs."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jnd import nn
+from jnd.nn.functional import cross_entropy
+from jnd.training._data.batches import Data
+from jnd.training._data.feed import Feed, Needs, Start, feed
+from jnd.training._data.trees import FlatBatch, ordered, wrapped
+from jnd.training._diagnosis import check_labels
+from jnd.training._processes import local
+from jnd.training._sharding import Sharding
+from jnd.training._state import check_key
+from jnd.training._steps.compiled import evaluation_step
+from jnd.training._steps.objective import Goal, Metric, ObjectiveFunction, UserObjective, goal_of
+from jnd.training._steps.scores import Means, Scores
+from jnd.training._tracebacks import users_frames_only
+
+
+@users_frames_only
+def evaluate(
+    model: nn.Layer,
+    data: Data,
+    *,
+    batch_size: int = 256,
+    loss: Metric = cross_entropy,
+    metrics: Mapping[str, Metric] | None = None,
+    mesh: Mesh | None = None,
+    objective: ObjectiveFunction | None = None,
+    key: jax.Array | None = None,
+) -> dict[str, float]:
+    """The mean loss and metrics of `model` over `data`, in inference. Arguments are as in `fit`.
+
+    An objective draws from `key`. By default that is `jnd.random.key(0)`, as in the validation of
+    `fit`, so that two models are scored on the same noise.
+
+    >>> jnd.training.evaluate(nn.Identity(), (np.eye(4), [0, 1, 2, 0]))["accuracy"]
+    0.75
+    """
+    _check_model("evaluate", model)
+    goal, sharding = goal_of(loss, metrics, objective), Sharding.of(mesh)
+    with sharding.active():
+        return Evaluator(goal, data, batch_size, sharding, key).scores(sharding.place_model(model))
+
+
+@users_frames_only
+def predict(model: nn.Layer, data: Data, *, batch_size: int = 256, mesh: Mesh | None = None) -> Any:
+    """The outputs of `model` for all of `data`, in inference and in order.
+
+    Args:
+        model: A model whose outputs, an array or a pytree of them, have one row a sample.
+        data: The inputs: an array or a dict of them. Or any data that `fit` takes, where a tuple is
+            `(inputs, *targets)` and the targets are not used.
+        batch_size: The number of samples that go through the model at once.
+        mesh: The devices among which to split each batch.
+
+    >>> model = nn.Linear(3, 2, key=jax.random.key(0))
+    >>> jnd.training.predict(model, np.ones((10, 3)), batch_size=4).shape
+    (10, 2)
+    """
+    _check_model("predict", model)
+    sharding, outputs = Sharding.of(mesh), []
+    with sharding.active():
+        model, step = sharding.place_model(model), _prediction_step(sharding)
+        for batch in feed(data, batch_size, Needs(sharding, any_tree=True)).epoch(Start()):
+            outputs.append(step(model, batch))
+            # The batch before goes to the host while the devices work on this one.
+            outputs[-2:-1] = jax.device_get(local(outputs[-2:-1]))
+        return wrapped(jax.tree.map(lambda *each: np.concatenate(each), *local(outputs)))
+
+
+class Evaluator:
+    """The scoring of one set of data, which may be repeated."""
+
+    def __init__(
+        self, goal: Goal, data: Data, batch_size: int, sharding: Sharding, key: Any = None
+    ) -> None:
+        if key is not None:
+            check_key(key)
+        self.goal, self._step = goal, evaluation_step(goal, sharding)
+        self.feed: Feed = feed(data, batch_size, Needs(sharding, isinstance(goal, UserObjective)))
+        self._key = jax.random.key(0) if key is None else key
+
+    def names(self, model: Any) -> list[str]:
+        """The names of the scores, found by tracing, which raises any mistake in a shape."""
+        scores: Scores = self._step.eval_shape(model, self.feed.sample(), self._key, np.int32(0))
+        return scores.names
+
+    def scores(self, model: Any) -> dict[str, float]:
+        """The means over all the data."""
+        means = Means()
+
+        def count(batch: FlatBatch, scores: Scores) -> None:
+            if np.isnan(table := np.asarray(scores.table)).any():
+                check_labels(self.goal, model, batch)
+            means.add(scores.terms, table.tolist())
+
+        # Scores are read one batch late, so that reading them never idles the devices.
+        unread = []
+        for number, batch in enumerate(self.feed.epoch(Start())):
+            unread.append((batch, self._step(model, batch, self._key, np.int32(number))))
+            if number:
+                count(*unread.pop(0))
+        count(*unread.pop())
+        return means.result()
+
+
+@functools.lru_cache(maxsize=32)
+def _prediction_step(sharding: Sharding) -> Any:
+    def predict_batch(model: nn.Layer, batch: FlatBatch) -> Any:
+        tree = sharding.unflattened(batch)
+        inputs = tree[0] if type(tree) is tuple else tree
+        outputs = ordered(sharding.gathered(model)(wrapped(inputs)))
+        for y in jax.tree.leaves(outputs):
+            if np.shape(y)[:1] != (batch.rows,):
+                raise ValueError(
+                    f"predict: each output of the model must have one row a sample, but for "
+                    f"{batch.rows} samples one has shape {np.shape(y)}. Leave it out, as in "
+                    "nn.Sequential(model, lambda outputs: outputs[0])"
+                )
+        return outputs
+
+    return jax.jit(predict_batch)
+
+
+def _check_model(caller: str, model: object) -> None:
+    if not isinstance(model, nn.Layer):
+        raise TypeError(f"{caller}: expected a layer, such as state.model, got {type(model)}")

@@ -1,0 +1,1 @@
+"""`fit`: what runs on the host between steps."""

@@ -1,0 +1,1 @@
+"""What is compiled: the objective, its scores, and the update."""

@@ -1,0 +1,92 @@
+"""Gradient accumulation: a batch that goes through the model a part at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jnd import nn
+from jnd.nn._base.parameters import buffers, overlay
+from jnd.training._data.trees import ordered, row_count, wrapped
+from jnd.training._sharding import Sharding
+
+
+def parts_for(rows: int, full: int, parts: int) -> int:
+    """The number of parts for a batch of `rows`, if one of `full` rows goes in `parts`."""
+    # Batch norm refuses a part of one row, so there is none unless a full batch has them too.
+    return 1 if parts == 1 else max(1, min(parts, rows // min(2, max(1, full // parts))))
+
+
+def in_parts(
+    f: Callable[[nn.Layer, Any, jax.Array], tuple[Any, nn.Layer]],
+    model: nn.Layer,
+    batch: Any,
+    key: jax.Array,
+    parts: int,
+    sharding: Sharding,
+) -> tuple[list[tuple[int, Any]], nn.Layer]:
+    """Run `result, model = f(model, part, key)` on each part, holding one's activations at a time.
+
+    The backward pass runs each part again. If the rows do not divide, some parts have one more.
+
+    Returns:
+        For each size of part, that size and the stacked results; and the model with its buffers
+        updated by every part.
+    """
+
+    def run_part(state: nn.Layer, part: tuple[Any, jax.Array]) -> tuple[nn.Layer, Any]:
+        result, trained = f(overlay(model, state), wrapped(part[0]), part[1])
+        return buffers(trained), ordered(result)
+
+    def cut(first: int, size: int, count: int) -> Any:
+        # A part takes every nth row, so that each device has its share of it already.
+        return jax.tree.map(
+            lambda x: (
+                x[first : first + size * count].reshape(size, count, *x.shape[1:]).swapaxes(0, 1)
+            ),
+            ordered(batch),
+        )
+
+    small, larger = divmod(row_count(batch), parts)
+    keys, state, results = jax.random.split(key, parts), buffers(model), []
+    for first, size, own in (
+        (0, small + 1, keys[:larger]),
+        (larger * (small + 1), small, keys[larger:]),
+    ):
+        if len(own):
+            each = sharding.split_along(cut(first, size, len(own)), 1), own
+            state, stacked = lax.scan(jax.checkpoint(run_part, prevent_cse=False), state, each)
+            results.append((size, stacked))
+    return results, overlay(model, state)
+
+
+def train_in_parts(
+    model: nn.Layer, inputs: Any, key: jax.Array, parts: int, sharding: Sharding
+) -> tuple[Any, nn.Layer]:
+    """`nn.train` in parts, whose outputs are joined before the loss sees them.
+
+    An average of the parts' own gradients would be wrong for a loss that compares samples.
+    """
+    if parts == 1:
+        return nn.train(model, inputs, key=key)
+    results, model = in_parts(
+        lambda model, part, key: nn.train(model, part, key=key), model, inputs, key, parts, sharding
+    )
+    sizes, rows = [size for size, _ in results], row_count(inputs)
+
+    def join(*stacks: jax.Array) -> Any:
+        if stacks[0].ndim == 1:  # A scalar, such as an auxiliary loss.
+            return sum(y.sum() * (size / rows) for size, y in zip(sizes, stacks, strict=True))
+        for size, y in zip(sizes, stacks, strict=True):
+            if y.shape[1] != size:
+                raise ValueError(
+                    f"with accumulate={parts}, each output of the model must be a scalar or have "
+                    f"one row a sample, but for {size} samples one has shape {y.shape[1:]}. "
+                    "An objective= has no such limit"
+                )
+        each = [y.swapaxes(0, 1).reshape(len(y) * y.shape[1], *y.shape[2:]) for y in stacks]
+        return sharding.split_along(jnp.concatenate(each), 0)
+
+    return jax.tree.map(join, *(stacked for _, stacked in results)), model

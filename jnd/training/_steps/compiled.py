@@ -1,0 +1,242 @@
+"""The compiled steps of training and evaluation."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+
+from jnd import nn
+from jnd._core.array import operand
+from jnd._core.errors import as_int, check_choice
+from jnd._ops.numerics import widened
+from jnd.nn._base.parameters import overlay
+from jnd.nn.functional import cross_entropy
+from jnd.training._data.batches import Batch, unpadded
+from jnd.training._data.trees import (
+    FlatBatch,
+    InOrder,
+    leading_rows,
+    map_arrays,
+    ordered,
+    row_count,
+    take_rows,
+    wrapped,
+)
+from jnd.training._sharding import Sharding, round_up
+from jnd.training._state import AveragedTrainState, TrainState, with_new_average
+from jnd.training._steps.accumulate import parts_for
+from jnd.training._steps.objective import Goal, Metric, ObjectiveFunction, cache_key, goal_of
+from jnd.training._steps.optimizer import descent_direction, learning_rates, updated
+from jnd.training._steps.scores import Scores
+from jnd.training._tracebacks import users_frames_only
+
+# Called as `f(key, batch)`, it returns the batch to train on.
+Augment: TypeAlias = Callable[[jax.Array, Any], Any]
+STEP_LOGS = ("learning_rate", "grad_norm")
+# A context folds counts from 1 upwards into the step's key, and the shuffle folds in 0.
+_AUGMENT_DRAW = np.uint32(2**32 - 1)
+
+
+class Recipe(NamedTuple):
+    """All that decides a training step, in a form that can key a cache."""
+
+    goal: Goal
+    sharding: Sharding
+    augment: Augment | None
+    logs: tuple[str, ...]
+
+
+def make_step(
+    loss: Metric = cross_entropy,
+    metrics: Mapping[str, Metric] | None = None,
+    *,
+    mesh: Mesh | None = None,
+    fsdp: bool = False,
+    accumulate: int = 1,
+    objective: ObjectiveFunction | None = None,
+    augment: Augment | None = None,
+    log: Collection[str] = (),
+) -> "Step":
+    """The compiled training step: `state, scores = step(state, batch)`.
+
+    The step reuses the memory of the state that it is given, which cannot be used again. A batch
+    comes from `batches`, or is a pytree of arrays; among several processes, anything but a `Batch`
+    is this process's part. `step.lower(state, batch)` gives the program.
+    Arguments are as in `fit`.
+    """
+    sharding, parts = Sharding.of(mesh, fsdp), as_int("accumulate", accumulate, 1)
+    augment = None if augment is None else cache_key("augment", augment)
+    recipe = Recipe(goal_of(loss, metrics, objective), sharding, augment, log_names(log, STEP_LOGS))
+    return Step(_plain_step(recipe), sharding, parts)
+
+
+def log_names(log: Collection[str], choices: tuple[str, ...]) -> tuple[str, ...]:
+    """The argument `log` as a tuple of names."""
+    names = (log,) if isinstance(log, str) else tuple(log)
+    for name in names:
+        check_choice("log", name, choices)
+    return names
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A compiled training step, which first moves its arguments to the mesh if there is one."""
+
+    compiled: Any
+    sharding: Sharding
+    parts: int
+
+    @users_frames_only
+    def __call__(self, state: TrainState, batch: Any, /) -> tuple[TrainState, dict[str, jax.Array]]:
+        """The next state, and the scores of the batch."""
+        with self.sharding.active():
+            state, scores = self.compiled(self.sharding.place(state), self._flat(batch))
+        return state, dict(scores)
+
+    def lower(self, state: TrainState, batch: Any, /) -> jax.stages.Lowered:
+        """The program, to be compiled or read."""
+        with self.sharding.active():
+            placed = self.sharding.place(state), self._flat(batch)
+            lowered: jax.stages.Lowered = self.compiled.lower(*placed)
+        return lowered
+
+    def _flat(self, batch: Any) -> FlatBatch:
+        sharding, is_whole = self.sharding, isinstance(batch, Batch)
+        tree = unpadded(batch) if is_whole else batch
+        if sharding.mesh is None:
+            leaves, structure = jax.tree.flatten(ordered(tree))
+            rows = leading_rows(leaves)
+        else:
+            tree = map_arrays(_array, tuple(tree) if type(tree) is list else tree, _is_list)
+            leaves, structure = jax.tree.flatten(tree)
+            is_part = not is_whole and getattr(leaves[0], "is_fully_addressable", True)
+            rows = row_count(leaves) * (sharding.processes if is_part else 1)
+        full = row_count(batch.arrays) if is_whole and batch.short else rows
+        # A dict may be the short last batch of `batches`, and has no way to say so.
+        if is_whole or isinstance(batch, tuple | list) or sharding.processes > 1:
+            sharding.check_divides(full, self.parts)
+        if sharding.mesh is not None:
+            if rows % sharding.devices or (is_whole and sharding.processes > 1):
+                leaves = take_rows(
+                    leaves, sharding.own_rows(round_up(rows, sharding.devices)) % rows
+                )
+            leaves = sharding.place_own(leaves)
+        return FlatBatch(leaves, structure, rows, parts_for(rows, full, self.parts))
+
+
+@functools.lru_cache(maxsize=32)
+def _plain_step(recipe: Recipe) -> Any:
+    def train_step(state: TrainState, batch: FlatBatch) -> tuple[TrainState, InOrder]:
+        state, scores = _trained(recipe, state, batch)
+        return state, InOrder(
+            (name, jnp.where(scores.is_empty(name), jnp.nan, scores.value(name)))
+            for name in scores.names
+        )
+
+    return jax.jit(train_step, donate_argnums=0)
+
+
+@functools.lru_cache(maxsize=32)
+def guarded_step(recipe: Recipe) -> Any:
+    """The step of `fit`: `state, healthy, scores = step(state, healthy, batch)`.
+
+    From the first loss that is not finite, `healthy` is false and the state stays as it is. So the
+    host may read the scores late, and still has the state from before the fault.
+    """
+
+    def train_step(
+        state: TrainState, healthy: jax.Array, batch: FlatBatch
+    ) -> tuple[TrainState, jax.Array, Scores]:
+        new, scores = _trained(recipe, state, batch)
+        healthy &= jnp.isfinite(scores.value("loss"))
+        return _chosen(healthy, new, state), healthy, scores
+
+    return jax.jit(train_step, donate_argnums=0)
+
+
+@functools.lru_cache(maxsize=32)
+def evaluation_step(goal: Goal, sharding: Sharding) -> Any:
+    """The scoring of one batch in inference: `step(model, batch, key, the batch's number)`."""
+
+    def evaluate_batch(model: Any, batch: FlatBatch, key: jax.Array, number: jax.Array) -> Scores:
+        tree, key = wrapped(sharding.unflattened(batch)), jax.random.fold_in(key, number)
+        return sharding.gathered(goal.score(sharding.gathered(model), tree, key))
+
+    return jax.jit(evaluate_batch)
+
+
+def augmented(augment: Augment | None, step_key: jax.Array, batch: Any) -> Any:
+    """The batch that the step with this key trains on."""
+    if augment is None:
+        return wrapped(batch)
+    changed = augment(jax.random.fold_in(step_key, _AUGMENT_DRAW), wrapped(batch))
+    if changed is None or (isinstance(batch, tuple) and hasattr(changed, "dtype")):
+        raise TypeError(
+            "augment must return the whole batch, as in `lambda key, batch: "
+            f"(jnd.image.random_flip(key, batch[0]), batch[1])`, got {type(changed).__name__}"
+        )
+    return wrapped(changed)
+
+
+def _trained(recipe: Recipe, state: TrainState, batch: FlatBatch) -> tuple[TrainState, Scores]:
+    sharding = recipe.sharding
+    tree = augmented(recipe.augment, state.key, sharding.unflattened(batch))
+
+    def loss_of(model: nn.Layer) -> tuple[jax.Array, tuple[nn.Layer, Scores]]:
+        whole = sharding.gathered(model)
+        loss, scores, model = recipe.goal.train(whole, tree, state.key, batch.parts, sharding)
+        # Or XLA would shard the new statistics early, and gather them again for the gradient.
+        return loss, (sharding.gathered(model), scores)
+
+    (loss, (model, scores)), grads = nn.value_and_grad(loss_of, has_aux=True)(state.model)
+    model, grads = sharding.scattered((model, descent_direction(grads)))
+    model, opt_state = updated(
+        state.optimizer,
+        state.opt_state,
+        model,
+        grads,
+        loss,
+        lambda parameters: loss_of(overlay(state.model, parameters))[0],
+    )
+    model, opt_state = sharding.scattered((model, opt_state))
+    new = state.replace(model=model, opt_state=opt_state)
+    if isinstance(new, AveragedTrainState):
+        new = with_new_average(new)
+    logs: dict[str, Any] = {}
+    if "learning_rate" in recipe.logs:
+        logs |= learning_rates(opt_state)
+    if "grad_norm" in recipe.logs:
+        logs["grad_norm"] = optax.tree.norm(jax.tree.map(widened, grads))
+    # A batch that counts no label must not move the model by momentum or weight decay.
+    new = _chosen(~scores.is_empty("loss"), new, state).replace(step=state.step + 1)
+    return new, sharding.gathered(scores.extended(logs, batch.rows))
+
+
+def _chosen(take_new: jax.Array, new: TrainState, old: TrainState) -> TrainState:
+    """`new` or `old`, in the structure and the dtypes of `new`."""
+    leaves, structure = jax.tree.flatten(new)
+    before = jax.tree.leaves(old)
+    if list(map(jnp.shape, leaves)) != list(map(jnp.shape, before)):
+        return new  # An optimiser that builds its state in its first update.
+    chosen: TrainState = jax.tree.unflatten(
+        structure,
+        [
+            a if a is b else jnp.where(take_new, a, b if a.dtype == b.dtype else b.astype(a.dtype))
+            for a, b in zip(map(jnp.asarray, leaves), before, strict=True)
+        ],
+    )
+    return chosen
+
+
+def _array(x: Any) -> Any:
+    return x if isinstance(x, jax.ShapeDtypeStruct) else operand(x)
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, list)

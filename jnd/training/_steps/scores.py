@@ -1,0 +1,142 @@
+"""A batch's scores with their weights, and their means over many batches."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jnd._core.array import raw
+from jnd._ops.numerics import widened
+from jnd.nn.functional._counted_means import tallying
+
+T = TypeVar("T")
+# A score's name, and the number of one of its terms.
+Term: TypeAlias = tuple[str, int]
+# Further counted means in one objective are weighed by the batch's rows.
+_MOST_MEANS = 128
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(slots=True)
+class Scores:
+    """A value and a weight for each term of each score, in one array, which is quick to fetch.
+
+    A score is the sum of its terms. Over several batches, each term has its own weighted mean. Only
+    the loss has more than one: a term for each counted mean in it, and one for the rest.
+    """
+
+    table: jax.Array
+    terms: tuple[Term, ...] = dataclasses.field(metadata={"static": True})
+
+    @property
+    def names(self) -> list[str]:
+        """The scores' names, in order."""
+        return [name for name, number in self.terms if number == 0]
+
+    def value(self, name: str) -> jax.Array:
+        """One score, to which a term of no weight adds nothing."""
+        values, weights = self._of(name)
+        return jnp.where(weights == 0, 0, values).sum()
+
+    def is_empty(self, name: str) -> jax.Array:
+        """Whether this score counted nothing, as when every label is ignored."""
+        return (self._of(name)[1] == 0).all()
+
+    def extended(self, values: Mapping[str, Any], rows: int) -> "Scores":
+        """These scores and some more, which are weighed by the batch's rows."""
+        if taken := set(values) & set(self.names):
+            raise ValueError(f"log= asks for {min(taken)!r}, which is already the name of a score")
+        more = jnp.array([(v, rows) for v in values.values()], self.table.dtype).reshape(-1, 2)
+        return Scores(jnp.concatenate([self.table, more]), (*self.terms, *((k, 0) for k in values)))
+
+    def _of(self, name: str) -> tuple[jax.Array, jax.Array]:
+        rows = jnp.stack([self.table[i] for i, term in enumerate(self.terms) if term[0] == name])
+        return rows[:, 0], rows[:, 1]
+
+
+def measured(
+    f: Callable[[], tuple[Mapping[str, Any], T]], rows: int
+) -> tuple[jax.Array, Scores, T]:
+    """Call `f`, which gives scalars by name, "loss" first, and something else to pass on.
+
+    Returns:
+        The loss, all the scores with their weights, and what `f` passed on.
+    """
+    names: list[str] = []
+
+    def probed(probes: jax.Array) -> tuple[list[jax.Array], Any]:
+        with tallying(probes) as means:
+            values, other = f()
+        names.extend(values)
+        return [_scalar(name, value) for name, value in values.items()], (means, other)
+
+    values, pull_back, (means, other) = jax.vjp(probed, jnp.zeros(_MOST_MEANS), has_aux=True)
+    terms: dict[Term, tuple[Any, Any]] = {}
+    for i, (name, value) in enumerate(zip(names, values, strict=True)):
+        if not means:
+            terms[name, 0] = value, rows
+            continue
+        (slopes,) = pull_back([jnp.full_like(v, i == j) for j, v in enumerate(values)])
+        slopes = lax.stop_gradient(jnp.where(jnp.isfinite(slopes), slopes, 0))[: len(means)]
+        weights = jnp.where(slopes == 0, 0, jnp.stack([mean.divisor for mean in means]))
+        if name != "loss":
+            terms[name, 0] = value, jnp.where(slopes.any(), weights.sum(), rows)
+            continue
+        shares = slopes * jnp.where(slopes == 0, 0, jnp.stack([mean.mean for mean in means]))
+        terms |= {(name, j): (shares[j], weights[j]) for j in range(len(means))}
+        is_empty = slopes.any() & ~weights.any() & (value == 0)
+        terms[name, len(means)] = value - shares.sum(), jnp.where(is_empty, 0, rows)
+    table = jnp.array(list(terms.values()), jnp.result_type(*values))
+    return values[0], Scores(table, tuple(terms)), other
+
+
+def joined(each: Scores) -> Scores:
+    """The scores of a batch, from a stack of those of its parts."""
+    values, weights = each.table[..., 0], lax.stop_gradient(each.table[..., 1])
+    total = weights.sum(0)
+    mean = (jnp.where(weights == 0, 0, values) * weights).sum(0) / jnp.where(total == 0, 1, total)
+    return Scores(jnp.stack([mean, total], -1), each.terms)
+
+
+class Means:
+    """Running means of scores, on the host."""
+
+    def __init__(self, sums: Iterable[Sequence[Any]] = ()) -> None:
+        """No scores yet, or those that `sums()` gave."""
+        self._sums = {(name, number): [total, weight] for name, number, total, weight in sums}
+
+    def __bool__(self) -> bool:
+        return bool(self._sums)
+
+    def add(self, terms: Iterable[Term], table: Iterable[Sequence[float]]) -> None:
+        """Count a batch, given the value and the weight of each term."""
+        for term, (value, weight) in zip(terms, table, strict=True):
+            sums = self._sums.setdefault(term, [0.0, 0.0])
+            if weight:
+                sums[0] += value * weight
+                sums[1] += weight
+
+    def result(self) -> dict[str, float]:
+        """The means so far, the loss first. One that has counted nothing is NaN."""
+        means: dict[str, list[float]] = {}
+        for (name, _), (total, weight) in self._sums.items():
+            means.setdefault(name, []).extend([total / weight] if weight else [])
+        names = sorted(means, key=lambda name: name != "loss")
+        return {name: sum(means[name]) if means[name] else math.nan for name in names}
+
+    def sums(self) -> list[list[Any]]:
+        """A copy for JSON."""
+        return [[*term, *sums] for term, sums in self._sums.items()]
+
+
+def _scalar(name: str, value: Any) -> jax.Array:
+    score = raw(value)
+    if score.ndim:
+        raise ValueError(f"{name} must be a scalar, the batch's mean, but has shape {score.shape}")
+    if jnp.iscomplexobj(score):
+        raise TypeError(f"{name} must be real, but is {score.dtype}: take its abs or its real part")
+    return widened(score)
