@@ -1,5 +1,6 @@
-"""Preparing and drawing images, which are `(C, H, W)` or, in a batch, `(N, C, H, W)`."""
+"""Preparing, augmenting and drawing images, which are `(C, H, W)` or `(N, C, H, W)`."""
 
+from jnd._ops.augment import color_jitter, random_affine, random_erasing, random_resized_crop
 from jnd._ops.image import (
     center_crop,
     imagenet_normalize,
@@ -8,14 +9,21 @@ from jnd._ops.image import (
     random_flip,
     resize,
 )
+from jnd._ops.mix import cutmix, mixup
 from jnd._ops.show import show
 
 __all__ = [
     "center_crop",
+    "color_jitter",
+    "cutmix",
     "imagenet_normalize",
+    "mixup",
     "normalize",
+    "random_affine",
     "random_crop",
+    "random_erasing",
     "random_flip",
+    "random_resized_crop",
     "resize",
     "show",
 ]

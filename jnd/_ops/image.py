@@ -25,7 +25,8 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 _FRACTION_BITS = 22
 
 
-def _images(x: ArrayLike) -> jax.Array:
+def as_images(x: ArrayLike) -> jax.Array:
+    """The argument `x`, which is CHW or NCHW."""
     data = raw(x)
     check_rank("x", data.shape, (3, 4))
     return data
@@ -46,7 +47,8 @@ def as_batch(name: str, image: Any) -> Any:
     return batch
 
 
-def _layout_hint(shape: tuple[int, ...]) -> str:
+def layout_hint(shape: tuple[int, ...]) -> str:
+    """The end of an error's message, if the shape looks channels-last."""
     channels_last = shape[-1] in (1, 3, 4) and shape[-3] not in (1, 3, 4)
     return ". If its channels come last, use jnd.moveaxis(x, -1, -3)" if channels_last else ""
 
@@ -65,7 +67,7 @@ def resize(x: Like[R], size: int | Sequence[int], filter: str = "bilinear") -> N
     >>> jnd.image.resize(jnd.zeros((3, 480, 640)), 240).shape
     (3, 240, 320)
     """
-    data = _images(x)
+    data = as_images(x)
     name = filter.name.lower() if isinstance(filter, enum.Enum) else filter
     check_choice("filter", name, FILTERS)
     height, width = old = data.shape[-2:]
@@ -102,7 +104,7 @@ def _resample(x: jax.Array, axis: int, length: int, filter: str) -> jax.Array:
 def _window(shape: tuple[int, ...], size: int | Sequence[int]) -> tuple[int, ...]:
     window = as_ints("size", size, 2, 1)
     if window[0] > shape[-2] or window[1] > shape[-1]:
-        raise ValueError(f"size={size} does not fit in x of shape {shape}{_layout_hint(shape)}")
+        raise ValueError(f"size={size} does not fit in x of shape {shape}{layout_hint(shape)}")
     return window
 
 
@@ -112,7 +114,7 @@ def center_crop(x: Like[R], size: int | Sequence[int]) -> NDArray[R]:
 
     An odd margin is split as torchvision splits it.
     """
-    data = _images(x)
+    data = as_images(x)
     height, width = _window(data.shape, size)
     top, left = round((data.shape[-2] - height) / 2), round((data.shape[-1] - width) / 2)
     return wrap(data[..., top : top + height, left : left + width])
@@ -123,7 +125,7 @@ def random_crop(
     key: jax.Array, x: Like[R], size: int | Sequence[int], padding: int = 0
 ) -> NDArray[R]:
     """A `(height, width)` window of each image, drawn for each, after `padding` zeros all round."""
-    data = _images(x)
+    data = as_images(x)
     border = (as_int("padding", padding, 0),) * 2
     padded = jnp.pad(data, [(0, 0)] * (data.ndim - 2) + [border] * 2)
     window = _window(padded.shape, size)
@@ -139,7 +141,7 @@ def random_crop(
 @op(check=lambda p: check_probability("p", p))
 def random_flip(key: jax.Array, x: Like[R], p: float = 0.5, axis: int = -1) -> NDArray[R]:
     """Each image mirrored with probability `p`: left to right, or with `axis=-2` top to bottom."""
-    data = _images(x)
+    data = as_images(x)
     if as_axis("axis", axis, data.ndim) < data.ndim - 2:
         raise ValueError(f"axis must be the height (-2) or the width (-1), got axis={axis}")
     chosen = jax.random.uniform(key, (*data.shape[:-3], 1, 1, 1)) < p
@@ -152,7 +154,7 @@ def _check_std(std: ArrayLike) -> None:
 
 
 def _normalized(x: ArrayLike, mean: ArrayLike, std: ArrayLike) -> NDArray:
-    data = _images(x)
+    data = as_images(x)
     check_floating("x", data)
 
     def per_channel(name: str, value: ArrayLike) -> jax.Array:
@@ -160,7 +162,7 @@ def _normalized(x: ArrayLike, mean: ArrayLike, std: ArrayLike) -> NDArray:
         if values.size not in (1, data.shape[-3]):
             raise ValueError(
                 f"{name} is for {values.size} channels, but x of shape {data.shape} has "
-                f"{data.shape[-3]}{_layout_hint(data.shape)}"
+                f"{data.shape[-3]}{layout_hint(data.shape)}"
             )
         return values.reshape(*[1] * (data.ndim - 3), -1, 1, 1)
 

@@ -26,7 +26,8 @@ def load_image(path: File, mode: str = "RGB", *, limits: Limits = DEFAULT_LIMITS
 
     Args:
         path: A path or a binary file, in any format that Pillow decodes.
-        mode: `"RGB"`, `"L"` (grey) or `"RGBA"`. Without `A`, alpha is dropped, not blended.
+        mode: `"RGB"`, `"L"` (grey) or `"RGBA"`. Without `A`, alpha is dropped, not blended. Or
+            `"P"`, for a mask: its palette's indices or its grey levels, as `(1, H, W)` int32.
         limits: `limits.pixels` is the largest image that is decoded.
 
     Raises:

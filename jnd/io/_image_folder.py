@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
 
-from jnd._core.array import ArrayLike
+from jnd._core.array import ArrayLike, operand
 from jnd._core.errors import as_int, as_ints, check_choice, check_rank
 from jnd.io._base.errors import LoadError
 from jnd.io._base.lazy_array import Host, allocate
@@ -37,9 +37,13 @@ class ImageFolder:
         mode: As in `load_image`.
         threads: How many images are decoded at once.
         limits: As in `load_image`.
+        classes: The classes in the order of their labels. Give validation data the `classes` of
+            the training data. A class may lack a folder, but a folder of images needs a class.
+        transform: Called on each image after `size`, as a CHW NumPy array, and on the decoding
+            threads. Random changes belong in the `augment` of `fit`, which has keys.
 
     Attributes:
-        classes: The folders' names, sorted. A label is an index into them.
+        classes: By default the folders' names, sorted. A label is an index into them.
         paths: Each image's file.
         labels: Each image's label.
 
@@ -53,6 +57,8 @@ class ImageFolder:
     (['cat', 'dog'], (2, 3, 8, 8), [1, 0])
     """
 
+    _transform: Callable[[Host], ArrayLike] | None = None  # Released pickles have none.
+
     def __init__(
         self,
         root: str | os.PathLike[str],
@@ -61,13 +67,19 @@ class ImageFolder:
         *,
         threads: int = THREADS,
         limits: Limits = DEFAULT_LIMITS,
+        classes: Sequence[str] | None = None,
+        transform: Callable[[Host], ArrayLike] | None = None,
     ) -> None:
         check_choice("mode", mode, MODES)
         self._size = None if size is None else as_ints("size", size, 2, 1)
         self._mode, self._threads, self._limits = mode, as_int("threads", threads, 1), limits
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function of one image, got {transform!r}")
+        self._transform = transform
         folders = [path for path in _visible(Path(root).expanduser()) if path.is_dir()]
-        found = [list(_images(folder, set())) for folder in folders]
-        self.classes = [folder.name for folder in folders]
+        images = {folder.name: list(_images(folder, set())) for folder in folders}
+        self.classes = list(images) if classes is None else _class_names(classes, images, root)
+        found = [images.get(name, []) for name in self.classes]
         self.paths = [path for paths in found for path in paths]
         self.labels = np.repeat(np.arange(len(found), dtype=np.int32), list(map(len, found)))
         if not self.paths:
@@ -82,8 +94,8 @@ class ImageFolder:
     def __repr__(self) -> str:
         return f"ImageFolder({len(self)} images, {len(self.classes)} classes)"
 
-    def take(self, indices: ArrayLike) -> tuple[npt.NDArray[np.float32], npt.NDArray[np.int32]]:
-        """The images at `indices`, as NCHW float32 from 0 to 1, and their labels."""
+    def take(self, indices: ArrayLike) -> tuple[Host, npt.NDArray[np.int32]]:
+        """The images at `indices`, stacked, and their labels."""
         chosen = np.asarray(indices)
         check_rank("indices", chosen.shape, (1,))
         if chosen.size and chosen.dtype.kind not in "iu":
@@ -92,19 +104,40 @@ class ImageFolder:
         labels, paths = self.labels[chosen], [self.paths[i] for i in chosen]
         with ThreadPoolExecutor(self._threads) as pool:
             images = list(pool.map(self._decode, paths))
-        shape = (images[0] if images else self._decode(self.paths[0])).shape
-        batch = allocate((len(images), *shape), np.dtype(np.float32))
+        first = images[0] if images else self._decode(self.paths[0])
+        shape = first.shape
+        batch = allocate((len(images), *shape), first.dtype)
         for i, image in enumerate(images):
             if image.shape != shape:
                 raise LoadError(
                     f"{paths[i]}: it has shape {image.shape}, but {paths[0]} has {shape}. Pass "
                     "size=(height, width) to bring the images to one size"
                 )
-            batch[i] = image
+            np.copyto(batch[i, ...], image, casting="safe")
         return batch, labels
 
     def _decode(self, path: Path) -> Host:
-        return decode(path, self._mode, self._size, self._limits)
+        image = decode(path, self._mode, self._size, self._limits)
+        if self._transform is None:
+            return image
+        try:
+            return np.asarray(operand(self._transform(image)))
+        except Exception as error:
+            error.add_note(f"in the transform of {path}, a {image.dtype} array {image.shape}")
+            raise
+
+
+def _class_names(classes: Sequence[str], images: dict[str, list[Path]], root: object) -> list[str]:
+    names = list(classes)
+    are_names = not isinstance(classes, str | set) and all(isinstance(n, str) for n in names)
+    if not are_names or len(set(names)) < len(names):
+        raise ValueError(f"classes must be a list of distinct names, got {classes!r:.200}")
+    if unknown := [name for name, paths in images.items() if paths and name not in names]:
+        raise ValueError(
+            f"{root} has images in {unknown[0]!r}, which is not one of the classes, so they would "
+            "have no label. Add it to classes=, or move the folder away"
+        )
+    return names
 
 
 def _visible(folder: Path) -> list[Path]:

@@ -4,6 +4,7 @@ import optax
 import pytest
 from PIL import Image
 
+import jnd
 from jnd import io, nn, training
 
 
@@ -68,3 +69,38 @@ def test_training_from_a_folder_resumes_from_a_file(root):
     resumed, unbroken = trained(io.load(path, like=fresh(1))), trained(state)
     assert int(resumed.step) == 2
     jax.tree.map(np.testing.assert_array_equal, resumed, unbroken)
+
+
+def test_classes_fix_the_labels(root):
+    folder = io.ImageFolder(root, classes=["dog", "ant", "cat"])
+    assert [(p.name, i) for p, i in zip(folder.paths, folder.labels, strict=True)] == [
+        ("a.bmp", 0),
+        ("b.PNG", 0),
+        ("c.png", 2),
+    ]
+    with pytest.raises(ValueError, match="images in 'dog', which is not one of the classes"):
+        io.ImageFolder(root, classes=["cat"])
+    for bad in ("cat", {"cat", "dog"}, ["cat", "dog", "cat"]):
+        with pytest.raises(ValueError, match="distinct names"):
+            io.ImageFolder(root, classes=bad)
+
+
+def test_a_transform_gets_each_image(root):
+    folder = io.ImageFolder(root, transform=lambda x: jnd.image.center_crop(x, 2)[:1] * 255)
+    np.testing.assert_allclose(folder.take([0, 2])[0][:, 0, 0], [[10, 10], [30, 30]], rtol=1e-5)
+    with pytest.raises(ZeroDivisionError) as caught:
+        io.ImageFolder(root, transform=lambda x: 1 / 0).take([0])
+    assert "c.png" in caught.value.__notes__[0]
+
+
+def test_validation_that_lacks_a_class_is_not_scored_against_shifted_labels(tmp_path):
+    colours = {"a": "red", "b": "lime", "c": "blue"}
+    for split, name in ["ta", "tb", "tc", "vb", "vc"]:
+        (tmp_path / split / name).mkdir(parents=True)
+        Image.new("RGB", (1, 1), colours[name]).save(tmp_path / split / name / "1.png")
+    state = training.TrainState.create(nn.Flatten(), optax.sgd(1.0), key=jax.random.key(0))
+    train = io.ImageFolder(tmp_path / "t")
+    with pytest.raises(ValueError, match=r"label 0 is 'a' .* 'b' .*classes=train\.classes"):
+        training.fit(state, train, validation=io.ImageFolder(tmp_path / "v"))
+    held_out = io.ImageFolder(tmp_path / "v", classes=train.classes)
+    assert training.fit(state, train, validation=held_out)[1]["val_accuracy"] == [1]

@@ -180,3 +180,23 @@ def test_bad_images_write_nothing(name, image, error, cause, tmp_path):
 def test_bad_mode():
     with pytest.raises(ValueError, match="'RGB', 'L', 'RGBA'"):
         io.load_image("x.png", "CMYK")
+
+
+@pytest.mark.parametrize("name", ["p.png", "p.gif", "p.bmp", "p.tiff", "l.png", "deep.png"])
+def test_a_mask_gives_its_class_numbers(tmp_path, name):
+    numbers = np.array([[0, 1, 2], [255, 3, 1]], np.uint16 if "deep" in name else np.uint8)
+    numbers[0, 0] = 40_000 if "deep" in name else 0
+    mask = Image.fromarray(numbers)
+    if name.startswith("p"):
+        mask.putpalette(np.random.default_rng(0).integers(256, size=768).tolist())
+    mask.save(tmp_path / name, optimize=False)
+    got = io.load_image(tmp_path / name, mode="P")
+    np.testing.assert_array_equal(got, numbers[None].astype(np.int32), strict=True)
+
+
+def test_a_mask_of_few_bits_is_not_scaled_and_one_of_colours_is_refused():
+    for bits in (1, 2, 4):
+        got = io.load_image(shared(f"data/pngsuite/basn0g0{bits}.png"), mode="P")
+        assert (got.min(), got.max()) in [(0, 2**bits - 1), (0, 14)]  # The last has 15 levels.
+    with pytest.raises(io.LoadError, match="is RGB, and its colours have no class numbers"):
+        io.load_image(shared("data/pngsuite/basn2c08.png"), mode="P")

@@ -68,7 +68,10 @@ ARGUMENTS = {
     "image.imagenet_normalize": (IMAGE,),
     "image.normalize": (IMAGE, V, V),
     "image.random_crop": (KEY, IMAGE, 3),
-    "image.random_flip": (KEY, IMAGE),
+    "image.random_erasing image.random_flip": (KEY, IMAGE),
+    "image.color_jitter": (KEY, IMAGE, 0.4, 0.4, 0.4, 0.1),
+    "image.random_affine image.random_resized_crop": (KEY, IMAGE, 3),
+    "image.cutmix image.mixup": (KEY, np.stack([IMAGE, 1 - IMAGE]), np.array([0, 1]), 2),
 }
 CASES = {name: args for names, args in ARGUMENTS.items() for name in names.split()}
 # These take no array, so there is nothing to batch.

@@ -14,7 +14,7 @@ from jnd.io._base.limits import DEFLATE_MAX_RATIO, check_limit
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MODES = ("RGB", "L", "RGBA")
+MODES = ("RGB", "L", "RGBA", "P")
 
 _ORIENTATION = 0x0112
 _TIFF_WIDTH, _TIFF_HEIGHT = 256, 257
@@ -26,7 +26,10 @@ _NOT_DECODED = ("EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
 
 
 def read(source: Source, mode: str, size: tuple[int, ...] | None = None) -> Stored | None:
-    """An image as upright CHW float32, fitted to `size` if given. None if it is not an image."""
+    """An image as upright CHW float32, fitted to `size` if given. None if it is not an image.
+
+    The mode "P" gives the stored numbers of a mask instead, as int32.
+    """
     with parsing("the image"):
         image = _open(source)
         if image is None:
@@ -42,10 +45,12 @@ def read(source: Source, mode: str, size: tuple[int, ...] | None = None) -> Stor
     def fetch() -> Host:
         with parsing("the image"):
             _decode_upright(image)
+            if mode == "P":
+                return _class_numbers(image, size, source)
             pixels = _colours(image, mode, source)
         return _to_unit_range(_fitted(pixels, size) if size else pixels)
 
-    return Stored(shape, np.dtype(np.float32), fetch, is_image=True)
+    return Stored(shape, np.dtype(np.int32 if mode == "P" else np.float32), fetch, is_image=True)
 
 
 def _open(source: Source) -> "Image | None":
@@ -115,6 +120,25 @@ def _colours(image: "Image", mode: str, source: Source) -> Host:
     if image.mode in ("P", "PA", "LAB"):
         image = image.convert("RGB" if image.mode == "LAB" else "RGBA")
     return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+
+
+def _class_numbers(image: "Image", size: tuple[int, ...] | None, source: Source) -> Host:
+    """The palette's indices, or the grey levels, as `(1, H, W)`. No two are ever blended."""
+    from PIL import Image, ImageOps
+
+    if image.mode not in ("P", "PA", "L", "LA", "1") and not image.mode.startswith("I"):
+        raise LoadError(
+            f'mode="P" needs a palette or a grey image, but this one is {image.mode}, and its '
+            "colours have no class numbers. Load it as RGB, and map each colour to its class"
+        )
+    is_grey_png = image.format == "PNG" and image.mode == "L"
+    if size:
+        image = ImageOps.fit(image, (size[1], size[0]), Image.Resampling.NEAREST)
+    numbers = np.atleast_3d(np.asarray(image))[None, :, :, 0].astype(np.int32)
+    # Pillow scales the levels of a PNG with 2 or 4 bits to 8.
+    return (
+        numbers // (255 // (2 ** source.peek(_PNG_BIT_DEPTH, 1)[0] - 1)) if is_grey_png else numbers
+    )
 
 
 def _deep_grey(grey: Host) -> Host:

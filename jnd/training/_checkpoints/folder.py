@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import re
 import shutil
 import warnings
@@ -94,7 +95,9 @@ class Writer:
                     shutil.rmtree(path)
         from_each(np.True_, jax.process_count())  # Nobody lists the folder before that is done.
         # Orbax finds the files of its packed format by a glob that includes the folder's own name.
-        arrays = ocp.StandardCheckpointHandler(use_ocdbt="[" not in str(folder))
+        self._is_packed = "[" not in str(folder)
+        logging.getLogger("absl").addFilter(self._is_worth_logging)
+        arrays = ocp.StandardCheckpointHandler(use_ocdbt=self._is_packed)
         handlers = {"state": arrays, "callbacks": arrays, "run": ocp.JsonCheckpointHandler()}
         self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(**handlers))
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="jnd-checkpoints")
@@ -118,6 +121,11 @@ class Writer:
         """Let go of the threads."""
         self._thread.shutdown()
         self._orbax.close()
+        logging.getLogger("absl").removeFilter(self._is_worth_logging)
+
+    def _is_worth_logging(self, record: logging.LogRecord) -> bool:
+        """Orbax warns of every save that is not in its packed format."""
+        return self._is_packed or "Skipping merge of OCDBT" not in str(record.msg)
 
     def _finish(self, saved: Path) -> None:
         self._orbax.wait_until_finished()
