@@ -3,8 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CORE := tests/core tests/kernels tests/nn tests/training/loop/test_fit.py tests/test_public_api.py
+NATIVE := jnd/_kernels/native
+WARNINGS := -Wall -Wextra -Werror
 
-.PHONY: demo test test-core test-slow lint docs parity aten bench
+.PHONY: demo test test-core test-native test-slow lint docs parity aten bench
 
 demo: $(VENV)/.examples  ## Train a CNN on the digits, or with DATA=folder on IDX files
 	$(BIN)/python examples/train_cnn.py $(if $(DATA),"$(DATA)") $(ARGS)
@@ -18,6 +20,15 @@ test-core: $(VENV)/.test  ## The tests that need no torch, for any Python and JA
 test-slow: $(VENV)/.slow  ## Long runs, and large models against transformers
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
+# Vectors wider than the processor's are split by the compiler, so any machine runs every width.
+test-native: $(VENV)/.dev  ## The C++ kernels at each vector width, under ASan and UBSan (needs GCC)
+	for lanes in 4 8 16; do \
+	  JND_CXXFLAGS="$(WARNINGS) -Wno-psabi -DJND_LANES=$$lanes -O1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	  LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest -s tests/kernels --ignore tests/kernels/test_build.py \
+	    -k "native and not transforms" $(ARGS) || exit 1; \
+	done
+
 docs: $(VENV)/.dev  ## Build the manual in site/
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict --quiet
 
@@ -26,6 +37,8 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict jnd
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)/*.cc $(NATIVE)/*.h
+	JND_CXXFLAGS="$(WARNINGS)" $(BIN)/python -c "from jnd._kernels.native import build; build.built()"
 
 parity: $(VENV)/.dev  ## Run all of torch's operator samples, and rewrite docs/parity.md
 	$(BIN)/python -m tests.parity $(ARGS)

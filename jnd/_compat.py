@@ -3,7 +3,9 @@
 import importlib
 import sys
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+from jnd._core.array import NDArray, wrap
 
 _NOW_PUBLIC = {
     "jnd.nn": "activation attention containers context conv dropout embedding flax layer linear "
@@ -13,6 +15,8 @@ _NOW_PUBLIC = {
 }
 _MOVED = {f"{home}._{name}": home for home, names in _NOW_PUBLIC.items() for name in names.split()}
 _MOVED |= {
+    "jnd._kernels.conv": __name__,
+    "jnd.nn.functional._packed": __name__,
     "jnd.io._torch.export.graph": "jnd.io._programs.pt2.graph",
     "jnd.io._torch.export.reader": "jnd.io._programs.pt2.reader",
     "jnd.io._torch.export.signature": "jnd.io._programs.pt2.signature",
@@ -26,6 +30,18 @@ _MOVED |= {
     "jnd.nn._static": "jnd.nn._base.static_values",
     "jnd.nn._structure": "jnd.nn._base.attribute_roles",
 }
+
+
+class Packed(NamedTuple):
+    """The further layouts in which a released frozen model holds its filters. They are dropped."""
+
+    channels_last: Any
+    winograd: Any
+
+
+def with_packed(data: Any, packed: Packed) -> NDArray:
+    """The filters of such a model."""
+    return wrap(data)
 
 
 class _MovedModule(ModuleType):

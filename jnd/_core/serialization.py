@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.export  # In older releases, importing jax alone leaves it out.
 
 FLAX = "flax.serialization"
 # The classes that Flax has not been told of, each with its functions to save and to restore.

@@ -1,10 +1,6 @@
-"""Platform lowerings on bare JAX arrays, in torch's layouts.
+"""The ops whose best form depends on the platform, on bare JAX arrays in torch's layouts.
 
-A kernel trusts its arguments: the ops above it have checked them. Each has a plain form, which is
-XLA's own primitive, and may have CPU forms chosen by static shape. Gradients are shaped with
-`custom_jvp` rather than `custom_vjp`, so forward mode and higher derivatives keep working: the
-tangent rule is written so that its transpose is the fast backward pass.
-
-A kernel that works on a few samples at a time uses `batch.in_pieces`, which keeps a sharded batch
-sharded.
+Each is a `dispatch.Kernel`. A kernel trusts its arguments: the ops above it have checked them.
 """
+
+from jnd._kernels import transforms  # noqa: F401  # Gives kernels their derivative and vmap rules.

@@ -1,13 +1,14 @@
-"""Dropout masks. On CPU the random bits are the cost, so each element gets only sixteen."""
+"""Dropout masks. On a CPU the random bits are the cost, so each element gets only sixteen."""
 
+import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jnd._kernels.layout import elementwise
-from jnd._kernels.platform import by_platform, channels_first
+from jnd._kernels.dispatch import Arrays, Kernel
 
 _LEVELS = 1 << 16
 # Sixteen bits round a rate nearer than this to 0 or 1 by more than a thousandth of itself.
@@ -16,38 +17,42 @@ _MARGIN = 1 / 128
 
 def dropout(x: jax.Array, key: jax.Array, rate: float, shape: tuple[int, ...]) -> jax.Array:
     """Zero elements of `x` at `0 < rate < 1`, by a mask of `shape`, and scale up the rest."""
-
-    def plain(x: jax.Array, key: jax.Array) -> jax.Array:
-        return _apply(x, jax.random.bernoulli(key, 1 - rate, shape), 1 - rate)
-
-    def cpu(x: jax.Array, key: jax.Array) -> jax.Array:
-        dropped = round(rate * _LEVELS)
-        # The scale follows the rate really used, which keeps the mean exact.
-        return _apply(x, _sixteen_bits(key, shape) >= dropped, 1 - dropped / _LEVELS)
-
-    if not _MARGIN <= rate <= 1 - _MARGIN:
-        return plain(x, key)
-    return by_platform(x, key, cpu=cpu, plain=plain)
-
-
-def _apply(x: jax.Array, keep: jax.Array, kept: float) -> jax.Array:
-    # A product, as in torch: a dropped NaN stays NaN, so a diverged run is not masked.
     wide = jnp.promote_types(x.dtype, jnp.float32)
+    mask = _Mask(rate, shape, wide)
+    sized = not any(map(jax.export.is_symbolic_dim, shape))
+    (factors,) = (mask if sized and _MARGIN <= rate <= 1 - _MARGIN else mask.plain)(key)
+    # A product, as in torch: a dropped NaN stays NaN, so a diverged run is not masked.
+    return (x.astype(wide) * factors).astype(x.dtype)
 
-    def scaled(x: jax.Array, keep: jax.Array) -> jax.Array:
-        return (x.astype(wide) * jnp.where(keep, 1 / kept, 0).astype(wide)).astype(x.dtype)
 
-    return elementwise(scaled, x, keep)
+@dataclasses.dataclass(frozen=True)
+class _Mask(Kernel):
+    """From a key, zeros at `rate` and the scale elsewhere."""
+
+    rate: float
+    shape: tuple[int, ...]
+    dtype: Any
+
+    def plain(self, key: jax.Array) -> Arrays:
+        return self._scaled(jax.random.bernoulli(key, 1 - self.rate, self.shape), 1 - self.rate)
+
+    def portable(self, key: jax.Array) -> Arrays:
+        dropped = round(self.rate * _LEVELS)
+        # The scale follows the rate really used, which keeps the mean exact.
+        return self._scaled(_sixteen_bits(key, self.shape) >= dropped, 1 - dropped / _LEVELS)
+
+    def _scaled(self, keep: jax.Array, kept: float) -> Arrays:
+        return [jnp.where(keep, 1 / kept, 0).astype(self.dtype)]
 
 
 def _sixteen_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     if not shape:
         return jax.random.bits(key, (), jnp.uint16)
-    # Images are drawn channels-last, the order in which the CPU forms keep them.
+    # Images are drawn channels-last. Another order would change the mask that a key gives.
     order = (shape[0], *shape[2:], shape[1]) if len(shape) > 3 else shape
     # Rows are drawn whole, so that a batch sharded by rows stays sharded.
     rows, width = (order[0], math.prod(order[1:])) if len(order) > 1 else (1, order[0])
     words = jax.random.bits(key, (rows, (width + 1) // 2), jnp.uint32)
     halves = lax.bitcast_convert_type(words, jnp.uint16).reshape(rows, 2 * words.shape[1])
     bits = halves[:, :width].reshape(order)
-    return channels_first(bits) if len(shape) > 3 else bits
+    return jnp.moveaxis(bits, -1, 1) if len(shape) > 3 else bits

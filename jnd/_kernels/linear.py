@@ -1,47 +1,45 @@
-"""Linear maps in the forms that XLA's CPU backend runs well."""
+"""A few rows times a large matrix, as in decoding."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import dataclasses
+import math
+from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-from jnd._kernels.platform import unfused
+from jnd._kernels import native
+from jnd._kernels.dispatch import Arrays, Kernel
 
-T = TypeVar("T")
-
-
-def with_backward(
-    forward: Callable[[jax.Array], T], backward: Callable[[T, tuple[int, ...]], jax.Array]
-) -> Callable[[jax.Array], T]:
-    """The linear map `forward`, whose gradient is `backward(grad, input_shape)`.
-
-    Autodiff turns strided slices into slow scatters. Here the tangent is the transpose of
-    `backward`, and reverse mode transposes that back.
-    """
-    f = jax.custom_jvp(lambda x: forward(x))
-
-    @f.defjvp
-    def rule(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[T, T]:
-        y = f(*primals)
-        return y, jax.linear_transpose(lambda g: backward(g, primals[0].shape), y)(*tangents)[0]
-
-    return f
+_MOST_ROWS = 8
+# Reading a weight takes about as long as this many multiply-adds.
+_WEIGHT_WORK = 32
 
 
-def product(rows: jax.Array, weight: jax.Array) -> jax.Array:
-    """`rows @ weight.mT`. XLA repacks the right operand on every call, so that is the smaller."""
-    axes = (((rows.ndim - 1,),) * 2, (tuple(range(rows.ndim - 2)),) * 2)
-    count, terms = rows.shape[-2:]
-    if 4 * count <= weight.shape[-2] and 8 * count <= terms:  # Or the transpose costs more.
-        # Left in sight, the transpose would be folded back into the product.
-        return transposed(lax.dot_general(weight, rows, axes))
-    return lax.dot_general(rows, weight, axes)
+def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`x @ weight.T` in the dtype of `x`, for an `(out, in)` or `(in,)` weight of any dtype."""
+    rows = math.prod(x.shape[:-1])
+    few = isinstance(rows, int) and rows <= _MOST_ROWS and weight.ndim == 2
+    large = few and isinstance(weight.size, int) and weight.size * _WEIGHT_WORK >= native.LEAST_WORK
+    return (_FewRows() if large else _FewRows().plain)(x, weight)[0]
 
 
-def transposed(x: jax.Array) -> jax.Array:
-    """`x.mT`, really laid out in memory."""
-    axes = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
-    # Flat, or XLA gives the result a column-major layout and moves nothing.
-    flat = unfused(lambda x: lax.reshape(x, (x.size,), axes), x)
-    return flat.reshape([x.shape[axis] for axis in axes])
+@dataclasses.dataclass(frozen=True)
+class _FewRows(Kernel):
+    def plain(self, x: jax.Array, weight: jax.Array) -> Arrays:
+        axes = (((x.ndim - 1,), (weight.ndim - 1,)), ((), ()))
+        return [lax.dot_general(x, weight.astype(x.dtype), axes)]
+
+    def mapped(self, operands: Arrays, axes: Sequence[int | None]) -> Arrays | None:
+        return [linear(*operands)] if axes[1] is None else None
+
+    def native(self, x: jax.Array, weight: jax.Array) -> Arrays | None:
+        # The kernel skips the cast of the weights, so that must be one that changes nothing.
+        exact = weight.dtype == x.dtype or x.dtype == jnp.float32
+        exact &= weight.dtype in (jnp.float32, jnp.bfloat16)
+        if not exact or not native.suits(weight.size * _WEIGHT_WORK, x):
+            return None
+        if weight.dtype == jnp.bfloat16:  # XLA's CPU backend would widen it on the way in.
+            weight = lax.bitcast_convert_type(weight, jnp.uint16)
+        inputs = [x.reshape(-1, x.shape[-1]), weight]
+        return native.call("few_rows", inputs, [(*x.shape[:-1], len(weight))])

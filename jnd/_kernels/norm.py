@@ -1,76 +1,136 @@
-"""Batch normalisation."""
+"""Normalisation."""
 
-import functools
+import dataclasses
+import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jnd._kernels.layout import elementwise
-from jnd._kernels.platform import by_platform, channels_first, channels_last, unfused
+from jnd._kernels import native
+from jnd._kernels.convolution import by_channel
+from jnd._kernels.dispatch import Arrays, Kernel, Slopes
 
-# The output, then each channel's mean and biased variance.
-Normalized = tuple[jax.Array, jax.Array, jax.Array]
-
-
-def batch_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float) -> Normalized:
-    """Normalise NC... input over every axis but the channels."""
-
-    def cpu(x: jax.Array, weight: jax.Array, bias: jax.Array) -> Normalized:
-        x = channels_last(x)
-        y, mean, var = _by_columns(x.reshape(-1, x.shape[-1]), weight, bias, eps)
-        return channels_first(y.reshape(x.shape)), mean, var
-
-    return by_platform(x, weight, bias, cpu=cpu, plain=functools.partial(plain_batch_norm, eps=eps))
+# The native kernels run along rows, and XLA does better with shorter ones than this.
+_LEAST_ROW = 8
 
 
-def by_statistics(
-    x: jax.Array, mean: jax.Array, var: jax.Array, weight: jax.Array, bias: jax.Array, eps: float
-) -> jax.Array:
-    """`batch_norm` with given statistics, as torch has it: one scale and shift for each channel."""
+@dataclasses.dataclass(frozen=True)
+class ChannelNorm(Kernel):
+    """NC... input, a weight and a bias, to the output, the mean and the biased variance.
 
-    def folded(*vectors: jax.Array) -> list[jax.Array]:
-        mean, var, weight, bias = vectors
-        scale = lax.mul(weight, lax.rsqrt(lax.add(var, lax.full_like(var, eps))))
-        return [scale, lax.sub(bias, lax.mul(mean, scale))]
+    The statistics are those of each of `groups` groups of channels in each sample, `(N, groups)`.
+    With 0 groups they are those of each channel over the batch, `(C,)`.
+    """
 
-    def cpu(*vectors: jax.Array) -> list[jax.Array]:
-        # Fused into the loop over `x`, this would be worked out again for every element.
-        return jnp.split(unfused(lambda *v: lax.concatenate(folded(*v), 0), *vectors), 2)
+    groups: int
+    eps: float
+    kept = (1, 2)
 
-    pair = by_platform(mean, var, weight, bias, cpu=cpu, plain=folded)
-    scale, shift = (jnp.expand_dims(v, (0, *range(2, x.ndim))) for v in pair)
-    return elementwise(lambda x, scale, shift: x * scale + shift, x, scale, shift)
+    def plain(self, x: jax.Array, weight: jax.Array, bias: jax.Array) -> Arrays:
+        if not self.groups:
+            axes = (0, *range(2, x.ndim))
+            centred, mean, var = _centred(x, axes)
+            scale = by_channel(weight, x.ndim) * lax.rsqrt(var + self.eps)
+            return [
+                centred * scale + by_channel(bias, x.ndim),
+                mean.squeeze(axes),
+                var.squeeze(axes),
+            ]
+        grouped = x.reshape(x.shape[0], self.groups, math.prod(x.shape[1:]) // self.groups)
+        centred, mean, var = _centred(grouped, (2,))
+        unit = (centred * lax.rsqrt(var + self.eps)).reshape(x.shape)
+        y = unit * by_channel(weight, x.ndim) + by_channel(bias, x.ndim)
+        return [y, mean.squeeze(2), var.squeeze(2)]
+
+    def native(self, x: jax.Array, weight: jax.Array, bias: jax.Array) -> Arrays | None:
+        if not _suits(x, math.prod(x.shape[2:])):
+            return None
+        rows = x.reshape(*x.shape[:2], -1)
+        sets = (len(x), self.groups) if self.groups else x.shape[1:2]
+        y, mean, var = native.call(
+            "channel_norm",
+            [rows, weight, bias],
+            [rows.shape, sets, sets],
+            [self.groups],
+            [self.eps],
+        )
+        return [y.reshape(x.shape), mean, var]
+
+    def native_backward(
+        self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
+    ) -> Slopes | None:
+        x, weight, _ = operands
+        if list(slopes) != [0] or not _suits(x, math.prod(x.shape[2:])):
+            return None
+        inputs = [x.reshape(*x.shape[:2], -1), weight, *kept, slopes[0]]
+        shapes = [x.shape, x.shape[:2], x.shape[:2]]
+        dx, *shares = native.call(
+            "channel_norm_backward", inputs, shapes, [self.groups], [self.eps]
+        )
+        return dict(enumerate([dx, *(share.sum(0) for share in shares)]))
 
 
-def plain_batch_norm(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float) -> Normalized:
-    """The definition, left to XLA to fuse and to autodiff to differentiate."""
-    axes = (0, *range(2, x.ndim))
-    spread = functools.partial(jnp.expand_dims, axis=axes)
-    mean = x.mean(axes)
+@dataclasses.dataclass(frozen=True)
+class RowNorm(Kernel):
+    """Layer norm over the axes that the weight and the bias have, or if not `centred`, RMS norm."""
+
+    centred: bool
+    eps: float
+
+    def plain(self, x: jax.Array, weight: jax.Array, bias: jax.Array) -> Arrays:
+        axes = tuple(range(x.ndim - weight.ndim, x.ndim))
+        if self.centred:
+            x, _, square = _centred(x, axes)
+        else:
+            square = (x * x).mean(axes, keepdims=True)
+        weight, bias = (lax.broadcast_to_rank(each, x.ndim) for each in (weight, bias))
+        return [x * lax.rsqrt(square + self.eps) * weight + bias]
+
+    def native(self, x: jax.Array, weight: jax.Array, bias: jax.Array) -> Arrays | None:
+        if not _suits(x, weight.size):
+            return None
+        inputs = [x.reshape(-1, weight.size), weight, bias]
+        return native.call("row_norm", inputs, [x.shape], [self.centred], [self.eps])
+
+    def native_backward(
+        self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
+    ) -> Slopes | None:
+        x, weight, _ = operands
+        if not _suits(x, weight.size):
+            return None
+        rows = x.reshape(-1, weight.size)
+        each = (min(-(-len(rows) // 32), 64), *weight.shape)
+        inputs, shapes = [rows, weight, slopes[0]], [x.shape, each, each]
+        dx, *shares = native.call("row_norm_backward", inputs, shapes, [self.centred], [self.eps])
+        return dict(enumerate([dx, *(share.sum(0) for share in shares)]))
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredNorm(Kernel):
+    """Batch norm by a given mean and variance. It is a kernel so that `nn.freeze` can find it."""
+
+    eps: float
+
+    def plain(self, x: jax.Array, *vectors: jax.Array) -> Arrays:
+        scale, shift = self.folded(*vectors)
+        return [x * by_channel(scale, x.ndim) + by_channel(shift, x.ndim)]
+
+    def folded(
+        self, mean: jax.Array, var: jax.Array, weight: jax.Array, bias: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """One scale and one shift for each channel, as torch has it."""
+        scale = weight * lax.rsqrt(var + self.eps)
+        return scale, bias - mean * scale
+
+
+def _suits(x: jax.Array, row: int) -> bool:
+    return row >= _LEAST_ROW and native.suits(x.size * native.ELEMENT_WORK, x)
+
+
+def _centred(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array, jax.Array]:
     # Two passes: E[x²] - E[x]² cancels to nothing when the mean is large.
-    centred = x - spread(mean)
-    var = (centred * centred).mean(axes)
-    return centred * spread(weight * lax.rsqrt(var + eps)) + spread(bias), mean, var
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _by_columns(x: jax.Array, weight: jax.Array, bias: jax.Array, eps: float) -> Normalized:
-    return plain_batch_norm(x, weight, bias, eps)
-
-
-@_by_columns.defjvp
-def _by_columns_jvp(
-    eps: float, primals: Normalized, tangents: Normalized
-) -> tuple[Normalized, Normalized]:
-    # Transposed, this is two column sums and one elementwise pass.
-    (x, weight, bias), (dx, dweight, dbias) = primals, tangents
-    y, mean, var = _by_columns(x, weight, bias, eps)
-    centred = x - mean[None]
-    inverse_std = lax.rsqrt(var + eps)
-    scale = weight * inverse_std
-    dmean = dx.mean(0)
-    dvar = 2 * (dx * centred).mean(0)
-    dscale = dweight * inverse_std - 0.5 * scale * inverse_std**2 * dvar
-    dy = dx * scale[None] + centred * dscale[None] + (dbias - scale * dmean)[None]
-    return (y, mean, var), (dy, dmean, dvar)
+    mean = x.mean(axes, keepdims=True)
+    centred = x - mean
+    return centred, mean, jnp.mean(centred * centred, axes, keepdims=True)

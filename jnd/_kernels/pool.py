@@ -1,9 +1,10 @@
 """Pooling."""
 
+import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,36 +12,97 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jnd._kernels import gather
-from jnd._kernels.max_taps import max_of_taps
-from jnd._kernels.platform import by_platform, channels_first, channels_last
-from jnd._kernels.window import Window
-
-# The tap form unrolls the window, and compiles slowly past 5x5.
-_MAX_TAPS = 27
+from jnd._kernels import native
+from jnd._kernels.convolution import Conv, InputGradient
+from jnd._kernels.dispatch import Arrays, Kernel, Slopes
+from jnd._kernels.window import MAX_TAPS, Window, in_3d
 
 
 def max_pool(x: jax.Array, window: Window) -> jax.Array:
     """The largest element of each window of NC... input."""
-    plain = functools.partial(plain_max_pool, window=window)
-    if not jnp.issubdtype(x.dtype, jnp.floating) or 0 in x.shape:
-        return plain(x)
-
-    def by_taps(x: jax.Array) -> jax.Array:
-        return channels_first(max_of_taps(channels_last(x), window))
-
-    small = _has_tap_form(x, window)
-    if any(d > 1 for d in window.dilation):  # XLA has no gradient for a dilated window.
-        return by_taps(x) if small else max_pool_with_indices(x, window)[0]
-    return by_platform(x, cpu=by_taps, plain=plain) if small else plain(x)
+    kernel = MaxPool(window)
+    return (kernel if jnp.issubdtype(x.dtype, jnp.floating) else kernel.plain)(x)[0]
 
 
-def _has_tap_form(x: jax.Array, window: Window) -> bool:
-    return math.prod(window.size) <= _MAX_TAPS and gather.can_index(x.shape, window)
+@dataclasses.dataclass(frozen=True)
+class MaxPool(Kernel):
+    """As in torch, the first of equal values takes the gradient, and the last NaN beats all."""
+
+    window: Window
+
+    def plain(self, x: jax.Array) -> Arrays:
+        least = np.array(lowest(x.dtype), x.dtype)
+        if max(self.window.dilation) == 1:
+            return [_reduce_window(x, least, lax.max, self.window)]
+        return self._at_winners(x)  # XLA has no gradient for a dilated window.
+
+    def portable(self, x: jax.Array) -> Arrays:
+        if math.prod(self.window.size) > MAX_TAPS // 2 or not x.size:
+            return self._at_winners(x)
+        best, *others = self.window.taps(x, -math.inf)
+        # Padding must lose even to minus infinity, or the gradient would be dropped.
+        seen, *inside = self.window.taps(jnp.ones((1, 1, *x.shape[2:]), bool))
+        for tap, real in zip(others, inside, strict=True):
+            best = jnp.where((tap > best) | (tap != tap) | ~seen, tap, best)
+            seen |= real
+        return [best]
+
+    def native(self, x: jax.Array) -> Arrays | None:
+        if not self._suits(x):
+            return None
+        shape = (*x.shape[:2], *self.window.output_shape(x.shape[2:]))
+        inputs = [x.reshape(in_3d(x.shape))]
+        return [
+            native.call("max_pool", inputs, [in_3d(shape)], self.window.as_ints())[0].reshape(shape)
+        ]
+
+    def native_backward(
+        self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
+    ) -> Slopes | None:
+        if not self._suits(x := operands[0]):
+            return None
+        inputs = [each.reshape(in_3d(each.shape)) for each in (x, slopes[0])]
+        return {0: native.call("max_pool_backward", inputs, [x.shape], self.window.as_ints())[0]}
+
+    def _suits(self, x: jax.Array) -> bool:
+        return math.prod(x.shape[2:]) < 2**31 - 1 and native.suits(x.size * native.ELEMENT_WORK, x)
+
+    def _at_winners(self, x: jax.Array) -> Arrays:
+        index = winners(x, self.window)
+        least = np.array(lowest(x.dtype), x.dtype)
+        return [jnp.where(index < math.prod(x.shape[2:]), at_positions(x, index), least)]
 
 
-def max_pool_with_indices(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
-    """`max_pool`, and each winner's position in its flattened plane."""
+@dataclasses.dataclass(frozen=True)
+class SumPool(Kernel):
+    """The sum of each window. Natively it is a depthwise convolution with filters of ones."""
+
+    window: Window
+
+    def plain(self, x: jax.Array) -> Arrays:
+        return [_reduce_window(x, np.zeros((), x.dtype), lax.add, self.window)]
+
+    def portable(self, x: jax.Array) -> Arrays:
+        if math.prod(self.window.size) > MAX_TAPS // 2 or not x.size:
+            return self.plain(x)
+        return [functools.reduce(operator.add, self.window.taps(x))]
+
+    def native(self, x: jax.Array) -> Arrays | None:
+        return Conv(self.window, x.shape[1], x.shape[2:]).native(x, self._ones(x))
+
+    def native_backward(
+        self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
+    ) -> Slopes | None:
+        (x,) = operands
+        found = InputGradient(self.window, x.shape[1], x.shape[2:]).native(slopes[0], self._ones(x))
+        return None if found is None else {0: found[0]}
+
+    def _ones(self, x: jax.Array) -> jax.Array:
+        return jnp.ones((x.shape[1], 1, *self.window.size), x.dtype)
+
+
+def winners(x: jax.Array, window: Window) -> jax.Array:
+    """The position in its flattened plane of the largest element of each window."""
     count = math.prod(x.shape[2:])
     position = lax.broadcast(jnp.arange(count).reshape(x.shape[2:]), x.shape[:2])
 
@@ -51,10 +113,8 @@ def max_pool_with_indices(x: jax.Array, window: Window) -> tuple[jax.Array, jax.
 
     # The padding has the lowest value at the last position, so it loses even a tie.
     padding = (np.array(lowest(x.dtype), x.dtype), np.array(count, position.dtype))
-    _, index = _reduce_window((lax.stop_gradient(x), position), padding, better, window)
-    if _has_tap_form(x, window):  # Saved graphs ask for indices that they never use.
-        return max_pool(x, window), index
-    return jnp.where(index < count, at_positions(x, index), padding[0]), index
+    index: jax.Array = _reduce_window((lax.stop_gradient(x), position), padding, better, window)[1]
+    return index
 
 
 def at_positions(x: jax.Array, position: jax.Array) -> jax.Array:
@@ -62,42 +122,6 @@ def at_positions(x: jax.Array, position: jax.Array) -> jax.Array:
     planes = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
     flat = position.reshape(*x.shape[:2], math.prod(position.shape[2:]))
     return jnp.take_along_axis(planes, flat, 2, mode="clip").reshape(position.shape)
-
-
-def mean_pool(x: jax.Array, window: Window, divisor: np.typing.NDArray[Any]) -> jax.Array:
-    """The sum of each window of NC... input, over a divisor for each window position."""
-
-    def plain(x: jax.Array) -> jax.Array:
-        total: jax.Array = _reduce_window(x, np.zeros((), x.dtype), lax.add, window)
-        return total / lax.broadcast_to_rank(divisor, x.ndim)
-
-    def cpu(x: jax.Array) -> jax.Array:
-        total: jax.Array = functools.reduce(operator.add, window.taps(channels_last(x)))
-        return channels_first(total / lax.broadcast_to_rank(divisor[..., None], x.ndim))
-
-    if math.prod(window.size) > _MAX_TAPS:
-        return plain(x)
-    return by_platform(x, cpu=cpu, plain=plain)
-
-
-def block_means(x: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
-    """The means of NC... input over equal blocks, `sizes` of them along the spatial axes."""
-    split = [k for n, m in zip(x.shape[2:], sizes, strict=True) for k in (m, n // m)]
-
-    def plain(x: jax.Array) -> jax.Array:
-        return x.reshape(*x.shape[:2], *split).mean(range(3, 2 + len(split), 2))
-
-    def cpu(x: jax.Array) -> jax.Array:
-        blocks = channels_last(x).reshape(x.shape[0], *split, x.shape[1])
-        return channels_first(blocks.mean(range(2, 1 + len(split), 2)))
-
-    return by_platform(x, cpu=cpu, plain=plain)
-
-
-def plain_max_pool(x: jax.Array, window: Window) -> jax.Array:
-    """XLA's windowed reduction."""
-    out: jax.Array = _reduce_window(x, np.array(lowest(x.dtype), x.dtype), lax.max, window)
-    return out
 
 
 def _reduce_window(x: Any, identity: Any, reducer: Callable[..., Any], window: Window) -> Any:

@@ -16,7 +16,6 @@ from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
 from jnd._core.dtypes import DTypeLike, as_dtype, is_floating
 from jnd._core.errors import as_axis, check_choice, check_floating
 from jnd._core.op import op
-from jnd._kernels.layout import elementwise, keeps_images
 from jnd._ops.numerics import inexact, magnitude, widened
 
 _SELU_ALPHA = 1.6732632423543772
@@ -38,11 +37,7 @@ def _activate(
     if integers == "refuse" and not (analytic and x.dtype.kind == "c"):
         check_floating("input", x)
     more = [] if slopes is None else [lax.broadcast_to_rank(slopes, x.ndim)]
-
-    def step(x: jax.Array, *more: jax.Array) -> jax.Array:
-        return f(widened(x) if is_floating(x.dtype) else x, *more).astype(x.dtype)
-
-    return wrap(elementwise(step, x, *more))
+    return wrap(f(widened(x) if is_floating(x.dtype) else x, *more).astype(x.dtype))
 
 
 def _clamp(x: jax.Array, low: float, high: float) -> jax.Array:
@@ -68,28 +63,24 @@ def _softplus(x: jax.Array) -> jax.Array:
 _softplus.defjvps(lambda dx, _, x: dx * lax.logistic(x))
 
 
-@keeps_images
 @op
 def relu(input: Like[R]) -> NDArray[R]:
     """`max(x, 0)`."""
     return _activate(lambda x: jnp.where(x <= 0, 0, x), input, "keep")
 
 
-@keeps_images
 @op
 def relu6(input: Like[R]) -> NDArray[R]:
     """`min(max(x, 0), 6)`."""
     return _activate(lambda x: _clamp(x, 0, 6), input, "keep")
 
 
-@keeps_images
 @op
 def leaky_relu(input: Like[R], negative_slope: float = 0.01) -> NDArray[R]:
     """`x` above 0, and `negative_slope * x` elsewhere."""
     return _activate(lambda x: _leaky(x, negative_slope), input)
 
 
-@keeps_images
 @op
 def prelu(input: Like[R], weight: Like[Literal[0, 1]]) -> NDArray[R]:
     """`leaky_relu` with learned slopes: one in all, or one for each channel of axis 1."""
@@ -103,7 +94,6 @@ def prelu(input: Like[R], weight: Like[Literal[0, 1]]) -> NDArray[R]:
     return _activate(_leaky, input, slopes=slopes)
 
 
-@keeps_images
 @op(static_argnames=("lower", "upper"))
 def rrelu(
     input: Like[R],
@@ -124,14 +114,12 @@ def rrelu(
     return _activate(_leaky, input, slopes=slopes)
 
 
-@keeps_images
 @op
 def elu(input: Like[R], alpha: float = 1.0) -> NDArray[R]:
     """`x` above 0, and `alpha * (exp(x) - 1)` elsewhere."""
     return _activate(lambda x: _elu(x, alpha), input)
 
 
-@keeps_images
 @op(static_argnames="alpha")
 def celu(input: Like[R], alpha: float = 1.0) -> NDArray[R]:
     """`x` above 0, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
@@ -140,14 +128,12 @@ def celu(input: Like[R], alpha: float = 1.0) -> NDArray[R]:
     return _activate(lambda x: _elu(x, alpha, alpha), input)
 
 
-@keeps_images
 @op
 def selu(input: Like[R]) -> NDArray[R]:
     """`elu`, with the constants that keep activations at zero mean and unit variance."""
     return _activate(lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA), input)
 
 
-@keeps_images
 @op
 def gelu(input: Like[R], approximate: str = "none") -> NDArray[R]:
     """`x` times the normal distribution function of `x`; exact unless `approximate="tanh"`."""
@@ -157,56 +143,48 @@ def gelu(input: Like[R], approximate: str = "none") -> NDArray[R]:
     return _activate(lambda x: 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5))), input)
 
 
-@keeps_images
 @op
 def silu(input: Like[R]) -> NDArray[R]:
     """`x * sigmoid(x)`."""
     return _activate(lambda x: x * lax.logistic(x), input, analytic=True)
 
 
-@keeps_images
 @op
 def mish(input: Like[R]) -> NDArray[R]:
     """`x * tanh(softplus(x))`."""
     return _activate(lambda x: x * jnp.tanh(_softplus(x)), input)
 
 
-@keeps_images
 @op
 def sigmoid(input: Like[R]) -> NDArray[R]:
     """`1 / (1 + exp(-x))`."""
     return _activate(lax.logistic, input, "promote")
 
 
-@keeps_images
 @op
 def logsigmoid(input: Like[R]) -> NDArray[R]:
     """`log(sigmoid(x))`, without overflow."""
     return _activate(lambda x: -_softplus(-x), input)
 
 
-@keeps_images
 @op
 def tanh(input: Like[R]) -> NDArray[R]:
     """The hyperbolic tangent."""
     return _activate(jnp.tanh, input, "promote")
 
 
-@keeps_images
 @op
 def tanhshrink(input: Like[R]) -> NDArray[R]:
     """`x - tanh(x)`."""
     return _activate(lambda x: x - jnp.tanh(x), input, "promote")
 
 
-@keeps_images
 @op
 def softsign(input: Like[R]) -> NDArray[R]:
     """`x / (1 + abs(x))`."""
     return _activate(lambda x: x / (1 + magnitude(x)), input, "promote")
 
 
-@keeps_images
 @op
 def softplus(input: Like[R], beta: float = 1.0, threshold: float = 20.0) -> NDArray[R]:
     """`log(1 + exp(beta * x)) / beta`, and plain `x` where `beta * x > threshold`."""
@@ -215,21 +193,18 @@ def softplus(input: Like[R], beta: float = 1.0, threshold: float = 20.0) -> NDAr
     )
 
 
-@keeps_images
 @op
 def hardswish(input: Like[R]) -> NDArray[R]:
     """`x * hardsigmoid(x)`."""
     return _activate(lambda x: x * (_clamp(x, -3, 3) + 3) / 6, input)
 
 
-@keeps_images
 @op
 def hardsigmoid(input: Like[R]) -> NDArray[R]:
     """0 up to -3, 1 from 3 on, and a straight line between."""
     return _activate(lambda x: (_clamp(x, -3, 3) + 3) / 6, input)
 
 
-@keeps_images
 @op(static_argnames=("min_val", "max_val"))
 def hardtanh(input: Like[R], min_val: float = -1.0, max_val: float = 1.0) -> NDArray[R]:
     """`x` held between `min_val` and `max_val`."""
@@ -240,14 +215,12 @@ def hardtanh(input: Like[R], min_val: float = -1.0, max_val: float = 1.0) -> NDA
     return _activate(lambda x: _clamp(x, min_val, max_val), input, "keep")
 
 
-@keeps_images
 @op
 def hardshrink(input: Like[R], lambd: float = 0.5) -> NDArray[R]:
     """0 where `abs(x) <= lambd`, and `x` elsewhere."""
     return _activate(lambda x: jnp.where(jnp.abs(x) <= lambd, 0, x), input)
 
 
-@keeps_images
 @op(static_argnames="lambd")
 def softshrink(input: Like[R], lambd: float = 0.5) -> NDArray[R]:
     """`x` moved towards 0 by `lambd`, and no further than 0."""
@@ -256,7 +229,6 @@ def softshrink(input: Like[R], lambd: float = 0.5) -> NDArray[R]:
     return _activate(lambda x: jnp.where(jnp.abs(x) <= lambd, 0, x - lambd * jnp.sign(x)), input)
 
 
-@keeps_images
 @op
 def threshold(input: Like[R], threshold: float, value: float) -> NDArray[R]:
     """`value` where `x <= threshold`, and `x` elsewhere."""

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, operand, wrap
 from jnd._core.errors import check_broadcast, name_op
-from jnd._kernels.layout import elementwise, keeps_images
 from jnd._ops.scalars import beside, check_promotion
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -58,7 +57,7 @@ def binary(
             name_op(error, name)
             raise
 
-    return named(keeps_images(call), name, doc)
+    return named(call, name, doc)
 
 
 def _combine(
@@ -68,7 +67,7 @@ def _combine(
     check_broadcast(x1=a.shape, x2=b.shape)
     if not (a.weak_type or b.weak_type):
         check_promotion(a.dtype, b.dtype)
-    y = elementwise(f, a, b)
+    y = f(a, b)
     # JAX leaves `ints * 0.5` weakly typed, and the next bfloat16 operand would then narrow it.
     return y if a.weak_type and b.weak_type else jax.lax.convert_element_type(y, y.dtype)
 

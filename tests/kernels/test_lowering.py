@@ -2,23 +2,27 @@
 
 import functools
 import re
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
+import jnd
 import jnd.nn.functional as F
 from benchmarks import networks
 from benchmarks.contenders.with_jnd import build
 from jnd import nn
+from jnd._kernels import dispatch, native
+
+SOURCE = Path(native.__file__).with_name("runtime.cc")
 
 
 @functools.cache
 def network(name):
-    """The model, its input's shape, and its number of convolutions."""
+    """The model, and its input's shape."""
     model = jax.eval_shape(lambda: build(getattr(networks, name)()))
-    convs = sum(isinstance(layer, nn.Conv2d) for _, layer in nn.named_layers(model))
-    return model, (8, 1, 28, 28) if name == "reference_cnn" else (8, 3, 64, 64), convs
+    return model, (8, 1, 28, 28) if name == "reference_cnn" else (8, 3, 64, 64)
 
 
 def gradients(model, x):
@@ -33,8 +37,8 @@ def gradients(model, x):
     "name, training",
     [("reference_cnn", True), ("resnet18", True), ("resnet18", False), ("mobilenet_v2", False)],
 )
-def test_accelerators_get_xlas_own_operations(name, training):
-    model, shape, convs = network(name)
+def test_accelerators_get_xlas_own_operations(name, training, monkeypatch):
+    model, shape = network(name)
     leaves, tree = jax.tree.flatten(model if training else jax.eval_shape(nn.freeze, model))
 
     @jax.jit
@@ -42,36 +46,80 @@ def test_accelerators_get_xlas_own_operations(name, training):
         model = tree.unflatten(leaves)
         return jax.tree.leaves(gradients(model, x) if training else model(x))
 
+    def refuse(*_):
+        raise AssertionError("a CPU form was traced")
+
+    monkeypatch.setattr(dispatch, "_on_cpu", refuse)
+    traced = run.trace(leaves, jax.ShapeDtypeStruct(shape, "f"))
     for platform in ("cuda", "tpu"):
-        exported = jax.export.export(run, platforms=[platform])
-        text = exported(leaves, jax.ShapeDtypeStruct(shape, "f")).mlir_module()
-        forward = len(re.findall(r"call @conv2d", text))
-        assert forward >= convs and "stablehlo.convolution" in text
-        # The CPU forms are made of stacks, loops, unfused calls and NHWC transposes.
-        assert not re.search(r"inlineable|dims = \[0, 2, 3, 1\]|stablehlo\.concatenate.*f32", text)
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert "stablehlo.convolution" in text and "jnd_kernel" not in text
+        # The CPU forms are made of stacks, slices and transposes to channels-last.
+        assert not re.search(r"dims = \[0, 2, 3, 1\]|stablehlo\.concatenate.*f32", text)
         assert ("select_and_scatter" in text) == training
 
 
-def test_no_transpose_is_left_between_layers_on_a_cpu():
-    key = jax.random.key(0)
+def mixed(x, weight, cell):
+    """An op of every native kind."""
+    y = F.group_norm(F.conv2d(x, weight, padding=1), 2)
+    y = F.interpolate(F.max_pool2d(y, 2), scale_factor=2, mode="bilinear")
+    y = F.layer_norm(F.scaled_dot_product_attention(y, y, y, is_causal=True), 16)
+    return F.linear(cell(y[0])[0][0, :2], weight.reshape(-1, 8)).data.sum()
 
-    class Block(nn.Layer):
-        def __init__(self):
-            self.wide = nn.Conv2d(16, 32, 3, padding=1, key=key)
-            self.norm = nn.BatchNorm2d(32)
-            self.depthwise = nn.Conv2d(32, 32, 3, padding=1, groups=32, key=key)
-            self.drop = nn.Dropout(0.2)
-            self.narrow = nn.Conv2d(32, 10, 1, key=key)
 
-        def __call__(self, x, ctx=None):
-            x = F.relu(self.norm(self.wide(x), ctx))
-            x = x + F.silu(self.depthwise(x)) * F.adaptive_avg_pool2d(x, 1).sigmoid()
-            x = self.narrow(F.avg_pool2d(self.drop(F.max_pool2d(x, 2), ctx), 2))
-            return F.adaptive_avg_pool2d(x, 1).flatten(1)
+def arguments():
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((2, 4, 16, 16), "f"), rng.standard_normal((4, 4, 3, 3), "f")
+    return x, weight, nn.LSTM(16, 8, key=jax.random.key(0))
 
-    arguments = jax.eval_shape(Block), jax.ShapeDtypeStruct((8, 16, 20, 20), "f")
-    text = jax.jit(gradients).lower(*arguments).compile().as_text()
-    assert "f32[8,20,20,32]" in text
-    assert not re.search(
-        r"f32\[8,(32,20,20|32,10,10|32,5,5|10,5,5)\]\S* (copy|fusion|transpose)", text
-    )
+
+@pytest.mark.parametrize("form", ["native"], indirect=True)
+def test_an_export_holds_no_native_call_and_gives_the_same(form):
+    x, weight, cell = arguments()
+    f = jax.jit(jax.value_and_grad(lambda x, weight: mixed(x, weight, cell), (0, 1)))
+    names = set(re.findall(r'jnd_kernel.*name = "(\w+)"', f.lower(x, weight).as_text()))
+    assert names == set(re.findall(r"JND_KERNEL\((?!name)(\w+)", SOURCE.read_text()))
+    exported = jax.export.export(f)(x, weight)
+    assert "@jnd_kernel" not in exported.mlir_module()
+    for a, b in zip(*map(jax.tree.leaves, (exported.call(x, weight), f(x, weight))), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max())
+
+
+@pytest.mark.parametrize("form", ["native"], indirect=True)
+def test_kernels_run_without_jit_and_under_scan_remat_and_checks(form):
+    x, weight, cell = arguments()
+
+    def f(x):
+        return mixed(x, weight, cell)
+
+    def looped(x):
+        return jax.lax.map(jax.checkpoint(f), x[None])[0]
+
+    want = jax.jit(jax.grad(f))(x)
+    for got in (jax.jit(jax.grad(looped))(x), jnd.checked(jax.grad(f))(x)):
+        np.testing.assert_allclose(got, want, atol=1e-4 * np.abs(want).max())
+    with jax.disable_jit():
+        assert F.conv2d(np.ones((1, 3, 3), "f"), np.ones((1, 1, 3, 3), "f")).item() == 9
+
+
+@pytest.mark.parametrize("form", ["native"], indirect=True)
+def test_derivatives_agree_with_each_other_under_vmap(form):
+    x, weight, cell = arguments()
+
+    def f(x):
+        return mixed(x, weight, cell)
+
+    slopes = jax.jit(jax.vmap(jax.grad(f)))(np.stack([x, x + 1]))
+    forward = jax.jit(lambda x: jax.jvp(f, [x], [x])[1])(x + 1)
+    np.testing.assert_allclose((slopes[1] * (x + 1)).sum(), forward, atol=1e-3)
+
+
+def test_a_small_program_never_asks_for_the_library(monkeypatch):
+    monkeypatch.setattr(native.build, "load", lambda: pytest.fail("it was built"))
+    jax.jit(mixed).lower(*arguments())
+
+
+def test_a_machine_with_an_accelerator_never_asks_for_it(monkeypatch):
+    monkeypatch.setattr(native.build, "load", lambda: pytest.fail("it was built"))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert not native.suits(10**12, np.ones(1, "f"))

@@ -10,7 +10,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jnd
 from jnd import io, nn
-from jnd._kernels.batch import in_pieces
 from jnd.training import Checkpoints, batches, evaluate, make_step
 from tests.training.runs import (
     KEY,
@@ -70,7 +69,7 @@ def test_the_fully_sharded_step_gathers_only_weights():
 
 def every_cpu_form():
     return nn.Sequential(
-        nn.Conv2d(16, 8, 4, key=KEY),  # Images as large as those below are walked in pieces.
+        nn.Conv2d(16, 8, 4, key=KEY),
         nn.MaxPool2d(3, 2),
         nn.Conv2d(8, 32, 3, key=KEY),
         nn.Conv2d(32, 32, 3, padding=1, key=KEY),
@@ -99,14 +98,29 @@ def test_the_kernels_keep_a_batch_sharded_in_any_jit(how, network, side):
             lowered = jax.jit(f, in_shardings=(None, placed.sharding)).lower(model, x)
         else:
             lowered = jax.jit(f).lower(model, placed)
-    assert collectives(lowered, "all-reduce")
+    assert collectives(lowered, "all-reduce") and "jnd_kernel" not in lowered.as_text()
     assert not collectives(lowered, "(?:all-gather|all-to-all|collective-permute)")
 
 
-def test_walking_a_batch_in_lanes_keeps_its_order():
-    x = np.arange(48.0).reshape(24, 2)
-    walked = in_pieces(lambda a, b: a * b, x, x + 1, most=8)
-    np.testing.assert_array_equal(walked, x * (x + 1))
+@pytest.mark.parametrize("mesh", [FOUR, EXPLICIT])
+def test_a_sequence_model_keeps_its_batch_sharded(mesh):
+    def loss(table, x, labels):
+        heads = jnd.nn.functional.layer_norm(x, 8)[:, None]
+        y = jnd.nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        return jnd.nn.functional.linear_cross_entropy(y.reshape(-1, 8), table, labels.ravel())
+
+    rng = np.random.default_rng(0)
+    table, x = rng.standard_normal((4096, 8), "f"), rng.standard_normal((4, 640, 8), "f")
+    batch, f = (x, rng.integers(4096, size=(4, 640))), jax.jit(jax.value_and_grad(loss, (0, 1)))
+    want, placed = (
+        f(table, *batch),
+        jax.device_put(batch, NamedSharding(mesh, PartitionSpec("batch"))),
+    )
+    with jax.set_mesh(mesh):
+        lowered, got = f.lower(table, *placed), f(table, *placed)
+    assert "jnd_kernel" not in lowered.as_text()
+    assert not collectives(lowered, "(?:all-gather|all-to-all)")
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), got, want)
 
 
 def test_each_shard_has_a_dropout_mask_of_its_own():

@@ -114,7 +114,8 @@ def adaptive_avg_pool(dims: int, input: ArrayLike, output_size: OutputSize) -> N
     x = widened(batched(given, dims))
     sizes = _output_sizes(x, output_size)
     if all(m and n % m == 0 for n, m in zip(x.shape[2:], sizes, strict=True)):
-        x = kernels.block_means(x, sizes)
+        split = [k for n, m in zip(x.shape[2:], sizes, strict=True) for k in (m, n // m)]
+        x = x.reshape(*x.shape[:2], *split).mean(range(3, 2 + len(split), 2))
     for axis, m in enumerate(sizes, 2):
         if m != x.shape[axis]:
             index, lengths = _windows(x.shape[axis], m)

@@ -1,5 +1,6 @@
 """Attention."""
 
+import functools
 from typing import Any, Literal
 
 import jax
@@ -9,6 +10,7 @@ from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
 from jnd._core.bounds import check_probability
 from jnd._core.dtypes import is_floating
 from jnd._core.op import op
+from jnd._kernels.attention import Attention, masked_scores, softmax
 from jnd.nn.functional._arguments import (
     check_min_rank,
     check_shape,
@@ -59,14 +61,17 @@ def scaled_dot_product_attention(
             "expected query (..., L, E), key (..., S, E) and value (..., S, V), "
             f"got shapes {q.shape}, {k.shape} and {v.shape}"
         )
-    if enable_gqa:
-        if q.shape[-3] % k.shape[-3] or q.shape[-3] % v.shape[-3]:
-            raise ValueError(f"the heads of key {k.shape} must divide those of query {q.shape}")
-        k, v = (jnp.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    if enable_gqa and (q.shape[-3] % k.shape[-3] or q.shape[-3] % v.shape[-3]):
+        raise ValueError(f"the heads of key {k.shape} must divide those of query {q.shape}")
     masks = [] if attn_mask is None else [_mask("attn_mask", attn_mask)]
-    if is_causal:
-        masks.append(jnp.tri(q.shape[-2], k.shape[-2], dtype=bool))
-    return wrap(_attend(q, k, v, masks, scale, dropout_p, dropout_key, blind_is_zero=True)[0])
+    shape = _scores_shape(q, k, v, masks, enable_gqa)
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    check_probability("dropout_p", dropout_p)
+    if not dropout_p:
+        return wrap(_attended(q, k, v, masks, scale, is_causal, shape)[0])
+    if enable_gqa:
+        k, v = (jnp.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    return wrap(_weights(q, k, masks, scale, is_causal, dropout_p, dropout_key)[0] @ v)
 
 
 @op(static_argnames="dropout_p")
@@ -136,8 +141,6 @@ def multi_head_attention_forward(
         each_head = (batch * num_heads,) if mask.ndim > 2 else ()
         check_shape("attn_mask", mask, (*each_head, queries, keys))
         masks.append(mask.reshape(batch, num_heads, queries, keys) if each_head else mask)
-    elif is_causal:
-        masks.append(jnp.tri(queries, keys, dtype=bool))
     if key_padding_mask is not None:
         mask = _mask("key_padding_mask", key_padding_mask, hides=True)
         check_shape("key_padding_mask", mask, (keys,) if unbatched else (batch, keys))
@@ -149,6 +152,9 @@ def multi_head_attention_forward(
         appended.append(tuple(heads(row.reshape(1, -1)) for row in rows))
     if add_zero_attn:
         appended.append((jnp.zeros((), q.dtype),) * 2)
+    causal = is_causal and attn_mask is None
+    if causal and appended:  # Every query sees the keys that are appended.
+        causal, masks = False, [*masks, jnp.tri(queries, keys, dtype=bool)]
     for extra in appended:
         k, v = (
             jnp.concatenate([x, jnp.broadcast_to(row, (batch, num_heads, 1, width))], 2)
@@ -160,7 +166,16 @@ def multi_head_attention_forward(
         ]
 
     rate = dropout_p if training else 0.0
-    y, attention = _attend(q, k, v, masks, None, rate, dropout_key, not need_weights)
+    check_probability("dropout_p", rate)
+    scale = max(width, 1) ** -0.5
+    if rate or need_weights:
+        attention, blind = _weights(q, k, masks, scale, causal, rate, dropout_key)
+    if rate:
+        y = attention @ v
+    else:  # Under `jit`, weights that the caller does not use are never worked out.
+        y, blind = _attended(q, k, v, masks, scale, causal, (*q.shape[:3], k.shape[2]))
+    if need_weights and masks:  # torch gives NaN for a query that sees nothing, on this path alone.
+        y, attention = (jnp.where(blind[..., None], jnp.nan, x) for x in (y, attention))
     y = y.transpose(2, 0, 1, 3).reshape(*inputs[0].shape)
     output = linear(y, out_proj_weight, out_proj_bias)
     if not need_weights:
@@ -179,39 +194,77 @@ def _mask(name: str, value: ArrayLike, hides: bool = False) -> jax.Array:
         raise TypeError(
             f"{name} must hold floats, or booleans of which True is {meaning}, got {mask.dtype}"
         )
-    return mask
+    return widened(mask)
 
 
-def _attend(
+def _scores_shape(
+    q: jax.Array, k: jax.Array, v: jax.Array, masks: list[jax.Array], grouped: bool
+) -> tuple[int, ...]:
+    """`(..., heads, L, S)`, once the inputs and the masks are known to broadcast to it."""
+    leading = [(*x.shape[:-3], q.shape[-3]) if grouped else x.shape[:-2] for x in (q, k, v)]
+    try:
+        shape = (*jnp.broadcast_shapes(*leading), q.shape[-2], k.shape[-2])
+    except ValueError:
+        raise ValueError(
+            f"the leading axes of query {q.shape}, key {k.shape} and value {v.shape} must "
+            "broadcast. For fewer heads of keys than of queries, pass enable_gqa=True"
+        ) from None
+    for mask in masks:
+        if mask.ndim > len(shape) or any(
+            m not in (1, n) for m, n in zip(mask.shape[::-1], shape[::-1], strict=False)
+        ):
+            raise ValueError(f"attn_mask {mask.shape} must broadcast to the scores {shape}")
+    return shape
+
+
+def _attended(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     masks: list[jax.Array],
-    scale: float | None,
+    scale: Any,
+    causal: bool,
+    shape: tuple[int, ...],
+) -> tuple[jax.Array, jax.Array]:
+    """The output, without ever holding all the scores, and which queries see nothing."""
+    *batch, heads = (1,) * (4 - len(shape)) + shape[:-2]
+
+    def at_rank_4(x: jax.Array, own_heads: int | None = None) -> jax.Array:
+        """With one batch axis, and `own_heads` heads. A mask keeps its axes of length 1."""
+        x = jax.lax.broadcast_to_rank(x, len(batch) + 3)
+        if own_heads is None and (len(batch) == 1 or set(x.shape[:-3]) == {1}):
+            return jax.lax.collapse(x, 0, len(batch))
+        if own_heads is not None and x.shape[-3] not in (1, own_heads):
+            x = jnp.repeat(x, own_heads // x.shape[-3], -3)
+        wanted = (*batch, x.shape[-3] if own_heads is None else own_heads, *x.shape[-2:])
+        return jax.lax.collapse(jnp.broadcast_to(x, wanted), 0, len(batch))
+
+    shared = k.ndim > 2 and k.shape[-3:-2] == v.shape[-3:-2]
+    k, v = (at_rank_4(x, k.shape[-3] if shared else heads) for x in (k, v))
+    if len(masks) > 1:
+        added = (jnp.where(m, 0, -jnp.inf) if m.dtype == bool else m for m in masks)
+        masks = [functools.reduce(jnp.add, map(at_rank_4, added))]
+    factor = jnp.asarray(scale, jnp.promote_types(q.dtype, jnp.float32))
+    y, _, total = Attention(causal)(at_rank_4(q, heads), k, v, factor, *map(at_rank_4, masks))
+    return y.reshape(*shape[:-1], y.shape[-1]), total.reshape(shape[:-1]) == 0
+
+
+def _weights(
+    q: jax.Array,
+    k: jax.Array,
+    masks: list[jax.Array],
+    scale: Any,
+    causal: bool,
     dropout_p: float,
     dropout_key: jax.Array | None,
-    blind_is_zero: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    """The output and the attention weights."""
-    check_probability("dropout_p", dropout_p)
-    wide = jnp.promote_types(q.dtype, jnp.float32)
-    scores = jnp.matmul(q, k.mT, preferred_element_type=wide)
-    scores *= max(q.shape[-1], 1) ** -0.5 if scale is None else scale
-    for mask in masks:
-        if mask.ndim > scores.ndim or any(
-            m not in (1, n) for m, n in zip(mask.shape[::-1], scores.shape[::-1], strict=False)
-        ):
-            raise ValueError(f"attn_mask {mask.shape} must broadcast to the scores {scores.shape}")
-        mask = jax.lax.broadcast_to_rank(mask, scores.ndim)
-        scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + widened(mask)
-    if masks and blind_is_zero:
-        blind = (scores == -jnp.inf).all(-1, keepdims=True)
-        attention = jnp.where(blind, 0, jax.nn.softmax(jnp.where(blind, 0, scores)))
-    else:
-        attention = jax.nn.softmax(scores)
+    """All the attention weights, after dropout, and which queries see nothing."""
+    if causal:
+        masks = [*masks, jnp.tri(q.shape[-2], k.shape[-2], dtype=bool)]
+    attention, _, total = softmax(masked_scores(q, k, scale, masks))
     attention = attention.astype(q.dtype)
     if dropout_p:
         if dropout_key is None:
             raise ValueError(f"dropout_p={dropout_p} needs a random key: pass dropout_key=")
         attention = dropout(attention, dropout_p, key=dropout_key).data
-    return attention @ v, attention
+    return attention, total == 0

@@ -1,6 +1,7 @@
 """Losses over classes."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -25,6 +26,9 @@ from jnd.nn.functional._linear import linear
 from jnd.nn.functional._reduction import Loss, prediction, reduced, spread
 
 _PerClass = Like[Literal[1]] | None
+
+# `linear_cross_entropy` holds about this many logits, but takes enough rows for a quick product.
+_MOST_LOGITS, _LEAST_ROWS = 1 << 22, 128
 
 
 def _check_labels(input: ArrayLike, target: ArrayLike, ignore_index: int | None = None) -> None:
@@ -126,20 +130,54 @@ def linear_cross_entropy(
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
 ) -> Loss:
-    """`cross_entropy` of `linear(input, ...)`, for a `linear_weight` of shape `(C, ..., in)`."""
-    matrix = raw(linear_weight)
+    """`cross_entropy` of `linear(input, ...)`, for a `linear_weight` of shape `(C, ..., in)`.
+
+    It takes a few rows at a time, in the backward pass too, and so never holds all the logits.
+    """
+    x, t, matrix = raw(input), raw(target), raw(linear_weight)
     check_min_rank("linear_weight", matrix, 2)
-    rows = math.prod(matrix.shape[:-1])
+    outputs = math.prod(matrix.shape[:-1])
     bias = None if linear_bias is None else raw(linear_bias).ravel()
-    logits = linear(input, matrix.reshape(rows, matrix.shape[-1]), bias).data
-    return cross_entropy(
-        logits.reshape(logits.shape[:-1] + matrix.shape[:-1]),
-        target,
-        weight,
-        ignore_index=-100 if ignore_index is None else ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-    )
+
+    def loss(x: jax.Array, t: jax.Array, reduction: str) -> Loss:
+        logits = linear(x, matrix.reshape(outputs, matrix.shape[-1]), bias).data
+        return cross_entropy(
+            logits.reshape(logits.shape[:-1] + matrix.shape[:-1]),
+            t,
+            weight,
+            ignore_index=-100 if ignore_index is None else ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+        )
+
+    most = max(_LEAST_ROWS, _MOST_LOGITS // max(outputs, 1))
+    if x.ndim == 1 or jax.export.is_symbolic_dim(x.shape[0]) or len(x) <= most:
+        return loss(x, t, reduction)
+    jax.eval_shape(lambda: loss(x, t, reduction))  # So that an error names the caller's shapes.
+    losses = _in_pieces(lambda x, t: loss(x, t, "none").data, -(-len(x) // most), x, t)
+    total = _label_total(t, weight, ignore_index)
+    return reduced(losses, reduction) if total is None else _over(total, losses, reduction)
+
+
+def _in_pieces(f: Callable[..., jax.Array], pieces: int, *arrays: jax.Array) -> jax.Array:
+    """`f(*arrays)` for an `f` that treats each row alone. The backward pass runs it again."""
+    rows = len(arrays[0])
+    size = -(-rows // (8 * pieces)) * 8
+
+    # Each piece takes rows from all over, so a batch that is sharded among devices stays so.
+    def cut(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, size * pieces - rows)] + [(0, 0)] * (x.ndim - 1))
+        return x.reshape(size, pieces, *x.shape[1:]).swapaxes(0, 1)
+
+    def walk(*arrays: jax.Array) -> jax.Array:
+        results = jax.lax.map(jax.checkpoint(lambda each: f(*each)), list(map(cut, arrays)))
+        return jax.lax.collapse(results.swapaxes(0, 1), 0, 2)[:rows]
+
+    if any(any(jax.typeof(x).sharding.spec) for x in arrays):
+        sharding = jax.eval_shape(f, *arrays).sharding
+        walked: jax.Array = jax.sharding.auto_axes(walk, out_sharding=sharding)(*arrays)
+        return walked
+    return walk(*arrays)
 
 
 @op(check=_check_probabilities)
@@ -259,9 +297,11 @@ def _of_labels(
     if smoothing:
         everything = -(log_probs * weights).sum(axis, keepdims=True)
         losses = (1 - smoothing) * losses + jnp.where(ignored, 0, everything) * smoothing / classes
+    return _over(share.sum(), jnp.where(valid, losses, jnp.nan).squeeze(axis), reduction)
+
+
+def _over(total: jax.Array, losses: jax.Array, reduction: str) -> Loss:
     # With every label ignored the mean is NaN, as in torch, but its gradient is zero.
-    total = share.sum()
-    losses = jnp.where(valid, losses, jnp.nan).squeeze(axis)
     loss = reduced(losses, reduction, jnp.where(total == 0, 1, total))
     return loss + jnp.where(total == 0, jnp.nan, 0) if reduction == "mean" else loss
 

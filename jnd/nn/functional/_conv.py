@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from typing import Literal
 
 import jax
-import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, Like, NDArray, wrap
 from jnd._core.errors import as_int, as_ints, check_choice
 from jnd._core.op import op
-from jnd._kernels import conv as kernels
-from jnd._kernels.layout import makes_images
+from jnd._kernels.convolution import Conv, InputGradient
 from jnd._kernels.window import Window
 from jnd.nn.functional._arguments import (
     Ints,
@@ -24,12 +22,10 @@ from jnd.nn.functional._arguments import (
     shaped_weights,
     weights,
 )
-from jnd.nn.functional._packed import PackedWeight
 
 Bias = Like[Literal[1]] | None
 
 
-@makes_images
 @op
 def conv1d(
     input: Like[R1d],
@@ -44,7 +40,6 @@ def conv1d(
     return _conv(input, weight, bias, stride, padding, dilation, groups)
 
 
-@makes_images
 @op
 def conv2d(
     input: Like[R2d],
@@ -72,7 +67,6 @@ def conv2d(
     return _conv(input, weight, bias, stride, padding, dilation, groups)
 
 
-@makes_images
 @op
 def conv3d(
     input: Like[R3d],
@@ -182,9 +176,8 @@ def _conv(
     _check_groups(w, groups)
     window = conv_window(w.shape[2:], stride, padding, dilation)
     x = conv_input(given, w.shape[1] * groups, window)
-    b = None if bias is None else shaped_weights("bias", bias, x, w.shape[:1])
-    packed = weight.packed if isinstance(weight, PackedWeight) and weight.dtype == x.dtype else None
-    return wrap(as_given(kernels.conv(x, w, b, window, groups, packed), given))
+    b = [] if bias is None else [shaped_weights("bias", bias, x, w.shape[:1])]
+    return wrap(as_given(Conv(window, groups, x.shape[2:])(x, w, *b)[0], given))
 
 
 def _transposed(
@@ -211,11 +204,11 @@ def _transposed(
         )
     if min(sizes := transposed_size(x.shape[2:], window, extra)) < 1:
         raise ValueError(f"padding={padding} leaves an output of size {sizes}")
-    y = kernels.conv_transpose(x, w, window, extra, groups)
-    if bias is not None:
-        b = shaped_weights("bias", bias, x, y.shape[1:2])
-        y += jnp.expand_dims(b, (0, *range(2, y.ndim)))
-    return wrap(as_given(y, given))
+    # The convolution that this transposes crops the extra outputs, however many they are.
+    ends = tuple((lo, hi - e) for (lo, hi), e in zip(window.padding, extra, strict=True))
+    kernel = InputGradient(window._replace(padding=ends), groups, sizes)
+    b = [] if bias is None else [shaped_weights("bias", bias, x, (w.shape[1] * groups,))]
+    return wrap(as_given(kernel(x, w, *b)[0], given))
 
 
 def transposed_size(sizes: Sequence[int], window: Window, extra: Sequence[int]) -> tuple[int, ...]:

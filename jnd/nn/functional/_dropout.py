@@ -8,7 +8,6 @@ from jnd._core.bounds import check_probability
 from jnd._core.errors import check_rank
 from jnd._core.op import op
 from jnd._kernels import dropout as kernels
-from jnd._kernels.layout import keeps_images
 from jnd.nn.functional._arguments import (
     R1d,
     R2d,
@@ -22,7 +21,6 @@ from jnd.nn.functional._arguments import (
 _SELU_FLOOR = 1.7580993408473766
 
 
-@keeps_images
 @op(static_argnames="p")
 def dropout(
     input: Like[R], p: float = 0.5, training: bool = True, *, key: jax.Array | None = None
@@ -35,7 +33,6 @@ def dropout(
     return _dropout(input, p, training, key, raw(input).ndim)
 
 
-@keeps_images
 @op(static_argnames="p")
 def dropout1d(
     input: Like[R1d], p: float = 0.5, training: bool = True, *, key: jax.Array | None = None
@@ -45,7 +42,6 @@ def dropout1d(
     return _dropout(input, p, training, key, raw(input).ndim - 1)
 
 
-@keeps_images
 @op(static_argnames="p")
 def dropout2d(
     input: Like[R2d], p: float = 0.5, training: bool = True, *, key: jax.Array | None = None
@@ -55,7 +51,6 @@ def dropout2d(
     return _dropout(input, p, training, key, 2)
 
 
-@keeps_images
 @op(static_argnames="p")
 def dropout3d(
     input: Like[R3d], p: float = 0.5, training: bool = True, *, key: jax.Array | None = None

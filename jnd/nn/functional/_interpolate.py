@@ -11,7 +11,7 @@ import numpy.typing as npt
 from jnd._core.array import Like, NDArray, R, raw, wrap
 from jnd._core.errors import as_ints, check_choice, check_rank
 from jnd._core.op import op
-from jnd._kernels.sparse import nonzeros
+from jnd._kernels.resample import Resample, nonzeros
 from jnd._ops.resample import filter_matrix
 from jnd.nn.functional._adaptive_pool import adaptive_avg_pool
 from jnd.nn.functional._arguments import Ints, floating, widened
@@ -149,6 +149,4 @@ def _cubic(source: npt.NDArray[Any], n: int) -> _Taps:
 
 def _blend(x: jax.Array, axis: int, taps: _Taps) -> jax.Array:
     index, weights = taps
-    others = [a for a in range(x.ndim + 1) if a not in (axis, axis + 1)]
-    taken = x.take(index.astype(np.int32), axis)
-    return (taken * np.expand_dims(weights.astype(x.dtype), others)).sum(axis + 1)
+    return Resample(axis)(x, jnp.asarray(index, jnp.int32), jnp.asarray(weights, x.dtype))[0]

@@ -8,6 +8,7 @@ from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
 from jnd._core.op import op
+from jnd._kernels import linear as kernels
 from jnd.nn.functional._arguments import check_min_rank, inexact, shaped_weights, weights
 
 
@@ -17,7 +18,7 @@ def linear(input: ArrayLike, weight: Like[Literal[1, 2]], bias: ArrayLike | None
     x = inexact("input", input)
     w = weights("weight", weight, x)
     _check_features("input", x, w.shape[-1])
-    y = lax.dot_general(x, w, (((x.ndim - 1,), (w.ndim - 1,)), ((), ())))
+    y = kernels.linear(x, raw(weight))  # Not `w`: narrow weights are quicker to read as they are.
     if bias is not None:
         shape = () if raw(bias).ndim == 0 else w.shape[:-1]
         y += lax.broadcast_to_rank(shaped_weights("bias", bias, x, shape), y.ndim)

@@ -12,8 +12,7 @@ from jax import lax
 from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
 from jnd._core.errors import as_int
 from jnd._core.op import op
-from jnd._kernels import norm as kernels
-from jnd._kernels.layout import keeps_images
+from jnd._kernels.norm import ChannelNorm, RowNorm, StoredNorm
 from jnd.nn.functional._arguments import (
     Ints,
     check_channels,
@@ -26,7 +25,6 @@ from jnd.nn.functional._arguments import (
 PerChannel = Like[Literal[1]] | None
 
 
-@keeps_images
 @op(static_argnames="eps")
 def batch_norm(
     input: ArrayLike,
@@ -60,7 +58,7 @@ def batch_norm(
         )
     if count == 0:
         return wrap(given), running_mean, running_var
-    y, mean, var = kernels.batch_norm(x, scale, shift, eps)
+    y, mean, var = ChannelNorm(0, eps)(x, scale, shift)
     moved = _moved(running_mean, mean, momentum)
     return wrap(y.astype(given.dtype)), moved, _moved(running_var, _unbiased(var, count), momentum)
 
@@ -87,11 +85,11 @@ def instance_norm(
     count = math.prod(x.shape[2:])
     if count == 1:
         raise ValueError(f"needs more than one spatial element, got input of shape {x.shape}")
-    y, mean, var = _standardized(x, tuple(range(2, x.ndim)), eps)
-    output = wrap(_by_channel(y, scale, shift).astype(given.dtype))
+    y, mean, var = ChannelNorm(max(x.shape[1], 1), eps)(x, scale, shift)
+    output = wrap(y.astype(given.dtype))
     if running_mean is None:
         return output
-    mean, var = (s.reshape(x.shape[:2]).mean(0) for s in (mean, _unbiased(var, count)))
+    mean, var = (s.mean(0)[: x.shape[1]] for s in (mean, _unbiased(var, count)))
     return output, _moved(running_mean, mean, momentum), _moved(running_var, var, momentum)
 
 
@@ -107,9 +105,7 @@ def group_norm(
     given, x, scale, shift = _per_channel(input, weight, bias, None, None)
     if x.shape[1] % as_int("num_groups", num_groups, 1):
         raise ValueError(f"num_groups={num_groups} must divide the channels of shape {x.shape}")
-    groups = x.reshape(x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups)
-    y = _standardized(groups, (2,), eps)[0].reshape(x.shape)
-    return wrap(_by_channel(y, scale, shift).astype(given.dtype))
+    return wrap(ChannelNorm(num_groups, eps)(x, scale, shift)[0].astype(given.dtype))
 
 
 @op(static_argnames="eps")
@@ -121,10 +117,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> NDArray[R]:
     """Normalise over the last axes, which must have `normalized_shape`, as the weights must."""
-    x = floating("input", input)
-    axes = _last_axes(x, normalized_shape)
-    y = _standardized(widened(x), axes, eps)[0]
-    return wrap(_elementwise_affine(y, axes, weight, bias).astype(x.dtype))
+    return _by_rows(RowNorm(True, eps), input, normalized_shape, weight, bias)
 
 
 @op(static_argnames="eps")
@@ -135,11 +128,8 @@ def rms_norm(
     eps: float | None = None,
 ) -> NDArray[R]:
     """Divide by the root mean square over the last axes. `eps` defaults to the machine epsilon."""
-    given = floating("input", input)
-    x, axes = widened(given), _last_axes(given, normalized_shape)
-    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
-    y = x * lax.rsqrt((x * x).mean(axes, keepdims=True) + eps)
-    return wrap(_elementwise_affine(y, axes, weight, None).astype(given.dtype))
+    eps = float(np.finfo(widened(floating("input", input)).dtype).eps) if eps is None else eps
+    return _by_rows(RowNorm(False, eps), input, normalized_shape, weight, None)
 
 
 @op
@@ -171,10 +161,7 @@ def _per_channel(
         if vector is not None:
             check_channels(given.shape, 1, len(raw(vector)))
     x = widened(given)
-    ones = jnp.ones(x.shape[1], x.dtype)
-    scale = ones if weight is None else shaped_weights("weight", weight, x, ones.shape)
-    shift = 0 * ones if bias is None else shaped_weights("bias", bias, x, ones.shape)
-    return given, x, scale, shift
+    return given, x, *_affine(x, x.shape[1:2], weight, bias)
 
 
 def _by_running(
@@ -189,22 +176,8 @@ def _by_running(
     if mean is None or var is None:
         raise ValueError("outside training, running_mean and running_var are needed; got None")
     statistics = (raw(mean).astype(x.dtype), raw(var).astype(x.dtype))
-    y = kernels.by_statistics(x, *statistics, scale, shift, eps)
+    (y,) = StoredNorm(eps)(x, *statistics, scale, shift)
     return wrap(y.astype(given.dtype))
-
-
-def _by_channel(y: jax.Array, scale: jax.Array, shift: jax.Array) -> jax.Array:
-    axes = (0, *range(2, y.ndim))
-    return y * jnp.expand_dims(scale, axes) + jnp.expand_dims(shift, axes)
-
-
-def _standardized(
-    x: jax.Array, axes: tuple[int, ...], eps: float
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    mean = x.mean(axes, keepdims=True)
-    centred = x - mean
-    var = (centred * centred).mean(axes, keepdims=True)
-    return centred * lax.rsqrt(var + eps), mean, var
 
 
 def _unbiased(var: jax.Array, count: int) -> jax.Array:
@@ -219,21 +192,28 @@ def _moved(running: ArrayLike | None, batch: jax.Array, momentum: float) -> NDAr
     return wrap(moved.astype(old.dtype))
 
 
-def _last_axes(x: jax.Array, normalized_shape: Ints) -> tuple[int, ...]:
+def _by_rows(
+    kernel: RowNorm,
+    input: ArrayLike,
+    normalized_shape: Ints,
+    weight: ArrayLike | None,
+    bias: ArrayLike | None,
+) -> NDArray:
+    given = floating("input", input)
     shape = (
         tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
     )
-    if not shape or x.shape[-len(shape) :] != shape:
-        raise ValueError(f"input must end in normalized_shape={shape}, got shape {x.shape}")
-    return tuple(range(x.ndim - len(shape), x.ndim))
+    if not shape or given.shape[-len(shape) :] != shape:
+        raise ValueError(f"input must end in normalized_shape={shape}, got shape {given.shape}")
+    x = widened(given)
+    return wrap(kernel(x, *_affine(x, shape, weight, bias))[0].astype(given.dtype))
 
 
-def _elementwise_affine(
-    y: jax.Array, axes: tuple[int, ...], weight: ArrayLike | None, bias: ArrayLike | None
-) -> jax.Array:
-    shape = y.shape[axes[0] :]
-    if weight is not None:
-        y *= lax.broadcast_to_rank(shaped_weights("weight", weight, y, shape), y.ndim)
-    if bias is not None:
-        y += lax.broadcast_to_rank(shaped_weights("bias", bias, y, shape), y.ndim)
-    return y
+def _affine(
+    x: jax.Array, shape: tuple[int, ...], weight: ArrayLike | None, bias: ArrayLike | None
+) -> tuple[jax.Array, jax.Array]:
+    """The weight and the bias, or ones and zeros in their place."""
+    return (
+        jnp.ones(shape, x.dtype) if weight is None else shaped_weights("weight", weight, x, shape),
+        jnp.zeros(shape, x.dtype) if bias is None else shaped_weights("bias", bias, x, shape),
+    )

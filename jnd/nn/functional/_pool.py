@@ -12,7 +12,6 @@ from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
 from jnd._core.errors import as_ints
 from jnd._core.op import op
 from jnd._kernels import pool as kernels
-from jnd._kernels.layout import makes_images
 from jnd._kernels.window import Window
 from jnd._ops.numerics import root
 from jnd.nn.functional._arguments import (
@@ -27,7 +26,6 @@ from jnd.nn.functional._arguments import (
 )
 
 
-@makes_images
 @op
 def max_pool1d(
     input: Like[R1d],
@@ -42,7 +40,6 @@ def max_pool1d(
     return max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
-@makes_images
 @op
 def max_pool2d(
     input: Like[R2d],
@@ -71,7 +68,6 @@ def max_pool2d(
     return max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
-@makes_images
 @op
 def max_pool3d(
     input: Like[R3d],
@@ -86,7 +82,6 @@ def max_pool3d(
     return max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
-@makes_images
 @op
 def avg_pool1d(
     input: Like[R1d],
@@ -100,7 +95,6 @@ def avg_pool1d(
     return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
 
 
-@makes_images
 @op
 def avg_pool2d(
     input: Like[R2d],
@@ -120,7 +114,6 @@ def avg_pool2d(
     return _avg_pool(2, input, kernel_size, stride, padding, *options)
 
 
-@makes_images
 @op
 def avg_pool3d(
     input: Like[R3d],
@@ -206,9 +199,8 @@ def max_pool(
         raise TypeError(f"input must hold real numbers, got dtype {given.dtype}")
     x = batched(given, dims)
     window = _fitted(pool_window(dims, kernel_size, stride, padding, dilation), x, ceil_mode)
-    if not return_indices:
-        return wrap(as_given(kernels.max_pool(x, window), given))
-    return tuple(wrap(as_given(y, given)) for y in kernels.max_pool_with_indices(x, window))
+    values = wrap(as_given(kernels.max_pool(x, window), given))
+    return (values, wrap(as_given(kernels.winners(x, window), given))) if return_indices else values
 
 
 def _fitted(window: Window, x: jax.Array, ceil_mode: bool) -> Window:
@@ -251,7 +243,8 @@ def _avg_pool(
         stop = np.minimum(start + window.size[axis], x.shape[2 + axis] + reach)
         counts.append(stop - np.maximum(start, -reach))
     divisor = np.asarray(divisor_override or functools.reduce(np.multiply.outer, counts), x.dtype)
-    return wrap(as_given(kernels.mean_pool(x, window, divisor), given).astype(given.dtype))
+    means = kernels.SumPool(window)(x)[0] / jax.lax.broadcast_to_rank(divisor, x.ndim)
+    return wrap(as_given(means, given).astype(given.dtype))
 
 
 def _lp_pool(

@@ -1,17 +1,16 @@
 """Recurrences on `lax.scan`, with torch's gate order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jnd._core.array import ArrayLike, NDArray, Rank3, raw, wrap
 from jnd._core.bounds import check_concrete, in_range
 from jnd._core.op import op
-from jnd._ops.activation import relu
-from jnd.nn.functional._arguments import check_shape, floating, integers, shaped_weights
+from jnd._kernels.recurrent import Recurrence
+from jnd.nn.functional._arguments import check_shape, floating, integers, shaped_weights, weights
 from jnd.nn.functional._dropout import dropout
 from jnd.nn.functional._linear import linear
 
@@ -29,24 +28,6 @@ class CellWeights(NamedTuple):
     weight_hr: NDArray | None = None
 
 
-def _lstm(from_input: jax.Array, from_hidden: jax.Array, state: State) -> State:
-    i, f, g, o = jnp.split(from_input + from_hidden, 4, -1)
-    c = lax.logistic(f) * state[1] + lax.logistic(i) * jnp.tanh(g)
-    return lax.logistic(o) * jnp.tanh(c), c
-
-
-def _gru(from_input: jax.Array, from_hidden: jax.Array, state: State) -> State:
-    (ri, zi, ni), (rh, zh, nh) = jnp.split(from_input, 3, -1), jnp.split(from_hidden, 3, -1)
-    new = jnp.tanh(ni + lax.logistic(ri + rh) * nh)
-    return (new + lax.logistic(zi + zh) * (state[0] - new),)
-
-
-_CELLS: dict[str, Callable[[jax.Array, jax.Array, State], State]] = {
-    "lstm": _lstm,
-    "gru": _gru,
-    "tanh": lambda a, b, _: (jnp.tanh(a + b),),
-    "relu": lambda a, b, _: (relu(a + b).data,),
-}
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
 
 
@@ -106,16 +87,15 @@ def recurrence(
 def _one_way(
     kind: str, x: jax.Array, start: State, cell: CellWeights, live: jax.Array | None, reverse: bool
 ) -> tuple[State, jax.Array]:
-    def step(state: State, now: tuple[jax.Array, jax.Array | None]) -> tuple[State, jax.Array]:
-        from_input, alive = now
-        new = _CELLS[kind](from_input, linear(state[0], cell.weight_hh, cell.bias_hh).data, state)
-        if cell.weight_hr is not None:
-            new = (linear(new[0], cell.weight_hr).data, *new[1:])
-        if alive is None:
-            return new, new[0]
-        held = tuple(jnp.where(alive, a, b) for a, b in zip(new, state, strict=True))
-        return held, jnp.where(alive, new[0], 0)
-
     # The input's share of every step is one large product.
     from_input = linear(x, cell.weight_ih, cell.bias_ih).data
-    return lax.scan(step, start, (from_input, live), reverse=reverse)
+    h, c = start if kind == "lstm" else (start[0], start[0][:, :0])
+    bias = jnp.zeros(from_input.shape[2]) if cell.bias_hh is None else cell.bias_hh
+    own = [cell.weight_hh, bias, *([] if cell.weight_hr is None else [cell.weight_hr])]
+    weight, bias, *projection = (weights("weight", each, x) for each in own)
+    steps = jnp.ones(x.shape[:2], bool) if live is None else live[..., 0]
+    *states, _ = Recurrence(kind, reverse)(from_input, h, c, weight, bias, steps, *projection)
+    final = (
+        tuple(s[0 if reverse else -1] for s in states[: len(start)]) if x.shape[0] != 0 else start
+    )
+    return final, states[0] if live is None else jnp.where(live, states[0], 0)

@@ -1,0 +1,124 @@
+"""Attention in memory that is linear in the length."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jnd._kernels import native
+from jnd._kernels.dispatch import Arrays, Kernel, Slopes
+
+# XLA's form takes this many queries at a time, once a head has more scores than the second number.
+_BLOCK, _MOST_SCORES = 128, 512 * 512
+# A causal loop cannot skip hidden keys, so it is cut into this many loops that each see fewer.
+_CAUSAL_LOOPS = 4
+# The native kernel fills its vectors with queries.
+_LEAST_QUERIES = 4
+
+
+def masked_scores(q: jax.Array, k: jax.Array, scale: Any, masks: Sequence[jax.Array]) -> jax.Array:
+    """The scores in float32 or wider. A mask is added, or if boolean, hides where it is False."""
+    wide = jnp.promote_types(q.dtype, jnp.float32)
+    scores: jax.Array = jnp.matmul(q, k.mT, preferred_element_type=wide) * scale
+    for mask in (lax.broadcast_to_rank(mask, scores.ndim) for mask in masks):
+        scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + mask
+    return scores
+
+
+def softmax(scores: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The weights, or zeros if all is hidden; each row's top score; its sum of `exp(x - top)`."""
+    top = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
+    powers = jnp.exp(scores - jnp.where(top == -jnp.inf, 0, top))
+    total = powers.sum(-1, keepdims=True)
+    return powers / jnp.where(total == 0, 1, total), top[..., 0], lax.stop_gradient(total[..., 0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention(Kernel):
+    """From `(B, H, L, E)` queries, `(B, G, S, ·)` keys and values, a scale, and perhaps a mask.
+
+    `G` divides `H`, and the mask has rank 4. Beside the result it gives the two statistics of
+    `softmax`; the second is zero for a query that sees nothing.
+    """
+
+    causal: bool
+    kept = (0, 1, 2)
+
+    def outline(self, q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array) -> Arrays:
+        return self._whole(q, k, v, *rest)
+
+    def plain(self, q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array) -> Arrays:
+        queries, scores = q.shape[2], q.shape[2] * k.shape[2]
+        if not isinstance(scores, int) or scores <= _MOST_SCORES or queries < 2 * _BLOCK:
+            return self._whole(q, k, v, *rest)
+        blocks, loops = queries // _BLOCK, _CAUSAL_LOOPS if self.causal else 1
+        edges = sorted({queries, *(blocks * i // loops * _BLOCK for i in range(loops + 1))})
+        parts = [self._loop(q, k, v, rest, *span) for span in itertools.pairwise(edges)]
+        return [jnp.concatenate(each, 2) for each in zip(*parts, strict=True)]
+
+    def native(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, scale: jax.Array, mask: Any = None
+    ) -> Arrays | None:
+        if not self._suits(q, k, v):
+            return None
+        shapes = [(*q.shape[:3], v.shape[3]), q.shape[:3], q.shape[:3]]
+        return native.call("attention", [q, k, v, mask, scale], shapes, [self.causal])
+
+    def native_backward(
+        self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
+    ) -> Slopes | None:
+        q, k, v, scale, *masks = operands
+        if list(slopes) != [0] or max(wanted) > 2 or not self._suits(q, k, v):
+            return None
+        # A thread takes whole heads of keys. With few of those, several share the queries of each.
+        shares = min(-(-8 // math.prod(k.shape[:2])), -(-q.shape[2] // _BLOCK))
+        shapes = [q.shape, (shares, *k.shape), (shares, *v.shape)]
+        inputs = [q, k, v, masks[0] if masks else None, *kept, slopes[0], scale]
+        dq, dk, dv = native.call("attention_backward", inputs, shapes, [self.causal])
+        return {0: dq, 1: dk.sum(0), 2: dv.sum(0)}
+
+    def _suits(self, q: jax.Array, k: jax.Array, v: jax.Array) -> bool:
+        work = math.prod(q.shape[:3]) * k.shape[2] * (q.shape[3] + v.shape[3])
+        return q.shape[2] >= _LEAST_QUERIES and native.suits(work, q, k, v)
+
+    def _whole(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array, first: Any = 0
+    ) -> Arrays:
+        """All at once, for queries whose positions begin at `first`."""
+        scale, *masks = rest
+        if k.shape[1] not in (1, q.shape[1]):
+            k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
+        if self.causal:
+            masks.append(first + jnp.arange(q.shape[2])[:, None] >= jnp.arange(k.shape[2])[None])
+        weights, top, total = softmax(masked_scores(q, k, scale, masks))
+        return [weights.astype(q.dtype) @ v, top, total]
+
+    def _loop(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, rest: Arrays, begin: int, end: int
+    ) -> Arrays:
+        """The queries from `begin` to `end`, in blocks that the backward pass works out again."""
+        size, (scale, *masks) = min(_BLOCK, end - begin), rest
+        if self.causal:
+            k, v, masks = k[:, :, :end], v[:, :, :end], [mask[..., :end] for mask in masks]
+
+        def cut(x: jax.Array) -> jax.Array:
+            return jnp.moveaxis(
+                x[:, :, begin:end].reshape(*x.shape[:2], (end - begin) // size, size, x.shape[3]),
+                2,
+                0,
+            )
+
+        def block(given: tuple[jax.Array, jax.Array, Arrays]) -> Arrays:
+            first, queries, own = given
+            return self._whole(queries, k, v, scale, *(own or masks), first=first)
+
+        items = (jnp.arange(begin, end, size), cut(q), [cut(m) for m in masks if m.shape[2] > 1])
+        blocks = lax.map(jax.checkpoint(block), items)
+        return [
+            jnp.moveaxis(y, 0, 2).reshape(*q.shape[:2], end - begin, *y.shape[4:]) for y in blocks
+        ]

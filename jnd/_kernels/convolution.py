@@ -1,0 +1,216 @@
+"""Convolution and its two gradients. Each is linear in both operands, and the three are each
+other's derivatives, so they give every order."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jnd._kernels import conv_forms, native
+from jnd._kernels.dispatch import Arrays, Slopes
+from jnd._kernels.transforms import OwnRules, Positions
+from jnd._kernels.window import MAX_TAPS, Window, in_3d
+
+# What the native kernel can apply as it writes, in the order of `Activation` in conv.h.
+ACTIVATIONS = (None, "relu", "relu6", "silu", "gelu", "hardswish")
+_ROUGH_PRECISIONS = (None, "default", "high", "bfloat16", "tensorfloat32")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Family(OwnRules):
+    """`window` takes an input of spatial `lengths` to the output."""
+
+    window: Window
+    groups: int
+    lengths: tuple[int, ...]
+
+    def tangent(self, operands: Arrays, tangents: Slopes) -> jax.Array:
+        a, b = operands[:2]
+        terms = [self(*pair)[0] for pair in _each_changed(a, b, tangents)]
+        if 2 in tangents:
+            shape = jax.eval_shape(self.outline, a, b)[0].shape
+            terms.append(jnp.broadcast_to(by_channel(tangents[2], len(shape)), shape))
+        total: jax.Array = functools.reduce(operator.add, terms)
+        return total
+
+    def mapped(self, operands: Arrays, axes: Sequence[int | None]) -> Arrays | None:
+        count = len(operands[axes.index(0)])
+        of_weights = isinstance(self, WeightGradient)
+        if not of_weights and 0 not in axes[1:]:  # One set of weights: the batch grows.
+            x = operands[0]
+            (y,) = self(x.reshape(count * x.shape[1], *x.shape[2:]), *operands[1:])
+            return [y.reshape(*x.shape[:2], *y.shape[1:])]
+        if not count:
+            return None
+
+        def as_groups(i: int) -> jax.Array:
+            x = operands[i] if axes[i] == 0 else jax.lax.broadcast(operands[i], [count])
+            if i == 0 or of_weights:
+                return x.swapaxes(0, 1).reshape(x.shape[1], count * x.shape[2], *x.shape[3:])
+            return x.reshape(count * x.shape[1], *x.shape[2:])
+
+        grouped = dataclasses.replace(self, groups=count * self.groups)
+        (y,) = grouped(*map(as_groups, range(len(operands))))
+        if of_weights:
+            return [y.reshape(count, len(y) // count, *y.shape[1:])]
+        return [y.reshape(len(y), count, y.shape[1] // count, *y.shape[2:]).swapaxes(0, 1)]
+
+    def _sibling(self, kind: type["_Family"], a: jax.Array, b: jax.Array) -> jax.Array:
+        return kind(self.window, self.groups, self.lengths)(a, b)[0]
+
+    def _unrolls(self, *arrays: jax.Array) -> bool:
+        return math.prod(self.window.size) <= MAX_TAPS and all(x.size for x in arrays)
+
+    def _suits_native(self, batch: int, weight_shape: Sequence[int], *arrays: jax.Array) -> bool:
+        positions = batch * math.prod(self.window.output_shape(self.lengths))
+        # XLA is slowest where a filter is short, so those count for more.
+        terms = max(math.prod(weight_shape[1:]), native.ELEMENT_WORK)
+        return native.suits(positions * weight_shape[0] * terms, *arrays)
+
+    def _settings(self) -> list[int]:
+        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        return [self.groups, precision in _ROUGH_PRECISIONS]
+
+    def _call_native(
+        self, x: jax.Array, weight: jax.Array, finish: Sequence[Any], activation: str | None = None
+    ) -> Arrays | None:
+        """The convolution or its transpose. `finish` is a scale, a shift and a residual."""
+        if not self._suits_native(len(x), weight.shape, x, weight):
+            return None
+        transposed = isinstance(self, InputGradient)
+        if transposed:
+            shape = (len(x), weight.shape[1] * self.groups, *self.lengths)
+        else:
+            shape = (len(x), len(weight), *self.window.output_shape(self.lengths))
+        settings = [*self._settings(), transposed, ACTIVATIONS.index(activation)]
+        inputs = [x.reshape(in_3d(x.shape)), weight.reshape(in_3d(weight.shape)), *finish]
+        (y,) = native.call("conv", inputs, [in_3d(shape)], settings + self.window.as_ints())
+        return [y.reshape(shape)]
+
+
+class Filtering(_Family):
+    """Takes an NC... array, OI... weights, and perhaps a bias."""
+
+    def native(self, x: jax.Array, weight: jax.Array, bias: Any = None) -> Arrays | None:
+        return self.fused(x, weight, None, bias, None, None)
+
+    def fused(
+        self,
+        x: jax.Array,
+        weight: jax.Array,
+        scale: Any,
+        shift: Any,
+        residual: Any,
+        activation: Any,
+    ) -> Arrays | None:
+        """`activation(self(x, weight) * scale + shift + residual)` natively. Any may be None."""
+        return self._call_native(x, weight, [scale, shift, residual], activation)
+
+
+class Conv(Filtering):
+    """Cross-correlation."""
+
+    def plain(self, x: jax.Array, weight: jax.Array, bias: Any = None) -> Arrays:
+        return _biased(conv_forms.by_xla(x, weight, self.window, self.groups), bias)
+
+    def portable(self, x: jax.Array, weight: jax.Array, bias: Any = None) -> Arrays:
+        if self.groups == 1:
+            return _biased(conv_forms.channels_last(x, weight, self.window), bias)
+        if not self._unrolls(x, weight):
+            return self.plain(x, weight, bias)
+        return _biased(conv_forms.by_taps(x, weight, self.window, self.groups), bias)
+
+    def transposed(self, operands: Arrays, slope: jax.Array, wanted: Positions) -> Slopes:
+        x, weight = operands[:2]
+        if 0 in wanted:
+            return {0: self._sibling(InputGradient, slope, weight)}
+        return {1: self._sibling(WeightGradient, x, slope)}
+
+
+class InputGradient(Filtering):
+    """From the output's gradient and the weights. It is also the transposed convolution."""
+
+    def plain(self, slope: jax.Array, weight: jax.Array, bias: Any = None) -> Arrays:
+        filters, window = conv_forms.turned(weight, self._exact(slope), self.groups)
+        y = conv_forms.by_xla(slope, filters, window, self.groups, self.window.stride)
+        return _biased(y, bias)
+
+    def portable(self, slope: jax.Array, weight: jax.Array, bias: Any = None) -> Arrays:
+        if max(self.window.stride) == 1:
+            filters, window = conv_forms.turned(weight, self.window, self.groups)
+            return Conv(window, self.groups, slope.shape[2:]).portable(slope, filters, bias)
+        if not self._unrolls(slope, weight):
+            return self.plain(slope, weight, bias)
+        shape = (len(slope), weight.shape[1] * self.groups, *self.lengths)
+        forward = functools.partial(
+            conv_forms.by_taps, weight=weight, window=self.window, groups=self.groups
+        )
+        return _biased(_transpose(forward, shape, slope), bias)
+
+    def transposed(self, operands: Arrays, slope: jax.Array, wanted: Positions) -> Slopes:
+        given, weight = operands[:2]
+        if 0 in wanted:
+            return {0: self._sibling(Conv, slope, weight)}
+        return {1: self._sibling(WeightGradient, slope, given)}
+
+    def _exact(self, slope: jax.Array) -> Window:
+        """The window, with each axis padded or cropped to end where its last position does."""
+        w = self.window
+        axes = zip(w.padding, slope.shape[2:], w.stride, w.span, self.lengths, strict=True)
+        ends = tuple((lo, (m - 1) * s + span - lo - n) for (lo, _), m, s, span, n in axes)
+        return w._replace(padding=ends)
+
+
+class WeightGradient(_Family):
+    """From the input and the output's gradient."""
+
+    def plain(self, x: jax.Array, slope: jax.Array) -> Arrays:
+        return self._by(conv_forms.by_xla, x, slope)
+
+    def portable(self, x: jax.Array, slope: jax.Array) -> Arrays:
+        return self._by(
+            conv_forms.by_taps if self._unrolls(x, slope) else conv_forms.by_xla, x, slope
+        )
+
+    def native(self, x: jax.Array, slope: jax.Array) -> Arrays | None:
+        if not self._suits_native(len(x), shape := self._shape(x, slope), x, slope):
+            return None
+        inputs = [x.reshape(in_3d(x.shape)), slope.reshape(in_3d(slope.shape))]
+        return native.call(
+            "conv_weights", inputs, [shape], self._settings() + self.window.as_ints()
+        )
+
+    def transposed(self, operands: Arrays, slope: jax.Array, wanted: Positions) -> Slopes:
+        if 0 in wanted:
+            return {0: self._sibling(InputGradient, operands[1], slope)}
+        return {1: self._sibling(Conv, operands[0], slope)}
+
+    def _shape(self, x: jax.Array, slope: jax.Array) -> tuple[int, ...]:
+        return (slope.shape[1], x.shape[1] // self.groups, *self.window.size)
+
+    def _by(self, form: Callable[..., jax.Array], x: jax.Array, slope: jax.Array) -> Arrays:
+        forward = functools.partial(form, x, window=self.window, groups=self.groups)
+        return [_transpose(forward, self._shape(x, slope), slope)]
+
+
+def by_channel(vector: jax.Array, rank: int) -> jax.Array:
+    """One value for each channel, shaped to broadcast against an NC... array."""
+    return jnp.expand_dims(vector, (0, *range(2, rank)))
+
+
+def _biased(y: jax.Array, bias: jax.Array | None) -> Arrays:
+    return [y if bias is None else y + by_channel(bias, y.ndim)]
+
+
+def _each_changed(a: jax.Array, b: jax.Array, tangents: Slopes) -> list[Arrays]:
+    return [(tangents[0], b) if i == 0 else (a, tangents[1]) for i in tangents if i < 2]
+
+
+def _transpose(f: Callable[..., jax.Array], shape: tuple[int, ...], slope: jax.Array) -> jax.Array:
+    gradient: jax.Array = jax.vjp(f, jnp.zeros(shape, slope.dtype))[1](slope)[0]
+    return gradient

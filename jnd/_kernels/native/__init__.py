@@ -1,0 +1,48 @@
+"""Calling the C++ kernels in this folder. They work in float32, on row-major arrays."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jnd._kernels.native import build
+
+# In multiply-adds. A smaller op is left to XLA, so small programs never wait for the build.
+LEAST_WORK = 1 << 21
+# What one element of an op that is bound by memory counts for.
+ELEMENT_WORK = 64
+
+_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+def suits(work: int, *arrays: Any) -> bool:
+    """Whether to run an op of this size on these arrays natively. This may build the library."""
+    if work < max(LEAST_WORK, 1) or not all(x.dtype in _FLOATS and x.size for x in arrays):
+        return False
+    wanted = os.environ.get("JND_NATIVE") != "0" and jax.default_backend() == "cpu"
+    return wanted and build.load()
+
+
+def call(
+    name: str,
+    inputs: Sequence[Any],
+    shapes: Sequence[Sequence[int]],
+    ints: Sequence[int] = (),
+    reals: Sequence[float] = (),
+) -> list[jax.Array]:
+    """Run the kernel `name`, whose outputs have `shapes`. An input may be None."""
+
+    def prepared(x: Any) -> Any:
+        if x is None:
+            return jnp.zeros(0, jnp.float32)
+        return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    outputs = [jax.ShapeDtypeStruct(tuple(shape), jnp.float32) for shape in shapes]
+    # XLA takes no empty list of settings.
+    settings = {"ints": np.array([*ints, 0], np.int64), "reals": np.array([*reals, 0], np.float32)}
+    return list(
+        jax.ffi.ffi_call(build.TARGET, outputs)(*map(prepared, inputs), name=name, **settings)
+    )

@@ -1,0 +1,50 @@
+// Copying and transposing. Nothing here touches memory outside the ranges that it is given.
+#pragma once
+
+#include "simd.h"
+
+namespace jnd {
+
+// For the short rows of small images, where a call of memcpy costs more than the copy.
+template <Index Width = kLanes>
+JND_INLINE void copy(float* to, const float* from, Index length) {
+  if (length >= Width) {
+    for (Index i = 0; i < length - Width; i += Width) {
+      std::memcpy(to + i, from + i, 4 * Width);
+      asm("");  // Keeps the compiler from turning the loop back into that call.
+    }
+    std::memcpy(to + length - Width, from + length - Width, 4 * Width);
+  } else if constexpr (Width > 1) {
+    copy<Width / 2>(to, from, length);
+  }
+}
+
+// The even lanes of a vector, then the odd lanes of one that begins on its last lane.
+struct EveryOther {
+  static constexpr int at(int i) { return 2 * i + (2 * i >= kLanes); }
+};
+
+JND_INLINE void gather(float* to, const float* from, Index step, Index length) {
+  if (step == 1) return copy(to, from, length);
+  if (step == 2 && length >= kLanes) {
+    auto move = [&](Index i) {
+      store(to + i, shuffle<EveryOther>(load(from + 2 * i), load(from + 2 * i + kLanes - 1)));
+    };
+    for (Index i = 0; i < length - kLanes; i += kLanes) move(i);
+    return move(length - kLanes);
+  }
+  for (Index i = 0; i < length; i++) to[i] = from[i * step];
+}
+
+JND_INLINE void scatter(float* to, Index step, const float* from, Index length) {
+  if (step == 1) return copy(to, from, length);
+  for (Index i = 0; i < length; i++) to[i * step] = from[i];
+}
+
+void fill(float* to, Index length, float value);
+
+// to[j * to_pitch + i] = from[i * from_pitch + j], for `rows` values of i and `columns` of j.
+void transpose(float* to, Index to_pitch, const float* from, Index from_pitch, Index rows,
+               Index columns);
+
+}  // namespace jnd

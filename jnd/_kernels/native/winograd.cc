@@ -1,0 +1,338 @@
+// Winograd's F(4, 3) over the last two axes: 36 products for a 4x4 tile, in place of 144.
+//
+// Vectors run along the channels here. Taps along the first of three axes count as more channels.
+// Filters are transformed as they are needed, which costs about as much as reading them
+// transformed.
+#include <atomic>
+
+#include "conv.h"
+#include "gemm.h"
+
+namespace jnd::winograd {
+namespace {
+
+// The output channels that are worked on together, and the inputs whose filters are.
+constexpr Index kPanel = std::max<Index>(32, kTileColumns), kChunk = 32;
+// Transformed filters of up to this many floats are made once, and shared by all jobs.
+constexpr Index kMostShared = 1 << 20;
+
+// The transforms along one axis, for the points 0, 1, -1, 2, -2 and infinity.
+struct Input {
+  static constexpr int kFrom = 6, kTo = 6;
+  static JND_INLINE void apply(const Vec* x, Vec* y) {
+    const Vec even = x[4] - 4.0f * x[2], odd = x[3] - 4.0f * x[1];
+    const Vec outer_even = x[4] - x[2], outer_odd = x[3] - x[1];
+    y[0] = 4.0f * (x[0] - x[2]) + outer_even;
+    y[1] = even + odd;
+    y[2] = even - odd;
+    y[3] = outer_even + 2.0f * outer_odd;
+    y[4] = outer_even - 2.0f * outer_odd;
+    y[5] = x[5] - x[3] - 4.0f * outer_odd;
+  }
+};
+
+struct Filter {
+  static constexpr int kFrom = 3, kTo = 6;
+  static JND_INLINE void apply(const Vec* x, Vec* y) {
+    const Vec even = (x[0] + x[2]) * (-1.0f / 6), outer = x[0] * (1.0f / 24) + x[2] * (1.0f / 6);
+    y[0] = x[0] * 0.25f;
+    y[1] = even - x[1] * (1.0f / 6);
+    y[2] = even + x[1] * (1.0f / 6);
+    y[3] = outer + x[1] * (1.0f / 12);
+    y[4] = outer - x[1] * (1.0f / 12);
+    y[5] = x[2];
+  }
+};
+
+struct Result {
+  static constexpr int kFrom = 6, kTo = 4;
+  static JND_INLINE void apply(const Vec* x, Vec* y) {
+    const Vec even = x[1] + x[2], odd = x[1] - x[2];
+    const Vec outer_even = x[3] + x[4], outer_odd = x[3] - x[4];
+    y[0] = x[0] + even + outer_even;
+    y[1] = odd + 2.0f * outer_odd;
+    y[2] = even + 4.0f * outer_even;
+    y[3] = odd + 8.0f * outer_odd + x[5];
+  }
+};
+
+struct ResultTransposed {
+  static constexpr int kFrom = 4, kTo = 6;
+  static JND_INLINE void apply(const Vec* x, Vec* y) {
+    const Vec even = x[0] + x[2], odd = x[1] + x[3];
+    const Vec outer_even = x[0] + 4.0f * x[2], outer_odd = x[1] + 4.0f * x[3];
+    y[0] = x[0];
+    y[1] = even + odd;
+    y[2] = even - odd;
+    y[3] = outer_even + 2.0f * outer_odd;
+    y[4] = outer_even - 2.0f * outer_odd;
+    y[5] = x[3];
+  }
+};
+
+struct FilterTransposed {
+  static constexpr int kFrom = 6, kTo = 3;
+  static JND_INLINE void apply(const Vec* x, Vec* y) {
+    const Vec even = (x[1] + x[2]) * (-1.0f / 6), outer_even = x[3] + x[4];
+    y[0] = x[0] * 0.25f + even + outer_even * (1.0f / 24);
+    y[1] = (x[2] - x[1]) * (1.0f / 6) + (x[3] - x[4]) * (1.0f / 12);
+    y[2] = even + outer_even * (1.0f / 6) + x[5];
+  }
+};
+
+// A square of vectors in memory.
+struct Square {
+  float* data;
+  Index row_step, column_step;
+};
+
+// Applies T along both axes.
+template <class T>
+JND_INLINE void transform(Square from, Square to) {
+  Vec half[T::kTo][T::kFrom], x[T::kFrom], y[T::kTo];
+  JND_UNROLL
+  for (int j = 0; j < T::kFrom; j++, from.data += from.column_step) {
+    JND_UNROLL
+    for (int i = 0; i < T::kFrom; i++) x[i] = load(from.data + i * from.row_step);
+    T::apply(x, y);
+    JND_UNROLL
+    for (int i = 0; i < T::kTo; i++) half[i][j] = y[i];
+  }
+  JND_UNROLL
+  for (int i = 0; i < T::kTo; i++, to.data += to.row_step) {
+    T::apply(half[i], y);
+    JND_UNROLL
+    for (int j = 0; j < T::kTo; j++) store(to.data + j * to.column_step, y[j]);
+  }
+}
+
+// One matrix for each of the 36 points.
+struct Matrices {
+  Index pitch, step;
+
+  Matrices(Index rows, Index pitch) : pitch(pitch), step(row_pitch(rows * pitch)) {}
+  Index room() const { return 36 * step; }
+  Square at(float* data, Index row, Index column) const {
+    return {data + row * pitch + column, 6 * step, step};
+  }
+};
+
+// Where each tile of a block begins, given the steps between positions.
+std::vector<Index> corners(const Block& block, const Extents& steps) {
+  std::vector<Index> found;
+  found.reserve(block.count() / 16);
+  for (Index n = 0; n < block.size[0]; n++) {
+    for (Index z = 0; z < block.size[1]; z++) {
+      for (Index y = 0; y < block.size[2]; y += 4) {
+        for (Index x = 0; x < block.size[3]; x += 4) {
+          found.push_back(n * steps[0] + z * steps[1] + y * steps[2] + x);
+        }
+      }
+    }
+  }
+  return found;
+}
+
+// The floats that hold `channels` for each tap of the first axis, in whole vectors.
+Index input_pitch(const Geometry& g, Index channels) {
+  return row_pitch(g.taps / 9 * round_up(channels, kLanes));
+}
+
+// Fills matrices of tiles by channels.
+void transform_inputs(const Convolution& conv, const Block& block, Range channels, float* to,
+                      const Matrices& layout) {
+  const Geometry& g = conv.geometry;
+  const Planes planes(g, block);
+  const std::vector<Index> taps = planes.offsets(1), tiles = corners(block, planes.steps);
+  const Scratch packed(planes.room(kLanes)), by_position(planes.pitch * kLanes);
+  fill(packed, planes.room(kLanes), 0);
+  for (Index c = 0; c < channels.size; c += kLanes) {
+    planes.pack(packed, conv.source + (channels.begin + c) * g.source_size,
+                std::min(kLanes, channels.size - c));
+    transpose(by_position, kLanes, packed, planes.pitch, kLanes, planes.pitch);
+    for (Index z = 0; z < g.taps / 9; z++) {
+      const Index column = z * round_up(channels.size, kLanes) + c;
+      for (size_t t = 0; t < tiles.size(); t++) {
+        transform<Input>(
+            {by_position + (taps[9 * z] + tiles[t]) * kLanes, planes.steps[2] * kLanes, kLanes},
+            layout.at(to, t, column));
+      }
+    }
+  }
+}
+
+// Fills matrices of input channels by output channels, for tap `z` of the first axis.
+void transform_filters(const Convolution& conv, const float* weights, Index z, Index first,
+                       Index channels, Range outputs, float* to, const Matrices& layout) {
+  const Index taps = conv.geometry.taps, length = conv.inputs() * taps;
+  const Scratch by_tap(channels * taps * kLanes);
+  for (Index o = 0; o < outputs.size; o += kLanes) {
+    const Index count = std::min(kLanes, outputs.size - o);
+    if (count < kLanes) fill(by_tap, channels * taps * kLanes, 0);
+    transpose(by_tap, kLanes, weights + (outputs.begin + o) * length + first * taps, length, count,
+              channels * taps);
+    for (Index c = 0; c < channels; c++) {
+      transform<Filter>({by_tap + (c * taps + 9 * z) * kLanes, 3 * kLanes, kLanes},
+                        layout.at(to, c, o));
+    }
+  }
+}
+
+bool all_finite(const float* data, Index length) {
+  Vec zeros[2] = {};
+  Index i = 0;
+  for (; i + 2 * kLanes <= length; i += 2 * kLanes) {
+    zeros[0] += load(data + i) * 0.0f;
+    zeros[1] += load(data + i + kLanes) * 0.0f;
+  }
+  sweep(length - i, [&](Index j, auto lanes) { zeros[0] += lanes.load(data + i + j) * 0.0f; });
+  return sum(zeros[0] + zeros[1]) == 0;
+}
+
+// Turns matrices of tiles by output channels into those channels of the target.
+bool write_results(const Block& block, const Placement& placement, const std::vector<Index>& tiles,
+                   Range outputs, float* from, const Matrices& layout, const Output& output) {
+  const Index count = block.count(), pitch = row_pitch(count);
+  const Scratch by_position(count * kLanes), rows((kLanes + 1) * pitch);
+  for (Index o = 0; o < outputs.size; o += kLanes) {
+    for (size_t t = 0; t < tiles.size(); t++) {
+      transform<Result>(layout.at(from, t, o),
+                        {by_position + tiles[t] * kLanes, block.size[3] * kLanes, kLanes});
+    }
+    if (!all_finite(by_position, count * kLanes)) return false;
+    transpose(rows, pitch, by_position, kLanes, count, kLanes);
+    for (Index i = 0; i < std::min(kLanes, outputs.size - o); i++) {
+      output.write(outputs.begin + o + i, placement, rows + i * pitch, rows + kLanes * pitch,
+                   count);
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+Blocks blocks(const Geometry& geometry, Index tiles) {
+  return Blocks(geometry.positions(), 16 * tiles, {1, 1, 4, 4});
+}
+
+bool suits(const Convolution& conv) {
+  const Geometry& g = conv.geometry;
+  if (conv.groups > 1 || g.phases() > 1) return false;
+  for (const Axis* axis : {&g.axes[1], &g.axes[2]}) {
+    const auto& taps = axis->phases[0];
+    if (axis->read_step > 1 || taps.size() != 3 || taps[2].offset - taps[0].offset > 2)
+      return false;
+  }
+  // Rough cycles, for a processor that does two vector multiply-adds in each.
+  const Extents n = g.positions();
+  const double tiles = n[0] * n[1] * ceil_div(n[2], 4) * ceil_div(n[3], 4), slices = g.taps / 9;
+  const double inputs = conv.inputs() * slices, vectors = ceil_div(conv.outputs(), kLanes);
+  const double transforms = 300 * tiles * (slices * ceil_div(conv.inputs(), kLanes) + vectors);
+  const double direct = 4.5 * inputs * conv.outputs() * g.batch * g.target_size / kLanes;
+  return inputs * vectors * (110 + 20 * tiles) + transforms < direct;
+}
+
+bool forward(const Convolution& conv, const float* weights, const Output& output) {
+  const Geometry& g = conv.geometry;
+  const Index inputs = conv.inputs(), slices = g.taps / 9;
+  const Index panels = ceil_div(conv.outputs(), kPanel);
+  const auto panel = [&](Index p) { return Range(conv.outputs(), panels, p, kPanel); };
+
+  const Matrices whole(slices * inputs, kPanel);
+  const bool shares = panels * whole.room() <= kMostShared && blocks(g, 64).count() > 1;
+  const Scratch shared(shares ? panels * whole.room() : 0);
+  if (shares) {
+    const Index chunks = ceil_div(inputs, kChunk);
+    conv.threads.run(panels * slices * chunks, [&](Index job) {
+      const Index p = job / chunks / slices, z = job / chunks % slices;
+      const Range chunk(inputs, chunks, job % chunks);
+      float* to = shared + p * whole.room() + (z * inputs + chunk.begin) * kPanel;
+      transform_filters(conv, weights, z, chunk.begin, chunk.size, panel(p), to, whole);
+    });
+  }
+
+  const Blocks all = blocks(g, shares ? 24 : 64);
+  const Index parts = conv.threads.parts(all.count(), 1, panels);
+  std::atomic<bool> finite{true};
+  conv.threads.run(all.count() * parts, [&](Index job) {
+    const Block block = all[job / parts];
+    const Placement placement(g, block, block.steps());
+    const std::vector<Index> tiles = corners(block, block.steps());
+    const Index count = tiles.size(), chunk = shares ? inputs : kChunk;
+    const Matrices left(count, input_pitch(g, inputs)), sums(count, kPanel);
+    const Matrices right = shares ? whole : Matrices(kChunk, kPanel);
+    const Scratch transformed(left.room()), own(shares ? 0 : right.room()), products(sums.room());
+    transform_inputs(conv, block, Range(inputs, 1, 0), transformed, left);
+    const Range mine(panels, parts, job % parts);
+    for (Index p = mine.begin; p < mine.end() && finite; p++) {
+      for (Index z = 0; z < slices; z++) {
+        for (Index c = 0; c < inputs; c += chunk) {
+          const Index depth = std::min(chunk, inputs - c);
+          if (!shares) transform_filters(conv, weights, z, c, depth, panel(p), own, right);
+          const float* filters = shares ? shared + p * whole.room() + z * inputs * kPanel : own;
+          const float* data = transformed + z * round_up(inputs, kLanes) + c;
+          for (Index q = 0; q < 36; q++) {
+            gemm({count, panel(p).size, depth}, Strided{data + q * left.step, left.pitch},
+                 Strided{filters + q * right.step, kPanel},
+                 {products + q * sums.step, kPanel, z || c});
+          }
+        }
+      }
+      if (!write_results(block, placement, tiles, panel(p), products, sums, output)) finite = false;
+    }
+  });
+  return finite;
+}
+
+bool weight_gradient(const Convolution& conv, const Blocks& blocks, const Share& share,
+                     const float* gradient, float* result) {
+  const Geometry& g = conv.geometry;
+  const Index inputs = share.inputs.size, slices = g.taps / 9, outputs = share.outputs.size;
+  const Index pitch = round_up(outputs, kLanes);
+  const Matrices sums(slices * inputs, pitch);
+  const Scratch products(sums.room());
+  for (Index b = share.blocks.begin; b < share.blocks.end(); b++) {
+    const Block block = blocks[b];
+    const Placement placement(g, block, block.steps());
+    const std::vector<Index> tiles = corners(block, block.steps());
+    const Index count = tiles.size();
+    const Matrices left(count, input_pitch(g, inputs)), right(count, pitch);
+    const Scratch transformed(left.room()), slopes(right.room());
+    transform_inputs(conv, block, share.inputs, transformed, left);
+    const Scratch by_position(block.count() * kLanes);
+    for (Index o = 0; o < outputs; o += kLanes) {
+      read_by_position(by_position, kLanes, g, block, placement,
+                       gradient + (share.outputs.begin + o) * g.target_size,
+                       std::min(kLanes, outputs - o));
+      for (Index t = 0; t < count; t++) {
+        transform<ResultTransposed>(
+            {by_position + tiles[t] * kLanes, block.size[3] * kLanes, kLanes},
+            right.at(slopes, t, o));
+      }
+    }
+    for (Index q = 0; q < 36; q++) {
+      for (Index z = 0; z < slices; z++) {
+        gemm({inputs, outputs, count},
+             Strided{transformed + q * left.step + z * round_up(inputs, kLanes), 1, left.pitch},
+             Strided{slopes + q * right.step, pitch},
+             {products + q * sums.step + z * inputs * pitch, pitch, b > share.blocks.begin});
+      }
+    }
+  }
+  const Index rows = inputs * g.taps, length = conv.inputs() * g.taps;
+  const Scratch by_tap(rows * kLanes);
+  for (Index o = 0; o < outputs; o += kLanes) {
+    for (Index c = 0; c < inputs; c++) {
+      for (Index z = 0; z < slices; z++) {
+        transform<FilterTransposed>(sums.at(products, z * inputs + c, o),
+                                    {by_tap + (c * g.taps + 9 * z) * kLanes, 3 * kLanes, kLanes});
+      }
+    }
+    if (!all_finite(by_tap, rows * kLanes)) return false;
+    transpose(result + (share.outputs.begin + o) * length + share.inputs.begin * g.taps, length,
+              by_tap, kLanes, rows, std::min(kLanes, outputs - o));
+  }
+  return true;
+}
+
+}  // namespace jnd::winograd

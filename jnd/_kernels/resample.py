@@ -1,0 +1,61 @@
+"""Resampling one axis, where each new position is a weighted sum of a few old ones."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jnd._kernels import native
+from jnd._kernels.dispatch import Arrays, Kernel, Slopes
+
+Matrix = np.typing.NDArray[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Resample(Kernel):
+    """Takes an array, and the `(positions, taps)` indices and weights. The indices are in range."""
+
+    axis: int
+
+    def plain(self, x: jax.Array, index: jax.Array, weights: jax.Array) -> Arrays:
+        others = [a for a in range(x.ndim + 1) if a not in (self.axis, self.axis + 1)]
+        taken = x.take(index, self.axis, mode="clip")
+        return [(taken * jnp.expand_dims(weights, others)).sum(self.axis + 1)]
+
+    def native(self, x: jax.Array, index: jax.Array, weights: jax.Array) -> Arrays | None:
+        return self._call(x, index, weights, len(index), transposed=False)
+
+    def native_backward(
+        self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
+    ) -> Slopes | None:
+        x, index, weights = operands
+        found = self._call(slopes[0], index, weights, x.shape[self.axis], transposed=True)
+        return None if found is None else {0: found[0]}
+
+    def _call(
+        self, x: jax.Array, index: jax.Array, weights: jax.Array, length: int, transposed: bool
+    ) -> Arrays | None:
+        before, after = x.shape[: self.axis], x.shape[self.axis + 1 :]
+        outer, inner = math.prod(before), math.prod(after)
+        if not native.suits(outer * len(index) * inner * native.ELEMENT_WORK, x):
+            return None
+        inputs = [x.reshape(outer, -1, inner), index, weights]
+        (y,) = native.call("resample", inputs, [(outer, length, inner)], [transposed])
+        return [y.reshape(*before, length, *after)]
+
+
+def nonzeros(matrix: Matrix) -> tuple[Matrix, Matrix]:
+    """The columns and the values of each row's nonzeros, with as many for each as the most.
+
+    A short row names its first column again, with value 0, so that no NaN comes from further away.
+    """
+    row, column = np.nonzero(matrix)
+    place = np.arange(len(row)) - np.searchsorted(row, row)
+    values = np.zeros((len(matrix), place.max(initial=0) + 1), matrix.dtype)
+    columns = np.zeros(values.shape, np.int32)
+    columns[row, place], values[row, place] = column, matrix[row, column]
+    return np.where(values == 0, columns[:, :1], columns), values

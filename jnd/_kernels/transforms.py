@@ -1,0 +1,202 @@
+"""The derivative and `vmap` rules of kernels.
+
+Each rule gives another kernel, so the choice of form still waits for lowering, and the rules
+compose to any order. A kernel may bring better ones by subclassing `OwnRules`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad, batching
+
+from jnd._kernels.dispatch import Arrays, Kernel, Slopes, as_called, kernel_p
+
+Form = Callable[..., Arrays]
+Positions = tuple[int, ...]
+
+
+class OwnRules(Kernel):
+    """A kernel of one output whose derivatives are kernels of its own family."""
+
+    def tangent(self, operands: Arrays, tangents: Slopes) -> jax.Array:
+        """The output's tangent."""
+        raise NotImplementedError
+
+    def transposed(self, operands: Arrays, slope: jax.Array, wanted: Positions) -> Slopes:
+        """The gradients of the operands that it is linear in. Of those, only the shape is known."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class _Derivative(Kernel):
+    """Its operands are those of `inner`, then that kernel's kept outputs, then the slopes."""
+
+    inner: Kernel
+    count: int
+    varied: Positions  # Among the operands of `inner`.
+    results: Positions  # Among its outputs.
+
+    def _by(self, form: Form, *given: jax.Array) -> Arrays:
+        raise NotImplementedError
+
+    def plain(self, *given: Any) -> Arrays:
+        return self._by(self.inner.plain, *given)
+
+    def portable(self, *given: Any) -> Arrays:
+        return self._by(self.inner.portable, *given)
+
+    def split(self, given: Arrays) -> tuple[Arrays, Arrays, Arrays]:
+        end = self.count + len(self.inner.kept)
+        return given[: self.count], given[self.count : end], given[end:]
+
+    def _restricted(self, form: Form, operands: Arrays) -> tuple[Form, Arrays]:
+        """`form` from the varied operands to the results, and those operands."""
+
+        def f(*changed: jax.Array) -> Arrays:
+            new = dict(zip(self.varied, changed, strict=True))
+            outputs = form(*(new.get(i, x) for i, x in enumerate(operands)))
+            return [outputs[i] for i in self.results]
+
+        return f, [operands[i] for i in self.varied]
+
+
+class _Tangent(_Derivative):
+    """The results' tangents, from those of the varied operands."""
+
+    def _by(self, form: Form, *given: jax.Array) -> Arrays:
+        operands, _, tangents = self.split(given)
+        found: Arrays = jax.jvp(*self._restricted(form, operands), list(tangents))[1]
+        return found
+
+    def outline(self, *given: Any) -> Arrays:
+        outputs = self.inner.outline(*given[: self.count])
+        return [outputs[i] for i in self.results]
+
+
+class _Gradient(_Derivative):
+    """The varied operands' gradients, from those of the results."""
+
+    def _by(self, form: Form, *given: jax.Array) -> Arrays:
+        operands, kept, slopes = self.split(given)
+        by_result = dict(zip(self.results, slopes, strict=True))
+        if (found := self.inner.backward(operands, kept, by_result)) is not None:
+            return [found[i] for i in self.varied]
+        # XLA merges the forward steps that this repeats with those of the kernel itself.
+        f, varied = self._restricted(form, operands)
+        gradients: Arrays = jax.vjp(f, *varied)[1](list(slopes))
+        return gradients
+
+    def native(self, *given: Any) -> Arrays | None:
+        operands, kept, slopes = self.split(given)
+        by_result = dict(zip(self.results, slopes, strict=True))
+        found = self.inner.native_backward(operands, kept, by_result, self.varied)
+        return None if found is None else [found[i] for i in self.varied]
+
+    def outline(self, *given: Any) -> Arrays:
+        return [given[i] for i in self.varied]
+
+
+class _NotNative(Exception):
+    """Leaves a traced loop whose body turns out to have no native form."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mapped(Kernel):
+    """`inner` under `vmap`. Its native forms run once for each item."""
+
+    inner: Kernel
+    axes: tuple[int | None, ...]
+
+    @property
+    def kept(self) -> Positions:  # type: ignore[override]
+        return self.inner.kept
+
+    def plain(self, *operands: Any) -> Arrays:
+        return jax.vmap(self.inner.plain, self.axes)(*operands)
+
+    def portable(self, *operands: Any) -> Arrays:
+        return jax.vmap(self.inner.portable, self.axes)(*operands)
+
+    def outline(self, *operands: Any) -> Arrays:
+        return jax.vmap(self.inner.outline, self.axes)(*operands)
+
+    def native(self, *operands: Any) -> Arrays | None:
+        outputs: Arrays | None = self._each(lambda xs: self.inner.native(*xs), operands)
+        return outputs
+
+    def native_backward(
+        self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
+    ) -> Slopes | None:
+        backward = functools.partial(self.inner.native_backward, wanted=wanted)
+        found = self._each(backward, operands, kept, slopes)
+        if found is None:
+            return None
+        return {i: found[i].sum(0) if self.axes[i] is None else found[i] for i in wanted}
+
+    def _each(self, f: Callable[..., Any], operands: Arrays, *more: Any) -> Any:
+        def body(item: Any) -> Any:
+            result = f([item[0].get(i, x) for i, x in enumerate(operands)], *item[1])
+            if result is None:
+                raise _NotNative
+            return result
+
+        mapped = {i: x for i, x in enumerate(operands) if self.axes[i] is not None}
+        try:
+            return lax.map(body, (mapped, more))
+        except _NotNative:
+            return None
+
+
+def _jvp(operands: Any, tangents: Any, *, kernel: Kernel, precision: str | None) -> Any:
+    given = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    with as_called(precision):
+        outputs = kernel(*operands)
+        if isinstance(kernel, OwnRules):
+            return outputs, [kernel.tangent(operands, given)]
+        # Every kernel gives floats.
+        derivative = _Tangent(kernel, len(operands), tuple(given), tuple(range(len(outputs))))
+        return outputs, derivative(*operands, *(outputs[i] for i in kernel.kept), *given.values())
+
+
+def _transpose(slopes: Any, *operands: Any, kernel: Kernel, precision: str | None) -> Any:
+    wanted = tuple(i for i, x in enumerate(operands) if ad.is_undefined_primal(x))
+    given = {i: g for i, g in enumerate(slopes) if not isinstance(g, ad.Zero)}
+    if not given:
+        return [None] * len(operands)
+    with as_called(precision):
+        if isinstance(kernel, OwnRules):
+            known = [x.aval if i in wanted else x for i, x in enumerate(operands)]
+            found = kernel.transposed(known, given[0], wanted)
+        elif isinstance(kernel, _Tangent):
+            inputs, kept, _ = kernel.split(operands)
+            first = len(inputs) + len(kept)
+            varied = tuple(kernel.varied[i - first] for i in wanted)
+            gradient = _Gradient(kernel.inner, kernel.count, varied, tuple(given))
+            found = dict(zip(wanted, gradient(*inputs, *kept, *given.values()), strict=True))
+        else:  # A linear map has the same gradient everywhere, so it is taken at zero.
+            at = [ad.zeros_like_aval(x.aval) if i in wanted else x for i, x in enumerate(operands)]
+            gradient = _Gradient(kernel, len(at), wanted, tuple(given))
+            found = dict(zip(wanted, gradient(*at, *given.values()), strict=True))
+    return [found.get(i) for i in range(len(operands))]
+
+
+def _vmap(_: Any, operands: Any, dims: Any, *, kernel: Kernel, precision: str | None) -> Any:
+    axes = tuple(None if dim is None else 0 for dim in dims)
+    moved = [x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(operands, dims, strict=True)]
+    with as_called(precision):
+        if 0 not in axes:
+            outputs = kernel(*operands)
+            return outputs, [None] * len(outputs)
+        sized = not jax.export.is_symbolic_dim(moved[axes.index(0)].shape[0])
+        outputs = (sized and kernel.mapped(moved, axes)) or _Mapped(kernel, axes)(*moved)
+    return outputs, [0] * len(outputs)
+
+
+ad.primitive_jvps[kernel_p] = _jvp
+ad.primitive_transposes[kernel_p] = _transpose
+batching.fancy_primitive_batchers[kernel_p] = _vmap

@@ -1,0 +1,21 @@
+import jax
+import pytest
+
+from jnd._kernels import dispatch, native
+
+
+@pytest.fixture(params=["native", "portable", "plain"])
+def form(request, monkeypatch):
+    """Makes each program that is lowered during the test use one form of the kernels."""
+    if request.param != "plain" and jax.default_backend() != "cpu":
+        pytest.skip("only a CPU has this form")
+    if request.param == "native":
+        monkeypatch.delenv("JND_NATIVE", raising=False)
+        monkeypatch.setattr(native, "LEAST_WORK", 0)
+        if not native.build.load():
+            pytest.skip("there is no C++ compiler")
+    elif request.param == "portable":
+        monkeypatch.setenv("JND_NATIVE", "0")
+    else:
+        monkeypatch.setattr(dispatch, "_on_cpu", lambda _, kernel, xs: kernel.plain(*xs))
+    return request.param

@@ -1,0 +1,56 @@
+"""Building the native library, in processes of their own and from a source of one line."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.shared import ROOT
+
+pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
+
+BUILD = """
+import pathlib, sys
+from jnd._kernels.native import build
+build._SOURCES = pathlib.Path(sys.argv[1])
+print(build.built())
+"""
+CONVOLVE = """
+import numpy as np, jnd.nn.functional as F
+for outputs in (16, 17):
+    print(F.conv2d(np.ones((4, 16, 40, 40), "f"), np.ones((outputs, 16, 3, 3), "f")).max().item())
+"""
+
+
+def started(code, *args, **settings):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("JND_")}
+    env = inherited | {"JAX_PLATFORMS": "cpu"} | {k: str(v) for k, v in settings.items()}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-c", code, *args], cwd=ROOT, env=env, **pipes)
+
+
+def test_racing_processes_build_once_and_a_new_source_builds_again(tmp_path):
+    (tmp_path / "one.cc").write_text("int one() { return 1; }")
+    racers = [started(BUILD, tmp_path, XDG_CACHE_HOME=tmp_path) for _ in range(3)]
+    paths, notes = zip(*(racer.communicate() for racer in racers), strict=True)
+    assert len(set(paths)) == 1 and os.path.exists(paths[0].strip())
+    assert "".join(notes).count("\n") == "".join(notes).count("jnd: building") == 1
+    (tmp_path / "one.cc").write_text("int one() { return 2; }")
+    path, note = started(BUILD, tmp_path, XDG_CACHE_HOME=tmp_path).communicate()
+    assert path != paths[0] and "jnd: building" in note
+
+
+@pytest.mark.parametrize("fault", ["no compiler", "no cache", "switched off"])
+def test_everything_works_without_the_library(fault, tmp_path):
+    (tmp_path / "file").touch()
+    settings = {
+        "no compiler": {"CXX": "no-such-compiler"},
+        "no cache": {"XDG_CACHE_HOME": tmp_path / "file"},
+        "switched off": {"JND_NATIVE": 0},
+    }
+    output, note = started(CONVOLVE, **{"XDG_CACHE_HOME": tmp_path} | settings[fault]).communicate()
+    assert output.split() == ["144.0", "144.0"]
+    assert note.count("slower CPU kernels") == (fault != "switched off")
+    assert not list(tmp_path.rglob("*.so"))

@@ -1,0 +1,153 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jnd.nn.functional as F
+from tests.kernels.compare import assert_near, check, check_transforms, compiled, draws, normal
+from tests.support.reference import torch
+
+TF = torch.nn.functional
+
+
+def pair(name, **settings):
+    return [functools.partial(getattr(module, name), **settings) for module in (F, TF)]
+
+
+def drawn(seed, transposed=False):
+    """A convolution of any rank, geometry and grouping."""
+    rng, dims = np.random.default_rng(seed), (2, 1, 2, 3)[seed % 4]
+
+    def each(*choices):
+        return tuple(rng.choice(choices, dims).tolist())
+
+    size = each(1, 2, 3) if dims == 3 else each(1, 1, 2, 3, 3, 4, 5, 7)
+    stride, dilation, padding = (
+        each(1, 1, 2, 2, 3),
+        each(1, 1, 1, 2, 9 // dims),
+        each(0, 0, 1, 2, 4),
+    )
+    groups = int(rng.choice([1, 1, 1, 2, 5, 19]))
+    inputs, outputs = rng.choice([1, 1, 2, 4, 9] if groups > 2 else [1, 3, 8, 17, 40, 70], 2)
+    if seed % 7 == 6:
+        groups, inputs, outputs = 1, *rng.choice([33, 131, 310], 2)
+    more = each(*{1: (0, 1, 9, 60, 700), 2: (0, 1, 5, 14, 37), 3: (0, 1, 4, 9)}[dims])
+    more = more if seed % 7 < 6 else tuple(min(n, 5) for n in more)
+    lengths = [
+        max(1, (k - 1) * d + 1 - 2 * p) + n
+        for k, d, p, n in zip(size, dilation, padding, more, strict=True)
+    ]
+    settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    shape = (groups * outputs, inputs)
+    if transposed:
+        lengths = [2 * p + 1 + n // 2 for p, n in zip(padding, more, strict=True)]
+        limits = map(max, stride, dilation)
+        settings["output_padding"] = tuple(int(rng.integers(limit)) for limit in limits)
+        shape = (groups * inputs, outputs)
+    x = normal(rng, rng.choice([1, 2, 5]), groups * inputs, *lengths)
+    functions = pair(f"conv{'_transpose' * transposed}{dims}d", **settings)
+    return *functions, x, normal(rng, *shape, *size), normal(rng, groups * outputs)
+
+
+@draws(28)
+def test_any_convolution(form, seed):
+    check(form, *drawn(seed))
+
+
+@draws(14)
+def test_any_transposed_convolution(form, seed):
+    check(form, *drawn(seed, transposed=True))
+
+
+@pytest.mark.parametrize("form", ["native"], indirect=True)
+@pytest.mark.parametrize(
+    "shape, outputs, size, padding",
+    [
+        ((3, 33, 26, 21), 37, (3, 3), 1),
+        ((1, 200, 7, 7), 170, (3, 3), 1),
+        ((5, 190, 18, 15), 200, (3, 3), (0, 2)),
+        ((1, 32, 5, 700), 32, (3, 3), 0),
+        ((2, 30, 5, 12, 11), 44, (3, 3, 3), 1),
+        ((2, 70, 4, 8, 8), 64, (2, 3, 3), 1),
+    ],
+)
+def test_shapes_that_winograd_takes(form, shape, outputs, size, padding):
+    rng = np.random.default_rng(0)
+    ours, theirs = pair(f"conv{len(size)}d", padding=padding)
+    arrays = normal(rng, *shape), normal(rng, outputs, shape[1], *size)
+    check(form, ours, theirs, *arrays)
+    with jax.default_matmul_precision("highest"):
+        check(form, ours, theirs, *arrays, tolerance=5e-6)
+
+
+@pytest.mark.parametrize("form", ["native"], indirect=True)
+def test_the_highest_precision_keeps_an_outlier_within_its_windows(form):
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, 3, 33, 26, 26), normal(rng, 37, 33, 3, 3) / 17
+    marked = x.copy()
+    marked[:, :, 13, 13] = 1e6
+
+    def moved(precision):
+        def f(x):
+            with jax.default_matmul_precision(precision):  # Not in force when it is lowered.
+                return F.conv2d(x, weight).data
+
+        a, b = (compiled(f, each, native=True) for each in (x, marked))
+        return abs(a - b).at[:, :, 11:14, 11:14].set(0).max()
+
+    assert moved("highest") == 0 < moved("default")
+
+
+@pytest.mark.parametrize(
+    "groups, outputs, stride", [(1, 32, 1), (1, 20, 2), (1, 3, 1), (32, 32, 1), (8, 16, 2)]
+)
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("form", ["native", "portable"], indirect=True)
+def test_a_nan_or_an_infinity_reaches_only_its_windows(form, groups, outputs, stride, value):
+    rng = np.random.default_rng(0)
+    x = normal(rng, 2, 32, 15, 17)
+    x[0, 1, 0, 0] = x[1, 20, 6, 16] = value
+    weight = normal(rng, outputs, 32 // groups, 3, 3)
+    check(form, *pair("conv2d", stride=stride, padding=1, groups=groups), x, weight)
+
+
+@pytest.mark.parametrize(
+    "name, shapes, settings",
+    [
+        ("conv2d", [(2, 5, 7, 6), (9, 5, 3, 2), (9,)], {"stride": (2, 1), "padding": 1}),
+        ("conv1d", [(2, 6, 11), (6, 1, 3), (6,)], {"groups": 6, "dilation": 2}),
+        ("conv_transpose2d", [(2, 4, 3, 5), (4, 3, 2, 2), (6,)], {"stride": 2, "groups": 2}),
+    ],
+)
+def test_transforms(form, name, shapes, settings):
+    rng = np.random.default_rng(0)
+    check_transforms(form, *pair(name, **settings), *(normal(rng, *s) / 2 for s in shapes))
+
+
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_an_empty_batch(form, name):
+    arrays = np.ones((0, 4, 5, 5), "f"), np.ones((4, 2, 3, 3), "f")
+    check(form, *pair(name, groups=2, stride=2), *arrays, has_native=False)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("form", ["native", "portable"], indirect=True)
+def test_half_precision_is_summed_in_float32(form, dtype):
+    x, weight = jnp.ones((40, 4, 10, 10), dtype), jnp.ones((4, 1, 3, 3), dtype)
+    slope = compiled(jax.grad(lambda w: F.conv2d(x, w, groups=4).data.sum()), weight, native=None)
+    assert slope.dtype == dtype
+    assert_near(slope, np.full(weight.shape, 40.0 * 8 * 8))
+
+
+@pytest.mark.parametrize("form", ["native"], indirect=True)
+def test_every_run_gives_the_same_bits(form):
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, 8, 32, 40, 40), normal(rng, 32, 32, 3, 3)
+    f = jax.jit(
+        jax.grad(lambda *a: (F.conv2d(F.conv2d(*a), a[1], stride=2).data ** 2).sum(), (0, 1))
+    )
+    first = f(x, weight)
+    for _ in range(10):
+        jax.tree.map(np.testing.assert_array_equal, f(x, weight), first)
