@@ -7,6 +7,7 @@ This namespace follows the Python array API standard. `jnd.nn` follows torch.
 # fmt: off
 import importlib as _importlib
 import typing as _typing
+from importlib.util import find_spec as _find_spec
 from math import e, inf, nan, pi
 
 from jnd import _compat  # noqa: F401  # Lets old pickles find modules that have moved.
@@ -59,6 +60,9 @@ from jnd._ops.sorting import (
 from jnd._ops.structure import (
     concat, dilate, flip, kernel_rot, pad, repeat, roll, shrink, stack, tile, tril, triu, unstack,
 )
+
+if _find_spec("einops"):
+    from jnd import _einops  # noqa: F401
 
 __version__ = "0.1.0"
 newaxis = None

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jnd._core.array import NDArray
+from jnd._core.host import is_torch_tensor
 from jnd._core.members import Members
 from jnd._ops import (
     activation,
@@ -79,11 +80,15 @@ _OPERANDS = (NDArray, float, int, complex, np.ndarray, np.generic, list, tuple, 
 
 
 def _operator(f: Callable[[Any, Any], NDArray]) -> Callable[[NDArray, Any], Any]:
-    return lambda self, other: f(self, other) if isinstance(other, _OPERANDS) else NotImplemented
+    def method(self: NDArray, other: Any) -> Any:
+        known = isinstance(other, _OPERANDS) or is_torch_tensor(other)
+        return f(self, other) if known else NotImplemented
+
+    return method
 
 
 def _reflected(f: Callable[[Any, Any], NDArray]) -> Callable[[NDArray, Any], Any]:
-    return lambda self, other: f(other, self) if isinstance(other, _OPERANDS) else NotImplemented
+    return _operator(lambda self, other: f(other, self))
 
 
 def _along_axis(f: Callable[..., NDArray]) -> Callable[..., NDArray]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 PINNED = Path(__file__).with_name("public_api.txt")
-SUBMODULES = "export fft image io linalg models nn nn.functional porting random training"
+SUBMODULES = "export fft image io linalg models nn nn.functional nn.init porting random training"
 MODULES = ["jnd", *(f"jnd.{name}" for name in SUBMODULES.split())]
 
 

@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from jnd._core.display import array_html, array_repr
 from jnd._core.dtypes import DType, narrow
+from jnd._core.host import to_numpy
 from jnd._core.members import Members
 from jnd._core.members import R as R
 from jnd._core.serialization import FLAX, register_export, register_node, tell_flax, waiting
@@ -31,8 +32,7 @@ class NDArray(Members[R]):
     data: jax.Array
 
     def __init__(self, data: "Like[R]") -> None:
-        # JAX may share a NumPy array's memory, which its owner could then change.
-        _set_data(self, wrap(raw(data.copy() if isinstance(data, np.ndarray) else data)).data)
+        _set_data(self, wrap(raw(data)).data)
 
     @property
     def shape(self) -> Shape:
@@ -193,8 +193,12 @@ def raw(x: ArrayLike) -> jax.Array:
     return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
 
-def operand(x: Any) -> Any:
-    """`x` as something that `jit` takes unharmed: a JAX or NumPy array, or a Python scalar."""
+def operand(x: Any, copy: bool = True) -> Any:
+    """`x` as something that `jit` takes unharmed: a JAX or NumPy array, or a Python scalar.
+
+    JAX reads host memory after a call has returned, so the caller's is copied. Only code that
+    looks at the values and keeps nothing may pass `copy=False`.
+    """
     if isinstance(x, NDArray):
         return x.data
     if type(x) in (bool, int, float, complex):
@@ -213,10 +217,20 @@ def operand(x: Any) -> Any:
         raise TypeError("a NumPy masked array would lose its mask: use jnd.Masked(x.data, x.mask)")
     elif hasattr(x, "__jax_array__"):
         return x.__jax_array__()
-    values = np.asarray(x)
+    values = to_numpy(x)
     if values.dtype == object and values.ndim == 0 and not isinstance(x, int):
         raise TypeError(f"expected an array, got {type(x).__name__}")
-    return narrow(values)
+    narrowed = narrow(values)
+    return values.copy() if copy and narrowed is values else narrowed
+
+
+def unwrapped(tree: Any) -> Any:
+    """A pytree with each `NDArray` as its bare array."""
+
+    def is_array(x: Any) -> bool:
+        return isinstance(x, NDArray)
+
+    return jax.tree.map(lambda x: x.data if is_array(x) else x, tree, is_leaf=is_array)
 
 
 def _on_host(x: Any) -> Any:
@@ -225,13 +239,19 @@ def _on_host(x: Any) -> Any:
     return np.asarray(x) if isinstance(x, NDArray) else x
 
 
+def _unflatten(_: None, leaves: Any) -> NDArray:
+    # `tree.map` with a jnd op, and `jax.hessian`, hand back a leaf that is already wrapped.
+    (leaf,) = leaves
+    return leaf if isinstance(leaf, NDArray) else wrap(leaf)
+
+
 _DATA = jax.tree_util.GetAttrKey("data")
 
 # No aux data: a rank or dtype kept there would go stale under `vmap` and `tree.map`.
 jax.tree_util.register_pytree_with_keys(
     NDArray,
     lambda x: (((_DATA, x.data),), None),
-    lambda _, leaves: wrap(*leaves),
+    _unflatten,
     lambda x: ((x.data,), None),
 )
 register_export(NDArray, "jnd.NDArray")

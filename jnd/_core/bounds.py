@@ -1,4 +1,4 @@
-"""Values out of range: an error when they are concrete. A traced index gives NaN, not a clamp."""
+"""Values out of range: an error when they are concrete, or under `checked`."""
 
 import functools
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import operand
+from jnd._core.dtypes import ENABLE_X64, DType
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -16,11 +17,12 @@ T = TypeVar("T")
 # Part of jit's cache key, so that programs outside `checked` carry no checks.
 _checking = jax.make_user_context(False)
 _OUT_OF_RANGE = "is out of range"
+_OVERFLOW = "does not fit in"
 
 
 def concrete(*values: Any) -> list[Any] | None:
     """The values as NumPy arrays, or None if any is traced."""
-    operands = list(map(operand, values))
+    operands = [operand(value, copy=False) for value in values]
     if any(isinstance(value, jax.core.Tracer) for value in operands):
         return None
     return list(map(np.asarray, operands))
@@ -71,11 +73,45 @@ def in_range(
     return valid
 
 
-def checked(f: Callable[P, T]) -> Callable[P, T]:
-    """Make traced indices and labels that are out of range in `f` raise `IndexError`.
+def has_wrapped(y: Any, estimate: Any) -> Any:
+    """Whether some integer of `y` has wrapped, given the same computation in floats."""
+    # Wrapping moves a value by a multiple of 2**bits, which is far more than rounding does.
+    return (abs(estimate - y.astype(estimate.dtype)) > 2.0 ** (8 * y.dtype.itemsize - 1)).any()
 
-    Without this they give NaN, since compiled code cannot raise. Apply it outermost, around `jit`
-    and `grad`. It waits for the result of each call, so it is meant for finding a fault.
+
+def overflow_text(dtype: DType) -> str:
+    """What to say of a result that has wrapped."""
+    remedy = ENABLE_X64 if dtype.itemsize == 4 else "convert the operands with astype"
+    return f"the result {_OVERFLOW} {dtype}: use floats, or {remedy}"
+
+
+def watching_overflow(
+    name: str, f: Callable[..., jax.Array], in_floats: Callable[..., jax.Array] | None = None
+) -> Callable[..., jax.Array]:
+    """The function `f` of bare arrays, whose integer results must not wrap under `checked`.
+
+    `in_floats` is the same function for floats, where `f` takes none.
+    """
+
+    def call(*operands: jax.Array) -> jax.Array:
+        y = f(*operands)
+        if _checking.value and y.dtype.kind in "iu":
+            from jax.experimental import checkify
+
+            estimate = (in_floats or f)(*(x.astype(float) for x in operands))
+            checkify.check(~has_wrapped(y, estimate), f"{name}: {overflow_text(y.dtype)}")
+        return y
+
+    return call
+
+
+def checked(f: Callable[P, T]) -> Callable[P, T]:
+    """Make `f` raise `IndexError` for a traced index out of range, and `OverflowError` for
+    integer arithmetic that wraps.
+
+    Without this the first gives NaN and the second goes unseen, since compiled code cannot raise.
+    Apply it outermost, around `jit` and `grad`. It waits for the result of each call, so it is
+    meant for finding a fault.
 
     >>> pick = jax.jit(lambda x, i: x[i])
     >>> jnd.checked(pick)(jnd.zeros(3), 7)
@@ -94,8 +130,9 @@ def checked(f: Callable[P, T]) -> Callable[P, T]:
                 "checked: compiled code cannot raise. Put it outermost: jnd.checked(jax.jit(f))"
             )
         message = error.get()
-        if message is not None and _OUT_OF_RANGE in message:
-            raise IndexError(message.removesuffix(" (`check` failed)"))
+        for words, kind in ((_OUT_OF_RANGE, IndexError), (_OVERFLOW, OverflowError)):
+            if message is not None and words in message:
+                raise kind(message.removesuffix(" (`check` failed)"))
         error.throw()
         return result
 

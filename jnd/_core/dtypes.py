@@ -69,6 +69,11 @@ def is_floating(dtype: DType) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
+def is_half(dtype: DType) -> bool:
+    """Whether `dtype` is a float too short to keep a count or a long sum."""
+    return dtype.itemsize < 4 and is_floating(dtype)
+
+
 def _check_numeric(dtype: DType) -> None:
     if dtype != np.bool_ and (dtype.kind in "mM" or not jnp.issubdtype(dtype, jnp.number)):
         raise TypeError(f"expected numbers or booleans, got dtype {dtype}")

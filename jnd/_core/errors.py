@@ -127,7 +127,7 @@ def as_shape(name: str, shape: int | Sequence[int]) -> tuple[int, ...]:
 def check_broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
     """The shape to which the named arguments broadcast together; an error if there is none."""
     try:
-        return tuple(jax.lax.broadcast_shapes(*shapes.values()))
+        return tuple(jax.lax.broadcast_shapes((), *shapes.values()))
     except ValueError:
         listed = " and ".join(f"{name} with shape {tuple(s)}" for name, s in shapes.items())
         raise ValueError(f"cannot broadcast {listed}") from None

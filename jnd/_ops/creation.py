@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, Rank2, operand, raw, wrap
-from jnd._core.dtypes import ENABLE_X64, DType, DTypeLike, as_dtype, cast_exactly, narrow
+from jnd._core.dtypes import ENABLE_X64, DType, DTypeLike, as_dtype, cast_exactly, is_half, narrow
 from jnd._core.errors import as_int, as_shape, check_choice, naming
+from jnd._core.host import to_numpy
 from jnd._core.op import op
 
 if TYPE_CHECKING:
@@ -32,9 +33,13 @@ def _convert(obj: Any, dtype: DTypeLike | None, copy: bool | None) -> jax.Array:
         if target is not None and target != values.dtype and _is_on_host(values):
             values = _fitted(np.asarray(values), target)
     elif target is None:
-        values = operand(obj) if type(obj) not in (bool, int, float, complex) else _typed(obj)
+        values = (
+            operand(obj, copy=False)
+            if type(obj) not in (bool, int, float, complex)
+            else _typed(obj)
+        )
     else:
-        values = _fitted(np.asarray(obj), target)
+        values = _fitted(to_numpy(obj), target)
     if not isinstance(obj, NDArray | jax.Array):
         if copy is False:
             raise ValueError(f"copy=False cannot be met: a {type(obj).__name__} must be copied")
@@ -241,8 +246,11 @@ def linspace(
         return _place(
             _convert(np.floor(values) if target.kind in "iu" else values, target, True), device
         )
-    asked = None if dtype is None else as_dtype(dtype)
-    return _place(jnp.linspace(raw(start), raw(stop), count, endpoint, dtype=asked), device)
+    first, last = raw(start), raw(stop)
+    target = _dtype(dtype, jnp.result_type(first, last, 1.0))
+    # Half precision cannot count the steps.
+    wide = jnp.promote_types(target, np.float32) if is_half(target) else target
+    return _place(jnp.linspace(first, last, count, endpoint, dtype=wide).astype(target), device)
 
 
 @op

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
-from jnd._core.dtypes import is_floating
+from jnd._core.bounds import watching_overflow
+from jnd._core.dtypes import is_floating, is_half
 from jnd._core.errors import check_broadcast, naming
 from jnd._core.op import op
-from jnd._ops.lifting import binary, unary
+from jnd._ops.lifting import Binary, binary, unary
 from jnd._ops.numerics import at_least, at_most, inexact, magnitude
 from jnd._ops.scalars import beside, comparable
 
@@ -51,7 +52,26 @@ def _power(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where((b < 0) & (jnp.abs(a) != 1), 0, y)
 
 
-abs = unary("abs", magnitude, "The absolute value. Its slope at 0 is 0.")
+def _arithmetic(
+    name: str, f: Callable[[jax.Array, jax.Array], jax.Array], doc: str, *, widen: bool = False
+) -> Binary:
+    """One of the four basic operations. Half precision broadcasts in float32, as in torch.
+
+    So a factor or a count need not fit in it, and the gradient of a broadcast is summed accurately.
+    """
+
+    def step(a: jax.Array, b: jax.Array) -> jax.Array:
+        dtype = jnp.result_type(a, b)
+        if not is_half(dtype) or (a.shape, a.dtype) == (b.shape, b.dtype):
+            return f(a, b)
+        return f(a.astype(jnp.float32), b.astype(jnp.float32)).astype(dtype)
+
+    return binary(name, watching_overflow(name, step), doc, widen=widen)
+
+
+_shift_left = watching_overflow("bitwise_left_shift", jnp.left_shift, lambda a, b: a * 2**b)
+
+abs = unary("abs", watching_overflow("abs", magnitude), "The absolute value. Its slope at 0 is 0.")
 acos = unary("acos", jnp.acos, "The inverse cosine.")
 acosh = unary("acosh", jnp.acosh, "The inverse hyperbolic cosine.")
 asin = unary("asin", jnp.asin, "The inverse sine.")
@@ -76,7 +96,7 @@ log10 = unary("log10", jnp.log10, "The logarithm to base 10.")
 log1p = unary("log1p", jnp.log1p, "`log(1 + x)`, accurate near 0.")
 log2 = unary("log2", jnp.log2, "The logarithm to base 2.")
 logical_not = unary("logical_not", jnp.logical_not, "Where `x` is false or zero.")
-negative = unary("negative", jnp.negative, "`-x`.")
+negative = unary("negative", watching_overflow("negative", jnp.negative), "`-x`.")
 positive = unary("positive", jnp.positive, "`+x`.")
 real = unary("real", jnp.real, "The real part.")
 reciprocal = unary("reciprocal", jnp.reciprocal, "`1 / x`.")
@@ -86,20 +106,20 @@ signbit = unary("signbit", jnp.signbit, "Where the sign bit is set, as it is in 
 sin = unary("sin", jnp.sin, "The sine of radians.")
 sinh = unary("sinh", jnp.sinh, "The hyperbolic sine.")
 sqrt = unary("sqrt", jnp.sqrt, "The square root.")
-square = unary("square", jnp.square, "`x * x`.")
+square = unary("square", watching_overflow("square", jnp.square), "`x * x`.")
 tan = unary("tan", jnp.tan, "The tangent of radians.")
 tanh = unary("tanh", jnp.tanh, "The hyperbolic tangent.")
 trunc = unary("trunc", jnp.trunc, "`x` rounded towards zero.")
 
-add = binary("add", jnp.add, "`x1 + x2`.")
+add = _arithmetic("add", jnp.add, "`x1 + x2`.")
 atan2 = binary("atan2", _atan2, "The angle of the point `(x2, x1)`, in radians.", widen=True)
 bitwise_and = binary("bitwise_and", jnp.bitwise_and, "`x1 & x2`.")
-bitwise_left_shift = binary("bitwise_left_shift", jnp.left_shift, "`x1 << x2`.")
+bitwise_left_shift = binary("bitwise_left_shift", _shift_left, "`x1 << x2`.")
 bitwise_or = binary("bitwise_or", jnp.bitwise_or, "`x1 | x2`.")
 bitwise_right_shift = binary("bitwise_right_shift", jnp.right_shift, "`x1 >> x2`.")
 bitwise_xor = binary("bitwise_xor", jnp.bitwise_xor, "`x1 ^ x2`.")
 copysign = binary("copysign", _copysign, "The size of `x1` with the sign of `x2`.", widen=True)
-divide = binary("divide", jnp.divide, "`x1 / x2`; integers give floats.", widen=True)
+divide = _arithmetic("divide", jnp.divide, "`x1 / x2`; integers give floats.", widen=True)
 equal = binary("equal", jnp.equal, "`x1 == x2`.", widen=True)
 floor_divide = binary("floor_divide", _floor_divide, "`x1 // x2`; an integer over 0 gives 0.")
 greater = binary("greater", jnp.greater, "`x1 > x2`.", widen=True)
@@ -113,12 +133,12 @@ logical_or = binary("logical_or", jnp.logical_or, "Where either is true.", widen
 logical_xor = binary("logical_xor", jnp.logical_xor, "Where just one is true.", widen=True)
 maximum = binary("maximum", jnp.maximum, "The larger of the two; NaN if either is NaN.")
 minimum = binary("minimum", jnp.minimum, "The smaller of the two; NaN if either is NaN.")
-multiply = binary("multiply", jnp.multiply, "`x1 * x2`.")
+multiply = _arithmetic("multiply", jnp.multiply, "`x1 * x2`.")
 nextafter = binary("nextafter", jnp.nextafter, "The next float from `x1` towards `x2`.", widen=True)
 not_equal = binary("not_equal", jnp.not_equal, "`x1 != x2`.", widen=True)
 remainder = binary("remainder", jnp.remainder, "`x1 % x2`, which has the sign of `x2`.")
-subtract = binary("subtract", jnp.subtract, "`x1 - x2`.")
-_general_pow = binary("pow", _power, "`x1 ** x2`.")
+subtract = _arithmetic("subtract", jnp.subtract, "`x1 - x2`.")
+_general_pow = binary("pow", watching_overflow("pow", _power), "`x1 ** x2`.")
 
 
 @overload
@@ -135,7 +155,7 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
 def _pow(x1: ArrayLike, x2: int) -> NDArray:
     if x2 < 0 and raw(x1).dtype.kind in "biu":
         raise ValueError(f"integers have no negative powers, got x2={x2}: convert x1 to floats")
-    return wrap(jnp.power(raw(x1), x2))
+    return wrap(watching_overflow("pow", lambda x: jnp.power(x, x2))(raw(x1)))
 
 
 @op

@@ -12,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import ArrayLike, NDArray, R, operand, wrap
-from jnd._core.bounds import check_concrete, in_range
+from jnd._core.bounds import check_concrete, in_range, watching_overflow
+from jnd._core.dtypes import is_half
 from jnd._core.errors import name_op
 from jnd._ops.creation import fill_for
+from jnd._ops.numerics import read_repeatedly
 
 
 class _Index(NamedTuple):
@@ -93,7 +95,15 @@ def getitem(x: NDArray, index: Any) -> NDArray:
     """`x[index]`, by NumPy's rules."""
     data = x.data
     parts, valid = _resolve(data.shape, index)
-    return wrap(data[parts] if valid is None else data.at[parts].get(mode="fill"))
+
+    def read(data: jax.Array) -> jax.Array:
+        return data[parts] if valid is None else data.at[parts].get(mode="fill")
+
+    return wrap(read_repeatedly(read, data) if _may_repeat(parts) else read(data))
+
+
+def _may_repeat(parts: tuple[Any, ...]) -> bool:
+    return any(getattr(part, "ndim", 0) and part.dtype != np.bool_ for part in parts)
 
 
 def iterate(x: NDArray) -> Iterator[NDArray]:
@@ -113,7 +123,14 @@ def _update(method: str, x: NDArray, index: Any, values: ArrayLike) -> NDArray:
                 raise IndexError(f"a mask of shape {mask.shape} does not fit shape {data.shape}")
             everywhere = getattr(data.at[...], method)(new)
             return wrap(jnp.where(mask[(..., *[None] * (data.ndim - mask.ndim))], everywhere, data))
-        return wrap(poisoned(getattr(data.at[parts], method)(new, mode="drop"), valid))
+
+        def write(data: jax.Array, new: jax.Array) -> jax.Array:
+            summed = method in ("add", "subtract") and is_half(data.dtype) and _may_repeat(parts)
+            work = jnp.float32 if summed else data.dtype
+            y: jax.Array = getattr(data.astype(work).at[parts], method)(new, mode="drop")
+            return y.astype(data.dtype)
+
+        return wrap(poisoned(watching_overflow(f"at[].{method}", write)(data, new), valid))
     except Exception as error:
         name_op(error, f"at[].{method}")
         raise

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jnd._core.dtypes import is_floating
+from jnd._core.dtypes import is_floating, is_half
 
 
 def inexact(x: jax.Array) -> jax.Array:
@@ -19,6 +19,22 @@ def inexact(x: jax.Array) -> jax.Array:
 def widened(x: jax.Array) -> jax.Array:
     """`x` as floats of at least 32 bits, in which long sums keep their accuracy."""
     return x.astype(jnp.promote_types(inexact(x).dtype, jnp.float32))
+
+
+@jax.custom_jvp
+def _with_slope_of(value: jax.Array, wide: jax.Array) -> jax.Array:
+    return value
+
+
+_with_slope_of.defjvps(None, lambda dwide, value, *_: dwide.astype(value.dtype))
+
+
+def read_repeatedly(read: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`read(x)`, which may pick an element many times. Its gradients are summed in float32."""
+    if not (isinstance(x, jax.core.Tracer) and is_half(x.dtype)):
+        return read(x)
+    # Only the gradient uses the wide copy, so the compiler drops it from the forward pass.
+    return _with_slope_of(read(lax.stop_gradient(x)), read(widened(x)))
 
 
 @jax.custom_jvp
@@ -54,9 +70,9 @@ def extreme(
     f: Callable[..., jax.Array], x: jax.Array, axes: tuple[int, ...], **options: Any
 ) -> jax.Array:
     """`f`, which is `jnp.max` or `jnp.min`. On a CPU those lose NaN in all but small arrays."""
-    y = f(x, axes, **options)
     if not is_floating(x.dtype):
-        return y
+        return f(x, axes, **options)
+    y = f(widened(x), axes, **options).astype(x.dtype)  # The gradient counts the ties.
     return jnp.where(jnp.isnan(x).any(axes).reshape(y.shape), jnp.nan, y)
 
 

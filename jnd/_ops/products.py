@@ -1,13 +1,22 @@
 """Products of vectors, matrices and tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
+from jnd._core.bounds import watching_overflow
 from jnd._core.errors import as_axes, as_axis, as_int, check_broadcast
 from jnd._core.op import op
+from jnd._ops.elementwise import multiply
+
+
+def product(f: Callable[..., jax.Array], *operands: ArrayLike, **options: Any) -> NDArray:
+    """One of JAX's products, of any arrays. Under `checked`, integers must not wrap."""
+    watched = watching_overflow("a product", lambda *arrays: f(*arrays, **options))
+    return wrap(watched(*map(raw, operands)))
 
 
 def _check_lengths(a: jax.Array, axis_a: int, b: jax.Array, axis_b: int) -> None:
@@ -32,7 +41,7 @@ def matmul(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
     _check_ranks(a, 1, b)
     _check_lengths(a, -1, b, -2 if b.ndim > 1 else -1)
     check_broadcast(**{"the batch of x1": a.shape[:-2], "the batch of x2": b.shape[:-2]})
-    return wrap(jnp.matmul(a, b))
+    return product(jnp.matmul, a, b)
 
 
 @op
@@ -41,7 +50,7 @@ def matvec(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
     a, b = raw(x1), raw(x2)
     _check_ranks(a, 2, b)
     _check_lengths(a, -1, b, -1)
-    return wrap(jnp.matvec(a, b))
+    return product(jnp.matvec, a, b)
 
 
 @op
@@ -49,14 +58,14 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> NDArray:
     """The dot products along `axis`, with `x1` conjugated. The other axes broadcast."""
     a, b = raw(x1), raw(x2)
     _check_lengths(a, as_axis("axis", axis, a.ndim), b, as_axis("axis", axis, b.ndim))
-    return wrap(jnp.vecdot(a, b, axis=axis))
+    return product(jnp.vecdot, a, b, axis=axis)
 
 
 @op
 def outer(a: ArrayLike, b: ArrayLike) -> NDArray:
     """Every element of `a` times every element of `b`, in shape `(*a.shape, *b.shape)`."""
     left, right = raw(a), raw(b)
-    return wrap(left.reshape(left.shape + (1,) * right.ndim) * right[(None,) * left.ndim])
+    return multiply(left.reshape(left.shape + (1,) * right.ndim), right[(None,) * left.ndim])
 
 
 @op
@@ -65,7 +74,7 @@ def contract(a: ArrayLike, b: ArrayLike, axis_a: int, axis_b: int) -> NDArray:
     left, right = raw(a), raw(b)
     i, j = as_axis("axis_a", axis_a, left.ndim), as_axis("axis_b", axis_b, right.ndim)
     _check_lengths(left, i, right, j)
-    return wrap(jnp.tensordot(left, right, ([i], [j])))
+    return product(jnp.tensordot, left, right, axes=([i], [j]))
 
 
 @op
@@ -81,10 +90,10 @@ def tensordot(
         raise ValueError(f"axes={axes} must name as many axes of x1 as of x2")
     for i, j in zip(left, right, strict=True):
         _check_lengths(a, i, b, j)
-    return wrap(jnp.tensordot(a, b, (left, right)))
+    return product(jnp.tensordot, a, b, axes=(left, right))
 
 
 @op
 def einsum(subscripts: str, /, *operands: ArrayLike) -> NDArray:
     """The sum of products that `subscripts` spells in Einstein's notation, such as "ij,jk->ik"."""
-    return wrap(jnp.einsum(subscripts, *map(raw, operands)))
+    return product(lambda *arrays: jnp.einsum(subscripts, *arrays), *operands)

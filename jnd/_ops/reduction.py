@@ -1,6 +1,7 @@
 """Reductions and running totals.
 
-`axis` is None for all axes, an int or a tuple; `keepdims=True` keeps them, with length 1.
+`axis` is None for all axes, an int or a tuple; `keepdims=True` keeps them, with length 1. `where`
+holds booleans that say which elements take part.
 """
 
 import functools
@@ -14,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank0, raw, wrap
+from jnd._core.bounds import has_wrapped, watching_overflow
 from jnd._core.dtypes import ENABLE_X64, DTypeLike, as_dtype
 from jnd._core.errors import as_axes, as_axis, as_int, naming
 from jnd._core.op import make_op, op
@@ -34,7 +36,18 @@ def _reduce(
     f: Callable[..., jax.Array], x: ArrayLike, axis: Axes, keepdims: bool, **options: Any
 ) -> NDArray:
     data = raw(x)
+    if (mask := options.pop("where", None)) is not None:
+        options["where"] = raw(mask)
     return wrap(f(data, reduced_axes(axis, data.ndim), keepdims=keepdims, **options))
+
+
+def _add_up(
+    f: Callable[..., jax.Array], x: ArrayLike, axis: Axes, dtype: DTypeLike | None, **options: Any
+) -> NDArray:
+    def total(data: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        return _reduce(f, data, axis, dtype=_optional(dtype), **options).data
+
+    return wrap(watching_overflow(f.__name__, lambda data: total(data, dtype), total)(raw(x)))
 
 
 def _optional(dtype: DTypeLike | None) -> Any:
@@ -53,7 +66,7 @@ def _check_total(y: jax.Array, f: Callable[..., NDArray], args: Any, kwargs: Any
         return
     if getattr(args[0], "dtype", int) != np.bool_:
         estimate = np.asarray(f(*args, **kwargs | {"dtype": np.float32}))
-        if (np.abs(estimate - np.asarray(y)) > 2.0 ** (8 * y.itemsize - 1)).any():
+        if has_wrapped(np.asarray(y), estimate):
             raise OverflowError(
                 f"the result does not fit in {y.dtype}: pass dtype=jnd.float32, or {ENABLE_X64}"
             )
@@ -65,10 +78,16 @@ def _total(f: Callable[P, NDArray]) -> Callable[P, NDArray]:
 
 @_total
 def sum(
-    x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
+    x: ArrayLike,
+    /,
+    axis: Axes = None,
+    *,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
 ) -> NDArray:
     """The sum. Booleans and narrow integers are summed in the default integer dtype."""
-    return _reduce(jnp.sum, x, axis, keepdims, dtype=_optional(dtype))
+    return _add_up(jnp.sum, x, axis, dtype, keepdims=keepdims, where=where)
 
 
 @naming
@@ -85,18 +104,30 @@ def sum_masked(x: Like[R], mask: Sequence[bool]) -> NDArray[R]:
 
 @_total
 def prod(
-    x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
+    x: ArrayLike,
+    /,
+    axis: Axes = None,
+    *,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
 ) -> NDArray:
     """The product."""
-    return _reduce(jnp.prod, x, axis, keepdims, dtype=_optional(dtype))
+    return _add_up(jnp.prod, x, axis, dtype, keepdims=keepdims, where=where)
 
 
 @op
 def mean(
-    x: ArrayLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
+    x: ArrayLike,
+    /,
+    axis: Axes = None,
+    *,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
 ) -> NDArray:
     """The mean; NaN if there are no elements."""
-    return _reduce(jnp.mean, x, axis, keepdims, dtype=_optional(dtype))
+    return _reduce(jnp.mean, x, axis, keepdims, dtype=_optional(dtype), where=where)
 
 
 def _variance(x: jax.Array, axes: tuple[int, ...], keepdims: bool, correction: float) -> jax.Array:
@@ -196,7 +227,8 @@ def _accumulate(
     along = as_axis("axis", axis or 0, data.ndim)
     data = data.astype(target)
     work = widened(data) if jnp.issubdtype(target, jnp.inexact) else data
-    totals = f(work, axis=along, include_initial=initial).astype(target)
+    scan = functools.partial(f, axis=along, include_initial=initial)
+    totals = watching_overflow(f.__name__, scan)(work).astype(target)
     return wrap(totals if initial else totals.reshape(raw(x).shape))
 
 
@@ -237,9 +269,9 @@ def diff(
 ) -> NDArray[R]:
     """The differences of neighbours along `axis`, taken `n` times, once the ends are joined on."""
     before, after = (None if end is None else raw(end) for end in (prepend, append))
-    return wrap(
-        jnp.diff(raw(x), as_int("n", n, 0), as_axis("axis", axis, raw(x).ndim), before, after)
-    )
+    count, along = as_int("n", n, 0), as_axis("axis", axis, raw(x).ndim)
+    differences = watching_overflow("diff", lambda x: jnp.diff(x, count, along, before, after))
+    return wrap(differences(raw(x)))
 
 
 @op

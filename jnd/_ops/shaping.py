@@ -9,6 +9,7 @@ from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
 from jnd._core.errors import as_axes, as_axis, as_int, as_shape, check_broadcast, naming
 from jnd._core.op import op
 from jnd._core.shape import Shape
+from jnd._ops.numerics import read_repeatedly
 
 Ints = int | Sequence[int]
 
@@ -141,7 +142,7 @@ def _grown(x: ArrayLike, shape: tuple[int, ...]) -> NDArray:
     pairs = zip(data.shape[::-1], shape[::-1], strict=False)
     if len(shape) < data.ndim or any(old not in (1, new) for old, new in pairs):
         raise ValueError(f"cannot grow shape {data.shape} to shape={shape}: only length 1 grows")
-    return wrap(jnp.broadcast_to(data, shape))
+    return wrap(read_repeatedly(lambda x: jnp.broadcast_to(x, shape), data))
 
 
 @op

@@ -12,7 +12,9 @@ from jax import lax
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank0, raw, wrap
 from jnd._core.errors import BoundsError, as_axes, as_axis, as_int, as_shape, naming
 from jnd._core.op import op
+from jnd._ops.elements import take
 from jnd._ops.indexing import storable
+from jnd._ops.numerics import read_repeatedly
 from jnd._ops.scalars import check_promotion
 from jnd._ops.shaping import Ints
 
@@ -86,7 +88,8 @@ def roll(x: Like[R], /, shift: ArrayLike, axis: Ints | None = None) -> NDArray[R
 @op
 def tile(x: ArrayLike, /, repetitions: Ints) -> NDArray:
     """Copies of `x` side by side, so many along each axis. Fewer counts mean the last axes."""
-    return wrap(jnp.tile(raw(x), as_shape("repetitions", repetitions)))
+    counts = as_shape("repetitions", repetitions)
+    return wrap(read_repeatedly(lambda x: jnp.tile(x, counts), raw(x)))
 
 
 @op
@@ -99,10 +102,10 @@ def repeat(x: ArrayLike, /, repeats: Ints, axis: int | None = None) -> NDArray:
     along = as_axis("axis", axis or 0, data.ndim)
     counts = as_shape("repeats", repeats)
     if len(counts) == 1:
-        return wrap(jnp.repeat(data, counts[0], along))
+        return wrap(read_repeatedly(lambda x: jnp.repeat(x, counts[0], along), data))
     if len(counts) != data.shape[along]:
         raise ValueError(f"repeats must hold 1 count or {data.shape[along]}, got {len(counts)}")
-    return wrap(jnp.take(data, np.repeat(np.arange(len(counts)), counts), along))
+    return take(data, np.repeat(np.arange(len(counts)), counts), along)
 
 
 @op

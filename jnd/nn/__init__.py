@@ -1,11 +1,11 @@
 """Layers that compose as values, with the names, arguments and parameters of `torch.nn`."""
 
 from jnd._core.naming import publish as _publish
-from jnd.nn import functional
-from jnd.nn._base.containers import Identity, Sequential
-from jnd.nn._base.context import Context, train
+from jnd.nn import functional, init
+from jnd.nn._base.containers import Identity, ParameterDict, ParameterList, Sequential
+from jnd.nn._base.context import Context, run, train
 from jnd.nn._base.layer import Layer, ModuleDict, ModuleList, named_layers
-from jnd.nn._base.parameters import apply_updates, parameters, value_and_grad
+from jnd.nn._base.parameters import apply_updates, merge, parameters, value_and_grad
 from jnd.nn._base.sealing import buffer
 from jnd.nn._layers.activation import (
     CELU,
@@ -108,6 +108,7 @@ from jnd.nn._layers.padding import (
     ZeroPad2d,
     ZeroPad3d,
 )
+from jnd.nn._layers.parametrizations import spectral_norm, weight_norm
 from jnd.nn._layers.pool import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -142,8 +143,18 @@ from jnd.nn._layers.rearrange import (
 )
 from jnd.nn._layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell
 from jnd.nn._layers.scan_remat import Remat, Scan
-from jnd.nn._tools.editing import get_at, set_at, set_trainable
+from jnd.nn._tools.capture import capture, capture_grad
+from jnd.nn._tools.editing import (
+    get_at,
+    map_layers,
+    map_parameters,
+    mask,
+    set_at,
+    set_trainable,
+    tie,
+)
 from jnd.nn._tools.freeze import freeze
+from jnd.nn._tools.from_flax import from_nnx
 from jnd.nn._tools.state_dict import load_state_dict, state_dict
 from jnd.nn._tools.summary import Summary, summary
 from jnd.nn._tools.to_flax import to_nnx
@@ -244,6 +255,8 @@ __all__ = [
     "NLLLoss",
     "PReLU",
     "PairwiseDistance",
+    "ParameterDict",
+    "ParameterList",
     "PixelShuffle",
     "PixelUnshuffle",
     "PoissonNLLLoss",
@@ -284,18 +297,30 @@ __all__ = [
     "ZeroPad3d",
     "apply_updates",
     "buffer",
+    "capture",
+    "capture_grad",
     "freeze",
+    "from_nnx",
     "functional",
     "get_at",
+    "init",
     "load_state_dict",
+    "map_layers",
+    "map_parameters",
+    "mask",
+    "merge",
     "named_layers",
     "parameters",
+    "run",
     "set_at",
     "set_trainable",
+    "spectral_norm",
     "state_dict",
     "summary",
+    "tie",
     "to_nnx",
     "train",
     "value_and_grad",
+    "weight_norm",
 ]
 _publish(globals())

@@ -36,3 +36,41 @@ def test_checked_covers_integer_results():
 def test_checked_must_be_outermost():
     with pytest.raises(TypeError, match="outermost"):
         jax.jit(jnd.checked(pick))(X, 1)
+
+
+OVERFLOWING = {
+    "add": lambda x: x + x,
+    "subtract": lambda x: -x - x,
+    "multiply": lambda x: x * 3,
+    "pow": lambda x: x**2,
+    "pow of arrays": lambda x: x ** jnd.array(2),
+    "square": jnd.square,
+    "shift": lambda x: x << 1,
+    "sum": jnd.sum,
+    "prod": jnd.prod,
+    "running sum": jnd.cumulative_sum,
+    "matmul": lambda x: x @ x,
+    "einsum": lambda x: jnd.einsum("i,i", x, x),
+    "at[].add": lambda x: x.at[0].add(x[1]),
+    "gradient of another input": lambda x: jnd.grad(lambda w: (w * (x + x)).sum())(1.0),
+}
+
+
+@pytest.mark.parametrize("name", OVERFLOWING)
+def test_checked_catches_integers_that_wrap(name):
+    f = jax.jit(OVERFLOWING[name])
+    small, large = jnd.array([30_000, 7]), jnd.array([2**31 - 1, 2**31 - 1])
+    assert jnd.array_equal(jnd.checked(f)(small), f(small))
+    with pytest.raises(OverflowError, match=r"does not fit in int32.*jax_enable_x64"):
+        jnd.checked(f)(large)
+
+
+def test_checked_knows_the_exact_limits():
+    add = jnd.checked(jnd.add)
+    assert add(jnd.array(2**31 - 2), 1) == 2**31 - 1
+    assert add(jnd.array(254, jnd.uint8), 1) == 255
+    for x in (jnd.array(2**31 - 1), jnd.array(255, jnd.uint8)):
+        with pytest.raises(OverflowError, match=f"add: the result does not fit in {x.dtype}"):
+            add(x, 1)
+    with pytest.raises(OverflowError, match="negative"):
+        jnd.checked(jnd.negative)(jnd.array(-128, jnd.int8))

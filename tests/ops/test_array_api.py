@@ -1,5 +1,6 @@
 """The namespace against the standard's reference implementation, and against a consumer."""
 
+import functools
 import inspect
 
 import jax
@@ -44,10 +45,68 @@ def test_inspection():
     assert jnd.can_cast(jnd.int8, jnd.int16)
     assert not jnd.can_cast(x, jnd.int32)
     assert jnd.broadcast_shapes((2, 1), (3,)) == (2, 3)
+    assert jnd.broadcast_shapes() == ()
 
 
-def test_einops():
-    einops = pytest.importorskip("einops.array_api")
+def calls(name, x, xp):
+    """The ways to call a function of the standard with the square matrix `x`, or its parts."""
+    index = xp.asarray([1, 0])
+    special = {
+        "searchsorted": (x[0, :], x),
+        "take": (x[0, :], index),
+        "take_along_axis": (x[0, :], index),
+        "where": (x == x, x, x),
+        "arange": (3,),
+        "linspace": (0, 1, 3),
+        "eye": (2,),
+        "meshgrid": (x[0, :],),
+        "full": (2, 7),
+    }
+    return [special[name]] if name in special else [(x,), (x[0, :],), (x, x), (x, 2), ([x, x],)]
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "int32", "uint32", "int64", "float32", "float64"]
+)
+def test_dtypes_with_64_bit_types_on(dtype):
+    strict = pytest.importorskip("array_api_strict")
+    values, differing, compared = np.array([[2, 1], [1, 3]], dtype), [], 0
+    for part in ("", "linalg", "fft"):
+        ours, theirs = (getattr(xp, part) if part else xp for xp in (jnd, strict))
+        for name in filter(lambda name: "strict" not in name.lower(), theirs.__all__):
+            with jax.enable_x64(), np.errstate(all="ignore"):
+                both = (calls(name, xp.asarray(values), xp) for xp in (jnd, strict))
+                for mine, its in zip(*both, strict=True):
+                    try:
+                        wanted = jax.tree.leaves(getattr(theirs, name)(*its))
+                        wanted = [np.from_dlpack(y).dtype for y in wanted]
+                    except Exception:
+                        continue  # The standard does not define this call.
+                    call = functools.partial(getattr(ours, name), *mine)
+                    sized = name.startswith(("unique", "nonzero", "from_dlpack", "repeat"))
+                    got = jax.tree.leaves(call() if sized else jax.eval_shape(call))
+                    compared += 1
+                    if [y.dtype for y in got] != wanted:
+                        differing.append((name, [y.dtype for y in got], wanted))
+                    break
+    assert compared > 30 and differing == []
+
+
+def test_large_integers_with_64_bit_types_on():
+    with jax.enable_x64():
+        x = jnd.asarray([2**31 - 1, 2**31 - 1], dtype=jnd.int32)
+        assert jnd.sum(x).item() == jnd.cumulative_sum(x)[-1].item() == 2**32 - 2
+        assert (jnd.asarray(2**40) * 2**20 + 2**40).item() == 2**60 + 2**40
+        assert (jnd.asarray([2**63], dtype=jnd.uint64) + 2**62).tolist() == [2**63 + 2**62]
+        assert (x + jnd.asarray(1, dtype=jnd.uint32)).tolist() == [2**31, 2**31]
+        assert jnd.random.randint(jnd.random.key(0), (), 2**40, 2**40 + 1, jnd.int64) == 2**40
+        with pytest.raises(IndexError):
+            x[jnd.asarray(2**32)]
+
+
+@pytest.mark.parametrize("module", ["einops", "einops.array_api"])
+def test_einops(module):
+    einops = pytest.importorskip(module)
 
     def run(x):
         packed, shapes = einops.pack([x, x[:, 0]], "a * c")

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import NDArray
+from jnd._core.host import to_numpy
 from jnd.io._base.lazy_array import Host, is_numeric
 from jnd.io._base.nested_containers import join
 from jnd.nn import Layer, load_state_dict, state_dict
@@ -80,7 +81,7 @@ def on_host(value: Any, name: str = "") -> Host:
         raise TypeError("a masked array would lose its mask: save its data and mask separately")
     if isinstance(data, Mapping | Layer):
         raise unsavable(name, value, "one array. For more, use .safetensors, .pt or .npz")
-    values = np.asarray(jax.random.key_data(data) if is_key(data) else data)
+    values = to_numpy(jax.random.key_data(data) if is_key(data) else data)
     if not is_numeric(values.dtype):
         raise unsavable(name, value, "only arrays and numbers of up to 64 bits")
     return values

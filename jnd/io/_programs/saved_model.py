@@ -1,6 +1,7 @@
 """The layer that a saved program becomes."""
 
 import abc
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -107,13 +108,38 @@ class State:
             if tensor is old:
                 self._tensors[key] = new, before
 
+    def assign(self, name: str, old: Any, new: Any) -> None:
+        """Note that the code has set a module's plain attribute, whose value was `old`."""
+        keys = [key for key, (tensor, _) in self._tensors.items() if tensor is old]
+        alike = (
+            isinstance(new, Tensor) and keys and (new.shape, new.dtype) == (old.shape, old.dtype)
+        )
+        if alike and keys[0].rpartition(".")[2] == name:
+            self.replace(old, new)
+        elif not isinstance(new, int | float | str | None) or isinstance(old, Tensor) or new != old:
+            warnings.warn(
+                f"the model sets its attribute {name!r}, which is forgotten after the call. "
+                "nn.run keeps only tensors whose shape and dtype stay as they were saved",
+                stacklevel=2,
+            )
+
     def keep_updates(self) -> None:
-        """Hand the buffers that were written to over to `nn.train`. Elsewhere nothing changes."""
+        """Hand the buffers that were written to over to `nn.train` or `nn.run`."""
         for key, (tensor, before) in self._tensors.items():
-            if tensor.value is not before and (ctx := in_training(self._ctx)):
-                owner, name = _locate(self._model, key)
-                if owner is not None and name in owner._structure.buffers:
-                    ctx.update(owner, **{name: tensor.value})
+            if tensor.value is before:
+                continue
+            owner, name = _locate(self._model, key)
+            if owner is None or name not in owner._structure.buffers:
+                continue
+            if (ctx := in_training(self._ctx) or self._ctx) and ctx.stateful:
+                ctx.update(owner, **{name: tensor.value})
+            elif ctx is None:
+                warnings.warn(
+                    f"the model changed its state {key!r}, which a plain call forgets. To keep "
+                    "it, write `y, model = nn.run(model, x)`",
+                    stacklevel=4,
+                )
+                return
 
 
 def _locate(model: Layer, key: str) -> tuple[Any, str]:

@@ -16,7 +16,7 @@ from jnd.io._programs.aten.promotion import keep_extreme
 from jnd.io._programs.saved_model import Program, SavedModel, Slot
 from jnd.nn._base.sealing import buffer
 
-_RESERVED = ("", "_structure", "_marked", "_program", "_tied_keys")
+_RESERVED = ("", "_structure", "_marked", "_once_sealed", "_program", "_tied_keys")
 _MAX_STATIC_SIZE = 2**16
 
 

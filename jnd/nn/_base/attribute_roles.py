@@ -1,12 +1,15 @@
 """Which of a layer's attributes are leaves and which are static, decided once."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeAlias
 
-from jnd.nn._base.static_values import same
+from jnd.nn._base.snapshots import snapshot
+
+# The attribute names that lead from a layer to something inside it.
+Route: TypeAlias = tuple[str, ...]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Structure:
     """A layer's pytree aux data."""
 
@@ -14,7 +17,9 @@ class Structure:
     names: tuple[str, ...] = ()
     # The arrays and layers among them.
     children: tuple[str, ...] = ()
-    static: dict[str, Any] = dataclasses.field(default_factory=dict)
+    static: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    # What is compared in the place of `static`.
+    snapshots: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     # Further names for a child layer, each with the first.
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)
     buffers: frozenset[str] = frozenset()
@@ -22,9 +27,17 @@ class Structure:
     unsaved: frozenset[str] = frozenset()
     # Arrays that training must not change.
     fixed: frozenset[str] = frozenset()
+    # Arrays that are held as JAX's, and not as `NDArray`s.
+    bare: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
+    # Places, at any depth, that show another's array and are no leaves. Each comes with its source.
+    ties: dict[Route, Route] = dataclasses.field(default_factory=dict)
 
     def __hash__(self) -> int:
         return hash(self.children)
 
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Structure) and same(vars(self), vars(other)))
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "snapshots"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        snapshots = {name: snapshot(value) for name, value in state["static"].items()}
+        vars(self).update(vars(Structure()) | state, snapshots=snapshots)

@@ -6,24 +6,36 @@ from contextvars import ContextVar
 from typing import Any
 
 import jax
+import numpy as np
 
 from jnd._core.errors import has_plain_message
 from jnd.nn._base.call_arguments import respeller
 from jnd.nn._base.pytree import Node, join, walk
+from jnd.nn._base.static_values import is_from_library
 
 # While it is set, every call of a layer goes through it.
 observer: ContextVar[Callable[[Any, Callable[[], Any]], Any] | None] = ContextVar(
     "observer", default=None
 )
+_inside_call = ContextVar("inside_call", default=False)
 
 
 def surrounded(call: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a `__call__`."""
     respell = respeller(call)
+    may_bypass_ops = not is_from_library(call.__module__)  # jnd's ops copy host arrays themselves.
 
     @functools.wraps(call)
     def wrapper(self: Node, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = respell(args, kwargs)
+        if may_bypass_ops:
+            args, kwargs = tuple(map(_own, args)), {k: _own(v) for k, v in kwargs.items()}
+        outermost = not _inside_call.get()
+        if outermost:
+            if is_asked_for_labels(self, args):
+                return self
+            _check_whole(self)
+            token = _inside_call.set(True)
         try:
             with jax.named_scope(type(self).__name__):
                 if (observe := observer.get()) is None:
@@ -33,8 +45,39 @@ def surrounded(call: Callable[..., Any]) -> Callable[..., Any]:
             if has_plain_message(error):
                 _prefix_path(error, self)
             raise
+        finally:
+            if outermost:
+                _inside_call.reset(token)
 
     return wrapper
+
+
+def is_asked_for_labels(layer: Node, args: tuple[Any, ...]) -> bool:
+    """Whether optax is calling a tree of labels with the parameters, as it does any callable."""
+    if len(args) != 1 or type(args[0]) is not type(layer):
+        return False
+    leaves = jax.tree.leaves(layer)
+    return bool(leaves) and not any(hasattr(leaf, "shape") for leaf in leaves)
+
+
+def _check_whole(layer: Node) -> None:
+    """Refuse `nn.parameters(model)`, whose batch norms, for one, would compute something else."""
+    state = vars(layer)
+    if (roles := state.get("_structure")) is None:
+        return
+    for name in roles.children:
+        if isinstance(child := state[name], Node):
+            _check_whole(child)
+        elif child is None and (name in roles.buffers or name in roles.fixed):
+            raise TypeError(
+                f"{type(layer).__name__}.{name} is None, as in nn.parameters(model), which leaves "
+                "out buffers and frozen weights. Call nn.merge(model, parameters) instead"
+            )
+
+
+def _own(x: Any) -> Any:
+    """JAX reads a NumPy input after the call has returned, when its owner may have refilled it."""
+    return x.copy() if type(x) is np.ndarray else x
 
 
 def _prefix_path(error: Exception, layer: Node) -> None:

@@ -1,10 +1,10 @@
 """`Sequential`, which runs other layers in turn, and `Identity`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, overload
 
 from jnd.nn._base.context import Context, call
-from jnd.nn._base.layer import Layer, ModuleList, checked_names
+from jnd.nn._base.layer import Layer, ModuleDict, ModuleList, checked_names
 from jnd.nn._base.pytree import attributes
 
 
@@ -66,3 +66,25 @@ class Identity(Layer):
 
     def __call__(self, x: Any, ctx: Context | None = None) -> Any:
         return x
+
+
+class ParameterList(ModuleList):
+    """Arrays under the keys 0, 1, 2, .... A list attribute does the same by itself.
+
+    >>> list(nn.state_dict(nn.ParameterList([jnd.ones(2), jnd.zeros(3)])))
+    ['0', '1']
+    """
+
+    def __init__(self, values: Iterable[Any] = ()) -> None:
+        super().__init__(values)
+
+
+class ParameterDict(ModuleDict):
+    """Arrays by name. As in torch, the keys of a plain dict are sorted.
+
+    >>> list(nn.ParameterDict({"b": jnd.ones(2), "a": jnd.zeros(3)}))
+    ['a', 'b']
+    """
+
+    def __init__(self, parameters: Mapping[str, Any] | Iterable[tuple[str, Any]] = ()) -> None:
+        super().__init__(sorted(parameters.items()) if type(parameters) is dict else parameters)

@@ -1,4 +1,4 @@
-"""Training mode: the context that hands out keys and collects buffer updates."""
+"""`train` and `run`, and the context that hands out keys and collects buffer updates."""
 
 import contextvars
 import inspect
@@ -17,20 +17,21 @@ _inside_train = contextvars.ContextVar("inside_train", default=False)
 _CROSSED_TRANSFORM = (
     "ctx cannot enter an inner scan, vmap, remat, cond or jit: keys would repeat and buffer "
     "updates would be lost. Use nn.Scan or nn.Remat, which carry it properly, or pass "
-    "ctx.inference(), or call nn.train inside, with keys split from ctx.key()"
+    "ctx.inference(), or call nn.train or nn.run inside, with keys split from ctx.key()"
 )
 
 
 class Context:
-    """The `ctx` of one `nn.train` call. Layers pass it on to the layers that they call.
+    """The `ctx` of one call of `nn.train` or `nn.run`. Layers pass it on to those that they call.
 
     Attributes:
-        training: True inside `nn.train`, and False for `ctx.inference()`.
+        training: True inside `nn.train`, and False otherwise.
+        stateful: Whether `update` and `key` can be used: inside `nn.train` and `nn.run`.
     """
 
     def __init__(self) -> None:
         """An inference context. Only `nn.train` makes a training one."""
-        self.training = False
+        self.training = self.stateful = False
         self._key: jax.Array | None = None
         self._draws: Any = 0
         self._trace: object = None
@@ -46,12 +47,13 @@ class Context:
         """A random key, different on every call."""
         self._check_usable("key")
         if self._key is None:
-            raise ValueError("this layer draws random numbers: call nn.train(model, x, key=key)")
+            entry = "nn.train" if self.training else "nn.run"
+            raise ValueError(f"this layer draws random numbers: call {entry}(model, x, key=key)")
         self._draws += 1
         return jax.random.fold_in(self._key, self._draws)
 
     def update(self, layer: Node, /, **buffers: ArrayLike) -> None:
-        """Give buffers of `layer` new values, which the model returned by `nn.train` will hold."""
+        """Give buffers of `layer` new values, for the model that `nn.train` or `nn.run` returns."""
         self._check_usable("update")
         _, pending = self._updates.setdefault(id(layer), (layer, {}))
         for name, value in buffers.items():
@@ -65,8 +67,9 @@ class Context:
                 raise ValueError(f"ctx.update: {name} has shape {old.shape}, got {new.shape}")
             if new.dtype != old.dtype and not jnp.issubdtype(old.dtype, jnp.inexact):
                 raise TypeError(f"ctx.update: {name} has dtype {old.dtype}, got {new.dtype}")
-            if name not in layer._structure.fixed:
-                new = new if new.dtype == old.dtype and not new.weak_type else new.astype(old.dtype)
+            if name not in layer._structure.fixed or not self.training:
+                if new.dtype != old.dtype or jax.typeof(new).weak_type:
+                    new = new.astype(old.dtype)
                 pending[name] = wrap(new) if isinstance(old, NDArray) else new
 
     def current(self, layer: N) -> N:
@@ -81,10 +84,13 @@ class Context:
         return f"Context(training={self.training})"
 
     def _check_usable(self, method: str) -> None:
-        if not self.training:
-            raise RuntimeError(f"ctx.{method} is for training: check ctx.training first")
+        if not self.stateful:
+            raise RuntimeError(
+                f"ctx.{method} is for training, and for nn.run: check ctx.training or "
+                "ctx.stateful first"
+            )
         if self._trace is None:
-            raise RuntimeError("this ctx is spent: it lives for one call of nn.train")
+            raise RuntimeError("this ctx is spent: it lives for one call of nn.train or nn.run")
         if self._trace != get_opaque_trace_state():
             raise RuntimeError(_CROSSED_TRANSFORM)
 
@@ -105,21 +111,60 @@ def train(model: N, /, *args: Any, key: jax.Array | None = None, **kwargs: Any) 
     >>> int(norm.num_batches_tracked)
     1
     """
+    return _start("nn.train", model, args, kwargs, key)
+
+
+def run(model: N, /, *args: Any, key: jax.Array | None = None, **kwargs: Any) -> tuple[Any, N]:
+    """Call `model` for inference, and keep the state that the call writes, such as a cache.
+
+    Dropout is off and batch norm uses its running statistics, but layers may call `ctx.update`.
+
+    Args:
+        model: The model, which is not changed.
+        *args: Its inputs.
+        key: For layers that call `ctx.key()` outside training too.
+        **kwargs: Further inputs.
+
+    Returns:
+        The output, and the model with its buffers updated.
+
+    >>> class Total(nn.Layer):
+    ...     def __init__(self):
+    ...         self.total = nn.buffer(0.0)
+    ...
+    ...     def __call__(self, x, ctx):
+    ...         ctx.update(self, total=self.total + x)
+    ...         return self.total + x
+    >>> _, model = nn.run(Total(), 2.0)
+    >>> nn.run(model, 3.0)[0].item()
+    5.0
+    """
+    return _start("nn.run", model, args, kwargs, key)
+
+
+def _start(
+    entry: str, model: N, args: tuple[Any, ...], kwargs: dict[str, Any], key: jax.Array | None
+) -> tuple[Any, N]:
     if not isinstance(model, Node):
-        raise TypeError(f"nn.train: model must be an nn.Layer, got {type(model).__name__}")
+        raise TypeError(f"{entry}: model must be an nn.Layer, got {type(model).__name__}")
     if key is not None and not isinstance(key, jax.Array):
-        raise TypeError(f"nn.train: key must come from jnd.random.key(seed), got key={key!r}")
-    output, model, _ = train_from(model, args, kwargs, key, 0)
-    return output, model
+        raise TypeError(f"{entry}: key must come from jnd.random.key(seed), got key={key!r}")
+    return train_from(model, args, kwargs, key, 0, training=entry == "nn.train")[:2]
 
 
 def train_from(
-    model: N, args: tuple[Any, ...], kwargs: dict[str, Any], key: jax.Array | None, draws: Any
+    model: N,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    key: jax.Array | None,
+    draws: Any,
+    training: bool = True,
 ) -> tuple[Any, N, Any]:
-    """`train` after `draws` keys have been handed out. It also returns the new count."""
+    """`train`, or else `run`, after `draws` keys were handed out. It also returns the new count."""
     ctx = Context()
-    ctx.training, ctx._key, ctx._draws, ctx._trace = True, key, draws, get_opaque_trace_state()
-    token = _inside_train.set(True)
+    ctx.training, ctx.stateful = training, True
+    ctx._key, ctx._draws, ctx._trace = key, draws, get_opaque_trace_state()
+    token = _inside_train.set(training)
     try:
         output = call(model, args, kwargs, ctx)
     finally:
@@ -129,7 +174,7 @@ def train_from(
     for layer, _ in ctx._updates.values():
         if id(layer) not in held:
             raise ValueError(
-                f"nn.train: a {type(layer).__name__} updated its buffers, but is not part of the "
+                f"ctx.update: a {type(layer).__name__} updated its buffers, but is not part of the "
                 "model, so they would be lost. Call the model's own layers rather than copies "
                 "made during the call, or pass ctx.inference()"
             )
@@ -182,7 +227,7 @@ def _takes_context(f: Callable[..., Any]) -> bool:
 
 
 def _flatten(ctx: Context) -> tuple[tuple[()], None]:
-    if ctx.training:
+    if ctx.stateful:
         raise RuntimeError(_CROSSED_TRANSFORM)
     return (), None
 

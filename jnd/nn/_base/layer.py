@@ -6,10 +6,12 @@ from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, M
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from jnd._core.serialization import tell_flax
+from jnd.nn._base import ownership, static_values
 from jnd.nn._base.attribute_roles import Structure
-from jnd.nn._base.call_wrapper import surrounded
+from jnd.nn._base.call_wrapper import is_asked_for_labels, surrounded
+from jnd.nn._base.context import Context, call
 from jnd.nn._base.display import layer_html, layer_repr
-from jnd.nn._base.pytree import Node, attributes, register, walk
+from jnd.nn._base.pytree import Node, attributes, register, walk, with_children
 from jnd.nn._base.sealing import Marked, check_unsealed, seal
 
 
@@ -19,7 +21,13 @@ class _LayerType(abc.ABCMeta):
         def __call__(cls, *args, **kwargs):
             tell_flax()
             layer = super().__call__(*args, **kwargs)
-            seal(layer, Structure(), list(vars(layer)), _container)
+            edits = vars(layer).pop("_once_sealed", ())
+            names = list(vars(layer))
+            seal(layer, Structure(), names, _container)
+            ownership.check_ownership(layer, names)
+            for edit in edits:  # What `nn.tie(self, ...)` asked for.
+                layer = edit(layer)
+            ownership.warn_of_twins(layer, names)
             return layer
 
     @property
@@ -32,7 +40,7 @@ class Layer(Node, metaclass=_LayerType):
     """The base of every layer and model. Set attributes in `__init__`, and define `__call__`.
 
     Once `__init__` returns, the layer is frozen and is a pytree. Arrays and layers, alone or in
-    lists and dicts, are its children. Anything else is static, and part of jit's cache key.
+    containers, are its children. Anything else is static, and part of jit's cache key.
 
     >>> class Scale(nn.Layer):
     ...     def __init__(self, width: int):
@@ -47,11 +55,13 @@ class Layer(Node, metaclass=_LayerType):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         register(cls)
-        if inspect.isfunction(call := vars(cls).get("__call__")):
-            cls.__call__ = surrounded(call)  # type: ignore[method-assign]
+        if inspect.isfunction(method := vars(cls).get("__call__")):
+            cls.__call__ = surrounded(method)  # type: ignore[method-assign]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the layer. One that takes a `ctx` argument is handed it by `nn.train`."""
+        if is_asked_for_labels(self, args):
+            return self
         hint = ": rename `forward` to it" if hasattr(self, "forward") else ""
         raise TypeError(f"{type(self).__name__} does not define __call__{hint}")
 
@@ -65,6 +75,10 @@ class Layer(Node, metaclass=_LayerType):
         layer = object.__new__(type(self))
         vars(layer).update(attributes(self) | changes)
         seal(layer, self._structure, list(changes), _container)
+        ownership.check_ownership(layer, changes)
+        if self._structure.ties:
+            layer = with_children(layer, {}, ties=ownership.surviving_ties(self, layer))
+        ownership.warn_of_twins(layer, changes)
         return layer
 
     def __repr__(self) -> str:
@@ -145,6 +159,50 @@ class ModuleDict(Layer):
         return {key: vars(self)[str(key)] for key in self._keys}
 
 
+class Record(Layer):
+    """What a dataclass, a namespace, a named tuple or another object becomes if it holds layers.
+
+    It has the object's attributes, and its class's methods and properties.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self._class = type(source)
+        vars(self).update(static_values.fields(source))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_class" not in vars(self):
+            raise AttributeError(name)
+        return self._inherited(name)
+
+    def __call__(self, *args: Any, ctx: Context | None = None, **kwargs: Any) -> Any:
+        return call(self._inherited("__call__"), args, kwargs, ctx)
+
+    def __len__(self) -> int:
+        return len(self._values()) if self._is_tuple() else int(self._inherited("__len__")())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._values() if self._is_tuple() else self._inherited("__iter__")())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._values()[index] if self._is_tuple() else self._inherited("__getitem__")(index)
+
+    def _is_tuple(self) -> bool:
+        return issubclass(self._class, tuple)
+
+    def _values(self) -> tuple[Any, ...]:
+        return tuple(attributes(self).values())[1:]
+
+    def _inherited(self, name: str) -> Any:
+        for owner in self._class.__mro__:
+            if name in vars(owner):
+                member = vars(owner)[name]
+                return member.__get__(self, self._class) if hasattr(member, "__get__") else member
+        raise AttributeError(f"{self._class.__name__} has no attribute {name!r}")
+
+
 def named_layers(model: Layer) -> Iterator[tuple[str, Layer]]:
     """Every layer in `model` with its dotted path, parents first. The model's own path is ""."""
     return walk(model)
@@ -159,8 +217,11 @@ def checked_names(keys: Iterable[Any]) -> list[str]:
     return names
 
 
-def _container(items: Mapping[Any, Any] | Iterable[Any]) -> Layer:
-    return ModuleDict(items) if isinstance(items, Mapping) else ModuleList(items)
+def _container(value: Any) -> Layer:
+    if isinstance(value, Mapping):
+        return ModuleDict(value)
+    is_list = isinstance(value, static_values.SEQUENCES) and not hasattr(value, "_fields")
+    return ModuleList(value) if is_list else Record(value)
 
 
 register(Layer)

@@ -54,6 +54,29 @@ def overlay(model: T, part: Any, combine: Callable[[Any, Any], Any] = lambda _, 
     return merged
 
 
+def merge(model: T, parameters: T) -> T:
+    """`model` with these parameters, which have the structure of `nn.parameters(model)`.
+
+    >>> norm = nn.BatchNorm1d(2)
+    >>> doubled = jax.tree.map(lambda p: 2 * p, nn.parameters(norm))
+    >>> nn.merge(norm, doubled)(jnd.ones((1, 2))).round().tolist()
+    [[2.0, 2.0]]
+    """
+    try:
+        return overlay(model, parameters, _in_place_of)
+    except ValueError as error:
+        raise ValueError(
+            "nn.merge: parameters must have the structure of nn.parameters(model), and the model "
+            "comes first. For arrays by name, use nn.load_state_dict"
+        ) from error
+
+
+def _in_place_of(old: Any, new: Any) -> Any:
+    if old is None:
+        raise ValueError("the model has None where the parameters have an array")
+    return new
+
+
 def value_and_grad(
     loss: Callable[..., Any], *, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:

@@ -7,8 +7,9 @@ from typing import Any, ClassVar, TypeVar
 
 import jax
 
+from jnd._core.array import NDArray
 from jnd._core.serialization import register_node
-from jnd.nn._base.attribute_roles import Structure
+from jnd.nn._base.attribute_roles import Route, Structure
 
 
 class Node:
@@ -32,6 +33,11 @@ def children(layer: Node) -> dict[str, Any]:
     return {name: vars(layer)[name] for name in layer._structure.children}
 
 
+def as_class(cls: type[N], layer: Node) -> N:
+    """The attributes of `layer` in an instance of another class."""
+    return _assemble(cls, layer._structure, children(layer).values())
+
+
 def with_children(layer: N, changes: Mapping[str, Any], **structure: Any) -> N:
     """A copy with other values in the places of some children, unchecked. Ties are kept."""
     kept = dataclasses.replace(layer._structure, **structure) if structure else layer._structure
@@ -45,6 +51,38 @@ def walk(model: Node) -> Iterator[tuple[str, Any]]:
         if isinstance(child, Node):
             for path, layer in walk(child):
                 yield join(segment(model, name), path), layer
+
+
+def arrays(layer: Node) -> Iterator[tuple[Route, Any]]:
+    """Every array in `layer`, once, with the route to its own place."""
+    for name, child in children(layer).items():
+        inner = arrays(child) if isinstance(child, Node) else [((), child)]
+        for rest, array in inner:
+            if array is not None and (name, *rest) not in layer._structure.ties:
+                yield (name, *rest), array
+
+
+def follow(layer: Any, route: Route) -> Any:
+    """What lies at the end of `route`; None if it leads nowhere."""
+    for name in route:
+        layer = vars(layer).get(name) if isinstance(layer, Node) else None
+    return layer
+
+
+def with_child_at(layer: Any, route: Route, value: Any) -> Any:
+    """`with_children` at any depth. A route that leads nowhere changes nothing."""
+    if not route:
+        return value
+    if not isinstance(layer, Node) or follow(layer, route) is value:
+        return layer
+    return with_children(
+        layer, {route[0]: with_child_at(follow(layer, route[:1]), route[1:], value)}
+    )
+
+
+def path_of(layer: Node, route: Route) -> str:
+    """The dotted path, as in a state dict, of what lies at the end of `route`."""
+    return join(*(segment(follow(layer, route[:i]), name) for i, name in enumerate(route)))
 
 
 def segment(layer: Node, name: str) -> str:
@@ -62,9 +100,18 @@ def _assemble(cls: type[N], structure: Structure, values: Any) -> N:
     state = vars(layer)
     state.update(structure.static, _structure=structure)
     state.update(zip(structure.children, values, strict=True))
+    for (first, *rest), source in structure.ties.items():
+        state[first] = with_child_at(state[first], tuple(rest), follow(layer, source))
     for alias, name in structure.aliases.items():
         state[alias] = state[name]
     return layer
+
+
+def _unflatten(cls: type[N], structure: Structure, values: Any) -> N:
+    if structure.bare:  # A jnd op in `tree.map` wraps such an array, which would change the tree.
+        named = zip(structure.children, values, strict=True)
+        values = [v.data if type(v) is NDArray and k in structure.bare else v for k, v in named]
+    return _assemble(cls, structure, values)
 
 
 def _flatten(layer: Node) -> tuple[list[Any], Structure]:
@@ -72,6 +119,8 @@ def _flatten(layer: Node) -> tuple[list[Any], Structure]:
     if "_structure" not in state:
         raise TypeError(f"{type(layer).__name__} is not a pytree until its __init__ has returned")
     structure = state["_structure"]
+    for first, *rest in structure.ties:
+        state = state | {first: with_child_at(state[first], tuple(rest), None)}
     return [state[name] for name in structure.children], structure
 
 
@@ -98,6 +147,6 @@ def _from_flax_state(layer: N, state: Mapping[str, Any]) -> N:
 
 def register(cls: type[Node]) -> None:
     """Make the class known to JAX and to `flax.serialization`."""
-    unflatten = functools.partial(_assemble, cls)
+    unflatten = functools.partial(_unflatten, cls)
     jax.tree_util.register_pytree_with_keys(cls, _flatten_with_keys, unflatten, _flatten)
     register_node(cls, _to_flax_state, _from_flax_state)

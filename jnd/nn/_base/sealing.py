@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import ArrayLike, NDArray, raw
+from jnd._core.host import is_torch_tensor
 from jnd.nn._base import static_values
 from jnd.nn._base.attribute_roles import Structure
-from jnd.nn._base.pytree import Node, walk
+from jnd.nn._base.pytree import Node
+from jnd.nn._base.snapshots import snapshot
 
 _ARRAYS = (NDArray, jax.Array, np.ndarray)
 
@@ -39,11 +41,17 @@ def buffer(x: ArrayLike, *, persistent: bool = True) -> NDArray:
 
 def check_unsealed(layer: Node, name: str) -> None:
     """Raise if the attribute `name` can no longer be set."""
-    if "_structure" in vars(layer):
-        raise AttributeError(
-            f"{type(layer).__name__} is frozen, so {name!r} cannot change. For a changed copy use "
-            f"layer.replace({name}=...) or nn.set_at; in training, update a buffer with ctx.update"
+    if "_structure" not in vars(layer):
+        return
+    advice = f"For a changed copy use layer.replace({name}=...) or nn.set_at"
+    if name in layer._structure.buffers:
+        advice += "; during nn.train or nn.run, use ctx.update"
+    elif isinstance(vars(layer).get(name), _ARRAYS):
+        advice = (
+            'To share another layer\'s array, use nn.tie(model, "a.weight", "b.weight"), or '
+            f"nn.tie(self, ...) in __init__. {advice}, which gives it an array of its own"
         )
+    raise AttributeError(f"{type(layer).__name__} is frozen, so {name!r} cannot change. {advice}")
 
 
 def seal(
@@ -51,12 +59,12 @@ def seal(
 ) -> None:
     """Sort the newly assigned attributes into children and static values, and freeze the layer.
 
-    `container` makes a layer of a list or a dict that holds children.
+    `container` makes a layer of a list, a dict or an object that holds children.
     """
     values = vars(layer)
     marked = values.pop("_marked", {})
     slots = {*before.children, *before.aliases}
-    buffers, unsaved = set(before.buffers), set(before.unsaved)
+    buffers, unsaved, fixed = set(before.buffers), set(before.unsaved), set(before.fixed)
     for name in assigned:
         if name not in values:
             continue
@@ -69,6 +77,9 @@ def seal(
         elif callable(value) or name not in slots:  # A mask or a spec may stand in for a child.
             slots.discard(name)
             value = static_values.frozen(value)
+        if value is None:  # Only `nn.parameters` leaves None in the place of these.
+            buffers.discard(name)
+            fixed.discard(name)
         if isinstance(value, _ARRAYS) and not jnp.issubdtype(value.dtype, jnp.inexact):
             buffers.add(name)
         values[name] = value
@@ -81,54 +92,44 @@ def seal(
         tied = isinstance(value, Node) and first.setdefault(id(value), name) != name
         if tied and jax.tree.leaves(value):
             aliases[name] = first[id(value)]
+    static = {name: value for name, value in values.items() if name not in slots}
+    kept = {name: before.snapshots[name] for name in static.keys() - assigned}
     values["_structure"] = Structure(
         names=tuple(values),
         children=tuple(name for name in values if name in slots and name not in aliases),
-        static={name: value for name, value in values.items() if name not in slots},
+        static=static,
+        snapshots=kept | {name: snapshot(static[name]) for name in static.keys() - kept},
         aliases=aliases,
         buffers=frozenset(buffers & slots),
         unsaved=frozenset(unsaved & slots),
-        fixed=before.fixed & slots,
+        fixed=frozenset(fixed & slots),
+        bare=frozenset(name for name in slots if isinstance(values[name], jax.Array)),
     )
-    _check_ownership(layer)
 
 
 def _holds_children(value: Any) -> bool:
-    if isinstance(value, list | tuple | Mapping):  # Not as a tree: dict keys need not sort.
+    if isinstance(value, (*static_values.SEQUENCES, Mapping)):  # Not as a tree: keys need not sort.
         return any(map(_holds_children, value.values() if isinstance(value, Mapping) else value))
     leaves = jax.tree.leaves(value, is_leaf=lambda x: isinstance(x, Node | NDArray))
-    return any(isinstance(leaf, (Node, Marked, *_ARRAYS)) for leaf in leaves)
+    if any(isinstance(x, (Node, Marked, *_ARRAYS)) or is_torch_tensor(x) for x in leaves):
+        return True
+    # Any other object stays a setting, unless there are weights or marked buffers inside.
+    return any(
+        isinstance(part, Marked) or (isinstance(part, Node) and jax.tree.leaves(part))
+        for part in static_values.contents(value, Node)
+    )
 
 
 def _as_child(layer: Node, name: str, value: Any, container: Callable[[Any], Node]) -> Any:
     if isinstance(value, Node | NDArray | jax.Array):
         return value
     if isinstance(value, np.ndarray):
-        return jnp.array(raw(value))  # A copy, since NumPy's array can change.
-    if isinstance(value, Mapping | list | tuple) and not hasattr(value, "_fields"):
+        return raw(value)
+    if is_torch_tensor(value):
+        return NDArray(value)
+    if isinstance(value, (*static_values.SEQUENCES, Mapping)) or static_values.fields(value):
         return container(value)
     raise TypeError(
         f"{type(layer).__name__}.{name} is a {type(value).__name__} that holds arrays or layers. "
         "Keep them in a list, a dict or a Layer, so that each has a key in the state dict"
     )
-
-
-def _check_ownership(layer: Node) -> None:
-    """Each weight has one place in the tree. A second route to it would not see its updates."""
-    owner = type(layer).__name__
-    seen: dict[int, str] = {}
-    for path, part in walk(layer):
-        if seen.setdefault(id(part), path) != path and jax.tree.leaves(part):
-            raise ValueError(
-                f"{owner} holds one {type(part).__name__} at both {seen[id(part)]!r} and {path!r}, "
-                "and training would pull the two apart. To share weights, keep the layer in one "
-                "attribute and call it twice. For a separate copy, use copy.deepcopy(layer)"
-            )
-    for name, value in layer._structure.static.items():
-        for held in static_values.captured(value):
-            if isinstance(held, Node) and jax.tree.leaves(held):
-                raise ValueError(
-                    f"{owner}.{name} is a function that refers to a {type(held).__name__}, whose "
-                    "weights it would keep using as they are now, untrained. Make that layer an "
-                    "attribute, and use it in __call__ or another method"
-                )

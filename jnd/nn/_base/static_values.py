@@ -1,16 +1,20 @@
-"""The static attributes of a layer: keeping them unchanged, and comparing them."""
+"""The static attributes of a layer: keeping them unchanged, and looking inside them."""
 
+import argparse
+import collections
+import copy
+import dataclasses
 import dis
 import functools
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping, Set, ValuesView
 from contextlib import suppress
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NoReturn
 
-import numpy as np
-
-# Closures can refer to themselves, so comparing them has to stop somewhere.
-_MAX_DEPTH = 8
+# The objects of these packages are no one's settings, and keep caches that change by themselves.
+_LIBRARIES = {"flax", "jax", "jaxlib", "jnd", "numpy", "optax", "torch", *sys.stdlib_module_names}
+SEQUENCES = (list, tuple, collections.deque)
 
 
 def _refuse_change(*args: Any, **kwargs: Any) -> NoReturn:
@@ -37,39 +41,69 @@ class FrozenDict(dict[Any, Any]):
         return FrozenDict, (dict(self),)
 
 
-def frozen(value: Any) -> Any:
-    """`value`, with its lists, dicts and sets made unchangeable."""
+def frozen(value: Any, inside: tuple[int, ...] = ()) -> Any:
+    """`value` as it is now: containers and records are copied, and the plain ones cannot change.
+
+    `inside` has the ids of those being copied, since a record may refer to its parent.
+    """
+    if id(value) in inside:
+        return value
+    each = functools.partial(frozen, inside=(*inside, id(value)))
     if type(value) is list:
-        return FrozenList(map(frozen, value))
+        return FrozenList(map(each, value))
     if type(value) is dict:
-        return FrozenDict({key: frozen(item) for key, item in value.items()})
+        return FrozenDict({key: each(item) for key, item in value.items()})
     if type(value) is tuple:
-        return tuple(map(frozen, value))
+        return tuple(map(each, value))
+    if type(value) in (collections.OrderedDict, collections.defaultdict):
+        value = copy.copy(value)
+        value.update({key: each(item) for key, item in value.items()})
+    elif is_record(value):
+        value = copy.copy(value)
+        for name, item in fields(value).items():
+            object.__setattr__(value, name, each(item))
     return frozenset(value) if type(value) is set else value
 
 
-def same(a: Any, b: Any, depth: int = _MAX_DEPTH) -> bool:
-    """Whether two static values would trace alike.
+def is_from_library(module: Any) -> bool:
+    """Whether the module of this name belongs to Python or to the libraries that jnd works with."""
+    return str(module).partition(".")[0] in _LIBRARIES
 
-    Two lambdas from one line of code are the same if they captured the same, so that two models
-    from one constructor share a tree structure and a compiled program.
-    """
-    if a is b:
+
+def is_record(value: Any) -> bool:
+    """Whether `value` is a namespace, or an instance of one of the program's dataclasses."""
+    if isinstance(value, SimpleNamespace | argparse.Namespace):
         return True
-    if type(a) is not type(b) or not depth:
-        return False
-    if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(same(x, y, depth - 1) for x, y in zip(a, b, strict=True))
-    if isinstance(a, dict):
-        return same([*a, *a.values()], [*b, *b.values()], depth)
-    if isinstance(a, functools.partial):
-        return same((a.func, a.args, a.keywords), (b.func, b.args, b.keywords), depth)
-    if isinstance(a, FunctionType):
-        written_once = a.__code__ is b.__code__ and a.__globals__ is b.__globals__
-        return written_once and same(_bound_values(a), _bound_values(b), depth)
-    if hasattr(a, "shape") and not isinstance(a, np.generic):
-        return False  # A captured array may be large, or traced.
-    return bool(a == b)
+    return dataclasses.is_dataclass(type(value)) and not is_from_library(type(value).__module__)
+
+
+def fields(value: Any) -> dict[str, Any]:
+    """The attributes of a record, a named tuple or an object of the program's own; else none."""
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if is_from_library(type(value).__module__) and not is_record(value):
+        return {}
+    state: Any = None
+    with suppress(TypeError):  # An extension type has state that Python cannot see.
+        state = object.__getstate__(value)
+    # A class with slots gives a pair: its dict, and its slots.
+    parts = state if isinstance(state, tuple) else (state,)
+    return {name: item for part in parts if part for name, item in part.items()}
+
+
+def contents(value: Any, stop: type[Any], seen: set[int] | None = None) -> Iterator[Any]:
+    """`value` and all that its containers and objects hold, down to instances of `stop`."""
+    seen = set() if seen is None else seen
+    if isinstance(value, str | int | float | type | None) or id(value) in seen:
+        return
+    seen.add(id(value))
+    yield value
+    if not isinstance(value, stop):
+        held = list(fields(value).values())
+        if isinstance(value, (*SEQUENCES, Set, Mapping, ValuesView)):
+            held += value.values() if isinstance(value, Mapping) else value
+        for item in held:
+            yield from contents(item, stop, seen)
 
 
 def captured(value: Any) -> Iterator[Any]:
@@ -82,17 +116,27 @@ def captured(value: Any) -> Iterator[Any]:
     elif isinstance(value, MethodType):
         yield value.__self__
     elif isinstance(value, FunctionType):
-        yield from _bound_values(value)
-        for instruction in dis.get_instructions(value):
-            if instruction.opname == "LOAD_GLOBAL":
-                yield value.__globals__.get(instruction.argval)
+        yield from (*bound_values(value), *global_values(value))
     elif hasattr(value, "__wrapped__"):
         yield value.__wrapped__
 
 
-def _bound_values(f: FunctionType) -> list[Any]:
+def bound_values(f: FunctionType) -> list[Any]:
+    """The defaults of `f`, and the variables that it closes over."""
     values = [*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
     for cell in f.__closure__ or ():
         with suppress(ValueError):  # The variable is not yet assigned.
             values.append(cell.cell_contents)
     return values
+
+
+def global_values(f: FunctionType) -> list[Any]:
+    """The global variables that `f` reads."""
+    return [f.__globals__.get(name) for name in _global_names(f.__code__)]
+
+
+@functools.lru_cache
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    own = [i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"]
+    inner = [_global_names(c) for c in code.co_consts if isinstance(c, CodeType)]
+    return (*own, *(name for names in inner for name in names))

@@ -1,23 +1,32 @@
-"""Reaching into a model by dotted paths, such as "layer1.0.conv1"."""
+"""Changed copies of a model. Wherever a path is taken, a glob such as "*.bias" is too."""
 
-import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
+
+from jnd._core.array import ArrayLike, NDArray, raw, wrap
+from jnd.nn._base.attribute_roles import Route
 from jnd.nn._base.layer import L, Layer
-from jnd.nn._base.pytree import children, join, with_children
+from jnd.nn._base.parameters import parameters
+from jnd.nn._base.pytree import arrays, children, follow, path_of, with_child_at, with_children
+from jnd.nn._tools.paths import find, is_child, is_glob, own_place
 
 
 def get_at(model: Layer, path: str) -> Any:
-    """The layer, array or setting at `path`."""
-    found: Any = model
-    for name in _resolve(model, path):
-        found = vars(found)[name]
-    return found
+    """The layer, array or setting at `path`. For a glob, a dict of all that it matches, by path.
+
+    >>> nn.get_at(nn.Sequential(nn.Flatten(), nn.Dropout(0.5)), "*.p")
+    {'1.p': 0.5}
+    """
+    found = {each: follow(model, route) for each, route in find(model, path).items()}
+    return found if is_glob(path) else found[path]
 
 
 def set_at(model: L, path: str, value: Any) -> L:
     """A copy of `model` with `value` in place of the layer, array or setting at `path`.
+
+    A glob sets all that it matches. A tied array changes under all its names.
 
     >>> model = nn.Sequential(nn.Flatten(), nn.Dropout(0.5))
     >>> nn.set_at(model, "1.p", 0.1)[1]
@@ -25,9 +34,23 @@ def set_at(model: L, path: str, value: Any) -> L:
     """
     if not path:
         raise ValueError("nn.set_at: the path is empty")
-    *parents, name = _resolve(model, path)
-    # `replace` runs the checks that a constructor does, here on the model as a whole.
-    return _edit(model, parents, lambda layer: layer.replace(**{name: value})).replace()
+    for route in find(model, path).values():
+        is_layer = isinstance(follow(model, route), Layer)
+        place = (*own_place(model, route[:-1]), route[-1]) if is_layer else own_place(model, route)
+        model = _replaced(model, place, value)
+    return model
+
+
+def _replaced(layer: L, route: Route, value: Any) -> L:
+    if len(route) == 1:
+        return layer.replace(**{route[0]: value})
+    return _with_layers(layer, {route[0]: _replaced(vars(layer)[route[0]], route[1:], value)})
+
+
+def _with_layers(layer: L, changes: dict[str, Any]) -> L:
+    """`replace`, which runs a constructor's checks, under every name that these children have."""
+    shared = {alias: changes[k] for alias, k in layer._structure.aliases.items() if k in changes}
+    return layer.replace(**changes, **shared) if changes else layer
 
 
 def set_trainable(model: L, trainable: bool, *paths: str, buffers: bool = True) -> L:
@@ -39,7 +62,7 @@ def set_trainable(model: L, trainable: bool, *paths: str, buffers: bool = True) 
     Args:
         model: The model.
         trainable: Whether training may change the parts.
-        *paths: The parts, each a layer or an array. With none, the whole model.
+        *paths: Paths or globs of the parts, each a layer or an array. With none, the whole model.
         buffers: Whether this applies to buffers too. A frozen batch norm then keeps its running
             statistics and normalises by them. False gives what `requires_grad_` does in torch.
 
@@ -50,58 +73,141 @@ def set_trainable(model: L, trainable: bool, *paths: str, buffers: bool = True) 
     """
     if not isinstance(trainable, bool):
         raise TypeError(f"nn.set_trainable: trainable must be a bool, got {trainable!r}")
+    chosen = _arrays_under(model, paths or [""])
 
-    def mark(layer: Layer, names: list[str]) -> Layer:
-        held = {name: children(layer)[name] for name in names}
-        inner = {k: mark(v, list(children(v))) for k, v in held.items() if isinstance(v, Layer)}
-        arrays = held.keys() - inner.keys() - (set() if buffers else layer._structure.buffers)
+    def mark(layer: Any, route: Route) -> Any:
+        held = children(layer)
+        inner = {k: mark(v, (*route, k)) for k, v in held.items() if isinstance(v, Layer)}
+        names = {k for k in held.keys() - inner if own_place(model, (*route, k)) in chosen}
+        names -= set() if buffers else layer._structure.buffers
         fixed = layer._structure.fixed
-        return with_children(layer, inner, fixed=fixed - arrays if trainable else fixed | arrays)
+        return with_children(layer, inner, fixed=fixed - names if trainable else fixed | names)
 
-    def mark_one(layer: Layer, name: str) -> Layer:
-        name = layer._structure.aliases.get(name, name)
-        if name not in children(layer):
-            raise ValueError(f"nn.set_trainable: {name!r} is a setting, not a layer or an array")
-        return mark(layer, [name])
+    marked: L = mark(model, ())
+    return marked
 
-    for path in paths or ("",):
-        if names := _resolve(model, path):
-            model = _edit(model, names[:-1], lambda layer, name=names[-1]: mark_one(layer, name))
-        else:
-            model = _edit(model, [], lambda layer: mark(layer, list(children(layer))))
+
+def _arrays_under(model: Layer, patterns: Iterable[str]) -> set[Route]:
+    """The own places of the arrays that the patterns name, or that lie in layers that they name."""
+    chosen = set()
+    for pattern in patterns:
+        for path, route in find(model, pattern, is_child).items():
+            part = follow(model, route)
+            if route and route[-1] in follow(model, route[:-1])._structure.static:
+                raise ValueError(f"{path!r} is a setting, not a layer or an array")
+            inside = [rest for rest, _ in arrays(part)] if isinstance(part, Layer) else [()]
+            chosen |= {own_place(model, (*route, *rest)) for rest in inside}
+    return chosen
+
+
+def mask(model: L, *globs: str, exclude: str | Iterable[str] = ()) -> L:
+    """Booleans in the shape of `nn.parameters(model)`, for optax's `mask=` and `optax.masked`.
+
+    Args:
+        model: The model.
+        *globs: Paths or globs of the layers and arrays that are True. With none, all are.
+        exclude: Those of the ones that are False all the same.
+
+    >>> model = nn.Sequential(nn.Linear(2, 2, key=jax.random.key(0)), nn.LayerNorm(2))
+    >>> jax.tree.leaves(nn.mask(model, "*.weight", exclude="1"))
+    [True, False, False, False]
+    """
+    chosen = _arrays_under(model, globs or [""])
+    chosen -= _arrays_under(model, [exclude] if isinstance(exclude, str) else exclude)
+    flags = parameters(model)
+    for route, array in list(arrays(flags)):
+        flag = route in chosen
+        flags = with_child_at(flags, route, wrap(flag) if isinstance(array, NDArray) else flag)
+    return flags
+
+
+def map_layers(f: Callable[[Any], Any], model: L) -> L:
+    """A copy of `model` with `f(layer)` in the place of every layer, children first.
+
+    `f` returns the layers that it leaves alone. A shared layer is passed once, and stays shared.
+
+    >>> model = nn.Sequential(nn.Flatten(), nn.ReLU())
+    >>> nn.map_layers(lambda m: nn.Tanh() if isinstance(m, nn.ReLU) else m, model)[1]
+    Tanh()
+    """
+    if not isinstance(model, Layer):
+        raise TypeError(f"nn.map_layers(f, model) needs an nn.Layer, got {type(model).__name__}")
+    held = {name: child for name, child in children(model).items() if isinstance(child, Layer)}
+    inner = {name: new for name, old in held.items() if (new := map_layers(f, old)) is not old}
+    result: L | None = f(_with_layers(model, inner))
+    if result is None:
+        raise TypeError(
+            f"nn.map_layers: f returned None for a {type(model).__name__}. Layers cannot change in "
+            "place: return layer.replace(...), or the layer itself"
+        )
+    return result
+
+
+def map_parameters(f: Callable[[str, NDArray], ArrayLike], model: L) -> L:
+    """A copy of `model` with `f(name, value)` in the place of every parameter, frozen ones too.
+
+    `name` is the key in the state dict. Buffers stay, and a tied array is passed once.
+
+    >>> model = nn.Linear(2, 1, key=jax.random.key(0))
+    >>> nn.map_parameters(lambda name, p: p * (name != "bias"), model).bias.abs().tolist()
+    [0.0]
+    """
+    if not isinstance(model, Layer):
+        raise TypeError(f"nn.map_parameters(f, model) needs a layer, got {type(model).__name__}")
+    for route, old in list(arrays(model)):
+        if route[-1] in follow(model, route[:-1])._structure.buffers:
+            continue
+        name, wrapped = path_of(model, route), isinstance(old, NDArray)
+        if (new := f(name, old if wrapped else wrap(old))) is None:
+            raise TypeError(f"nn.map_parameters: f returned None for {name!r}: return an array")
+        model = with_child_at(model, route, wrap(raw(new)) if wrapped else raw(new))
     return model
 
 
-def map_layers(f: Callable[[Layer], Layer], model: Layer) -> Layer:
-    """Rebuild `model` with `f` applied to every layer, children first."""
-    inner = {k: map_layers(f, v) for k, v in children(model).items() if isinstance(v, Layer)}
-    return f(with_children(model, inner))
+def tie(model: L, source: str, *others: str) -> L:
+    """A copy of `model` in which the parameters at `others` are the one at `source`.
 
+    It is one leaf of the tree, with one gradient and one optimiser state, and the state dict has it
+    under every name. In `__init__`, call `nn.tie(self, ...)` and drop the result.
 
-def _edit(layer: L, names: list[str], change: Callable[..., Any]) -> L:
-    if not names:
-        changed: L = change(layer)
-        return changed
-    name = layer._structure.aliases.get(names[0], names[0])
-    return with_children(layer, {name: _edit(vars(layer)[name], names[1:], change)})
+    Args:
+        model: The model, which holds all the places.
+        source: The path of the array that stays.
+        *others: Paths or globs of arrays of the same shape.
 
-
-def _resolve(model: Layer, path: str) -> list[str]:
-    """The attribute names that lead to `path`, with those of wrappers put back."""
-    names: list[str] = []
-    node: Any = model
-    walked = ""
-    for name in path.split(".") if path else ():
-        while isinstance(node, Layer) and node._wrapped and name not in node._structure.names:
-            names.append(node._wrapped)
-            node = vars(node)[node._wrapped]
-        known = node._structure.names if isinstance(node, Layer) else ()
-        if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"It has {list(known)}"
-            raise AttributeError(
-                f"there is nothing at {path!r}: {walked or 'the model'} has no {name!r}. {hint}"
+    >>> key = jax.random.key(0)
+    >>> model = nn.Sequential(nn.Embedding(9, 4, key=key), nn.Linear(4, 9, False, key=key))
+    >>> model = nn.tie(model, "0.weight", "1.weight")
+    >>> len(jax.tree.leaves(model)), list(nn.state_dict(model))
+    (1, ['0.weight', '1.weight'])
+    """
+    if not others:
+        raise TypeError("nn.tie needs the path of the source, and at least one other")
+    if "_structure" not in vars(model):
+        vars(model).setdefault("_once_sealed", []).append(lambda layer: tie(layer, source, *others))
+        return model
+    (origin, *more), ties = _parameters_at(model, source), dict(model._structure.ties)
+    if more:
+        raise ValueError(f"nn.tie: the source must be one array, but {source!r} matches several")
+    for place in (place for other in others for place in _parameters_at(model, other)):
+        shapes = [tuple(follow(model, route).shape) for route in (place, origin)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"nn.tie: {path_of(model, place)!r} has shape {shapes[0]}, and {source!r} has "
+                f"{shapes[1]}. To use an array in another shape, reshape it in __call__"
             )
-        names.append(name)
-        node, walked = vars(node)[name], join(walked, name)
-    return names
+        if place != origin:
+            ties = {k: origin if v == place else v for k, v in ties.items()} | {place: origin}
+    return with_children(model, {}, ties=ties)
+
+
+def _parameters_at(model: Layer, pattern: str) -> list[Route]:
+    def is_parameter(owner: Layer, name: str) -> bool:
+        is_array = isinstance(vars(owner)[name], NDArray | jax.Array)
+        return is_array and name not in owner._structure.buffers
+
+    found = find(model, pattern, is_parameter)
+    for path, route in found.items():
+        if not route or not is_parameter(follow(model, route[:-1]), route[-1]):
+            raise ValueError(f'nn.tie: {path!r} is not a parameter, such as "head.weight"')
+    return list(dict.fromkeys(own_place(model, route) for route in found.values()))

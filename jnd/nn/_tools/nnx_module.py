@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jnd._core.array import NDArray
+from jnd._core.array import unwrapped
 from jnd.nn._base.context import train
 from jnd.nn._base.layer import Layer
 from jnd.nn._base.parameters import parameters
@@ -32,13 +32,13 @@ class NNXModule(nnx.Module):
     def __call__(self, *args: Any, rngs: nnx.Rngs | None = None, **kwargs: Any) -> Any:
         layer = self.to_layer()
         if self.deterministic:
-            return _bare(layer(*args, **kwargs))
+            return unwrapped(layer(*args, **kwargs))
         rngs = self.rngs if rngs is None else rngs
         output, layer = train(layer, *args, key=None if rngs is None else rngs.dropout(), **kwargs)
         for name, leaf in zip(self._names, jax.tree.leaves(layer), strict=True):
             if isinstance(variable := self.variables[name], nnx.BatchStat):
                 variable[...] = leaf
-        return _bare(output)
+        return unwrapped(output)
 
     def to_layer(self) -> Layer:
         """The jnd layer, with the weights and statistics as they are now."""
@@ -48,10 +48,3 @@ class NNXModule(nnx.Module):
 
 def _name(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".data")
-
-
-def _bare(tree: Any) -> Any:
-    def is_array(x: Any) -> bool:
-        return isinstance(x, NDArray)
-
-    return jax.tree.map(lambda x: x.data if is_array(x) else x, tree, is_leaf=is_array)

@@ -1,5 +1,6 @@
 """Weights in and out, under torch's keys and in its layouts."""
 
+import re
 from collections.abc import Iterator, Mapping
 from os import PathLike
 from typing import Any
@@ -10,11 +11,14 @@ import numpy as np
 
 from jnd._core.array import NDArray, wrap
 from jnd._core.dtypes import cast_exactly
+from jnd._core.host import to_numpy
 from jnd.nn._base.layer import L, Layer
-from jnd.nn._base.pytree import children, join, segment, with_children
+from jnd.nn._base.pytree import children, join, path_of, segment, with_children
 
 # DataParallel and torch.compile put these in the keys of what they wrap.
 _WRAPPERS = ("module", "_orig_mod")
+# The ends of the keys of `weight_norm` and `spectral_norm`, and those that torch's older forms use.
+_OLDER_ENDS = {"original0": "g", "original1": "v", "original": "orig", "0._u": "u", "0._v": "v"}
 
 
 def state_dict(model: Layer) -> dict[str, NDArray]:
@@ -44,7 +48,9 @@ def load_state_dict(model: L, state: Mapping[str, Any], *, strict: bool = True) 
         raise TypeError(f"load_state_dict: state must be a dict, got {type(state).__name__}{hint}")
     entries = list(_entries(model, "", ""))
     wanted = {key for key, _, _ in entries}
-    state = _without_wrappers(state, wanted)
+    older = {_older_key(key): key for key in wanted if key not in state}
+    state = _without_wrappers(state, wanted | older.keys())
+    state = {older.get(key, key): value for key, value in state.items()}
     if wanted and wanted.isdisjoint(state):
         _explain_no_match(state, wanted, strict)
 
@@ -54,7 +60,7 @@ def load_state_dict(model: L, state: Mapping[str, Any], *, strict: bool = True) 
         if key in state:
             try:
                 new = _converted(state[key], old)
-                if home in loaded and not jnp.array_equal(loaded[home], new, equal_nan=True):
+                if home in loaded and not _equal(loaded[home], new):
                     raise ValueError(f"differs from {home}, to which the model ties it")
                 loaded[home] = new
             except (TypeError, ValueError, OverflowError) as error:
@@ -73,6 +79,15 @@ def load_state_dict(model: L, state: Mapping[str, Any], *, strict: bool = True) 
 
 def _entries(layer: Layer, prefix: str, home: str) -> Iterator[tuple[str, str, Any]]:
     """Each array's key, the key of the first name that it has, and the array."""
+    sources = {
+        join(home, path_of(layer, place)): join(home, path_of(layer, source))
+        for place, source in layer._structure.ties.items()
+    }
+    for key, own, array in _untied_entries(layer, prefix, home):
+        yield key, sources.get(own, own), array
+
+
+def _untied_entries(layer: Layer, prefix: str, home: str) -> Iterator[tuple[str, str, Any]]:
     structure = layer._structure
     held = children(layer)
     arrays = [k for k, v in held.items() if v is not None and not isinstance(v, Layer)]
@@ -106,8 +121,10 @@ def _filled(layer: L, prefix: str, loaded: dict[str, Any]) -> L:
 
 def _converted(value: Any, old: Any) -> jax.Array:
     value = value.data if isinstance(value, NDArray) else value
+    if jnp.issubdtype(old.dtype, jax.dtypes.prng_key):
+        return _as_key(value, old.data if isinstance(old, NDArray) else old)
     if not isinstance(value, jax.Array):
-        value = np.asarray(value)
+        value = to_numpy(value)
         if value.dtype.kind in "OUS":
             raise TypeError("is not an array")
     if value.shape != tuple(old.shape):
@@ -122,6 +139,26 @@ def _converted(value: Any, old: Any) -> jax.Array:
             raise TypeError(f"the model has dtype {old.dtype}, which cannot hold these values")
     # Host arrays are copied: JAX could otherwise share memory that torch goes on changing.
     return (jnp.array if isinstance(value, np.ndarray) else jnp.asarray)(value, old.dtype)
+
+
+def _equal(a: jax.Array, b: jax.Array) -> bool:
+    return bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def _as_key(value: Any, old: Any) -> jax.Array:
+    """A file holds a random key as its integers."""
+    typed = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    like = jax.eval_shape(jax.random.key_data, old)
+    data = _converted(jax.random.key_data(value) if typed else value, like)
+    key: jax.Array = jax.random.wrap_key_data(data, dtype=old.dtype)
+    return key
+
+
+def _older_key(key: str) -> str:
+    found = re.fullmatch(r"(.*?)\bparametrizations\.(\w+)\.(.+)", key)
+    if found is None or found[3] not in _OLDER_ENDS:
+        return key
+    return f"{found[1]}{found[2]}_{_OLDER_ENDS[found[3]]}"
 
 
 def _is_optional(key: str) -> bool:

@@ -12,7 +12,7 @@ from jax.extend import core
 from jnd._core.errors import as_int
 from jnd.nn._base.layer import Layer
 from jnd.nn._base.parameters import parameters
-from jnd.nn._base.pytree import children
+from jnd.nn._base.pytree import arrays, follow
 from jnd.nn._tools.watch_calls import watching
 
 _HEADINGS = ("Layer", "Type", "Output", "Parameters", "FLOPs")
@@ -125,9 +125,9 @@ def _arrays(tree: Any) -> list[Any]:
 
 def _weights(layer: Layer) -> int:
     return sum(
-        _weights(child) if isinstance(child, Layer) else child.size
-        for name, child in children(layer).items()
-        if child is not None and name not in layer._structure.buffers
+        int(array.size)
+        for route, array in arrays(layer)
+        if route[-1] not in follow(layer, route[:-1])._structure.buffers
     )
 
 

@@ -7,16 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jnd._core.array import ArrayLike, Like, NDArray, Rank2, operand, raw, wrap
+from jnd._core.array import ArrayLike, Like, NDArray, Rank2, operand, wrap
 from jnd._core.bounds import check_concrete, in_range
 from jnd._core.errors import as_int, check_choice
 from jnd._core.op import op
-from jnd._ops.numerics import p_norm
+from jnd._ops.numerics import p_norm, read_repeatedly, widened
 from jnd.nn.functional._arguments import floating, integers, shaped_weights
 
 
 def _check_rows(input: ArrayLike, weight: ArrayLike) -> None:
-    if shape := jnp.shape(operand(weight)):
+    if shape := jnp.shape(operand(weight, copy=False)):
         check_concrete("index", input, 0, shape[0])
 
 
@@ -50,9 +50,24 @@ def embedding(
         scale_grad_by_freq: Whether a row's gradient is divided by how often it was looked up.
         sparse: Ignored: gradients are always dense.
     """
-    index, table = integers("input", input), floating("weight", weight)
+    table = floating("weight", weight)
+    rows = _rows(
+        integers("input", input), table, padding_idx, max_norm, norm_type, scale_grad_by_freq
+    )
+    return wrap(rows.astype(table.dtype))
+
+
+def _rows(
+    index: jax.Array,
+    table: jax.Array,
+    padding_idx: int | None,
+    max_norm: float | None,
+    norm_type: float,
+    scale_grad_by_freq: bool,
+) -> jax.Array:
+    """`embedding`, in at least float32."""
     valid = in_range("index", index, 0, len(table))[..., None]
-    rows = table.at[index].get(mode="clip")
+    rows = widened(read_repeatedly(lambda table: table.at[index].get(mode="clip"), table))
     scale = jnp.ones(index.shape, rows.dtype)
     if scale_grad_by_freq:
         scale /= jnp.zeros(len(table), jnp.int32).at[index].add(1)[index].astype(rows.dtype)
@@ -64,7 +79,7 @@ def embedding(
         norm = p_norm(rows, norm_type, (-1,), keepdims=True)
         shrunk = jnp.where(norm > max_norm, rows * (max_norm / (norm + 1e-7)), rows)
         rows = _with_slope(rows, jnp.ones_like(norm), shrunk)
-    return wrap(jnp.where(valid, rows, jnp.nan))
+    return jnp.where(valid, rows, jnp.nan)
 
 
 @op(static_argnames=("max_norm", "norm_type"), check=_check_bags)
@@ -96,20 +111,22 @@ def embedding_bag(
         starts = integers("offsets", offsets)
         bags = len(starts) - include_last_offset
         bag = jnp.searchsorted(starts, jnp.arange(len(index)), side="right") - 1
-    flat = index.ravel()
-    rows = embedding(flat, weight, None, max_norm, norm_type, scale_grad_by_freq).data
+    flat, table = index.ravel(), floating("weight", weight)
+    rows = _rows(flat, table, None, max_norm, norm_type, scale_grad_by_freq)
     if per_sample_weights is not None:
         if mode != "sum":
             raise ValueError(f"per_sample_weights needs mode='sum', got mode={mode!r}")
         factors = shaped_weights("per_sample_weights", per_sample_weights, rows, index.shape)
         rows *= factors.reshape(-1, 1)
     if padding_idx is not None:
-        bag = jnp.where(flat == padding_row(padding_idx, len(raw(weight))), bags, bag)
+        bag = jnp.where(flat == padding_row(padding_idx, len(table)), bags, bag)
     count = jax.ops.segment_sum(jnp.ones_like(bag), bag, bags)[:, None]
     if mode == "max":
-        return wrap(jnp.where(count > 0, _first_largest(rows, bag, bags), 0))
+        return wrap(jnp.where(count > 0, _first_largest(rows, bag, bags), 0).astype(table.dtype))
     total = jax.ops.segment_sum(rows, bag, bags)
-    return wrap(total if mode == "sum" else total / jnp.maximum(count, 1).astype(total.dtype))
+    return wrap(
+        (total if mode == "sum" else total / count.clip(1).astype(total.dtype)).astype(table.dtype)
+    )
 
 
 def one_hot(tensor: ArrayLike, num_classes: int = -1) -> NDArray:

@@ -10,7 +10,7 @@ import numpy.typing as npt
 from jax import lax
 
 from jnd._core.array import Like, NDArray, R, raw, wrap
-from jnd._core.dtypes import cast_exactly
+from jnd._core.dtypes import cast_exactly, is_half
 from jnd._core.errors import as_int, as_ints, check_choice
 from jnd._core.op import op
 from jnd._kernels.window import Window
@@ -99,9 +99,9 @@ def fold(
     planes = (*x.shape[:-2], x.shape[-2] // taps)
     (top, _), (left, _) = window.padding
     height, width = sizes[0] + 2 * top, sizes[1] + 2 * left
-    y = jnp.zeros((*planes, height * width), x.dtype)
+    y = jnp.zeros((*planes, height * width), jnp.float32 if is_half(x.dtype) else x.dtype)
     y = y.at[..., index].add(x.reshape(*planes, taps, positions)).reshape(*planes, height, width)
-    return wrap(y[..., top : height - top, left : width - left])
+    return wrap(y[..., top : height - top, left : width - left].astype(x.dtype))
 
 
 @op

@@ -2,10 +2,11 @@
 
 from io import BytesIO
 
+import jax
 import numpy as np
 import pytest
 
-from jnd import io
+from jnd import io, nn
 from tests.io.helpers import refused, written
 from tests.io.programs.saving import save
 from tests.support.reference import torch
@@ -39,3 +40,41 @@ def test_programs_and_checkpoints_point_to_the_other_function():
     refused(save(Words(), (), "script"), "TorchScript.*io.load_model")
     with pytest.raises(io.LoadError, match=r"io\.load\b"):
         io.load_model(BytesIO(written(lambda file: torch.save({"w": torch.ones(1)}, file))))
+
+
+class Streaming(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total, self.steps = torch.zeros(1), torch.tensor(0)
+        self.register_buffer("peak", torch.zeros(1))
+
+    def forward(self, x):
+        self.total, self.steps = self.total + x, self.steps + 1
+        self.peak.copy_(self.peak.maximum(x))
+        return self.total / self.steps + self.peak
+
+
+def test_run_keeps_the_state_of_a_streaming_model():
+    module = Streaming()
+    model = io.load_model(BytesIO(save(module, (), "script")))
+    with pytest.warns(UserWarning, match=r"nn\.run"):
+        model(np.ones(1, "f"))
+    for x in np.float32([[1], [5], [3]]):
+        y, model = jax.jit(nn.run)(model, x)
+        assert y.item() == module(torch.tensor(x)).item()
+
+
+class Growing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.past, self.calls = torch.zeros(1), 0
+
+    def forward(self, x):
+        self.past, self.calls = torch.cat([self.past, x]), self.calls + 1
+        return self.past
+
+
+def test_state_that_cannot_be_kept_is_named():
+    with pytest.warns(UserWarning) as seen:
+        nn.run(io.load_model(BytesIO(save(Growing(), (), "script"))), np.ones(1, "f"))
+    assert [str(each.message).split("'")[1] for each in seen] == ["past", "calls"]

@@ -41,3 +41,31 @@ def test_dropout_follows_the_mode_and_advances_its_key():
     assert not np.array_equal(module(X), module(X))
     module.eval()
     np.testing.assert_array_equal(module(X), X)
+
+
+class Theirs(nnx.Module):
+    def __init__(self, seed):
+        rngs = nnx.Rngs(seed)
+        self.layers = nnx.List([nnx.Linear(3, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs)])
+        self.drop = nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        return self.drop(self.layers[1](self.layers[0](x)))
+
+
+def test_from_nnx_trains_as_the_module_does(tmp_path):
+    module, x = Theirs(0), jnd.iota((4, 3))
+    layer, keys = nn.from_nnx(module), jax.random.split(jax.random.key(0))
+    (first, trained), (second, _) = (jax.jit(nn.train)(layer, x, key=key) for key in keys)
+    assert 0 < (first == 0).sum() < 32 and not jnd.array_equal(first == 0, second == 0)
+    module(x.data)
+    module.eval()
+    np.testing.assert_allclose(trained(x), module(x.data), atol=1e-5)
+    grads = nn.state_dict(nn.value_and_grad(lambda m: m(x).sum())(trained)[1])
+    expected = nnx.to_flat_state(nnx.grad(lambda m: m(x.data).sum())(module))
+    assert list(grads) == [".".join(map(str, path)) for path, _ in expected]
+    for ours, (_, variable) in zip(grads.values(), expected, strict=True):
+        np.testing.assert_allclose(ours, variable[...], atol=1e-4)
+    jnd.io.save(tmp_path / "m.pt", trained)
+    loaded = jnd.io.load(tmp_path / "m.pt", like=nn.from_nnx(Theirs(1)))
+    np.testing.assert_array_equal(loaded(x), trained(x))

@@ -13,6 +13,7 @@ from jnd.io._programs.aten.promotion import cast, dtype_of, promote
 from jnd.io._programs.aten.reduction import vector_norm
 from jnd.io._programs.aten.table import Function, Kind, aten, define
 from jnd.nn import functional as F
+from jnd.nn._layers.parametrizations import norm_except_dim, with_norm
 
 
 def _added_to(product: Function) -> Function:
@@ -42,7 +43,7 @@ def _cdist(x1: Array, x2: Array, p: float = 2, compute_mode: Any = None) -> Arra
 
 @aten("renorm")
 def _renorm(self: Array, p: float, dim: int, maxnorm: float) -> Array:
-    norms = _norm_except_dim(self, p, dim % self.ndim)
+    norms = norm_except_dim(self, dim % self.ndim, p).data
     return self * jnp.where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)
 
 
@@ -67,19 +68,6 @@ def _tensordot(self: Array, other: Array, dims_self: Any, dims_other: Any) -> An
         if 1 in (self.shape[i], other.shape[j]):
             self, other = self.sum(i, keepdims=True), other.sum(j, keepdims=True)
     return products.tensordot(self, other, (dims_self, dims_other))
-
-
-@aten("_weight_norm")
-def _weight_norm(v: Array, g: Array, dim: int = 0) -> Array:
-    return v * (g / _norm_except_dim(v, 2, dim))
-
-
-@aten("norm_except_dim")
-def _norm_except_dim(v: Array, pow: float = 2, dim: int = 0) -> Array:
-    if dim == -1:
-        return vector_norm(v, pow)
-    others = [d for d in range(v.ndim) if d != dim % v.ndim]
-    return vector_norm(v, pow, others, True) if others else jnp.abs(v)
 
 
 @aten("_trilinear")
@@ -122,6 +110,8 @@ define(
         "linalg_svdvals": lambda a, driver=None: linalg.svdvals(a),
         "linalg_matrix_exp matrix_exp": jax.scipy.linalg.expm,
         "dist": lambda self, other, p=2: vector_norm(self - other, p),
+        "_weight_norm": with_norm,
+        "norm_except_dim": lambda v, pow=2, dim=0: norm_except_dim(v, dim, pow),
         "cosine_similarity": F.cosine_similarity,
         "pairwise_distance": F.pairwise_distance,
         "pdist _pdist_forward": F.pdist,

@@ -162,6 +162,8 @@ class Interpreter:
                 old = it.attributes.get(name)
                 if name in it.cls.listed("__buffers__") and isinstance(old, Tensor):
                     self._state.replace(old, value)
+                elif it.cls.base == "Module" and value is not old:
+                    self._state.assign(name, old, value)
                 it.attributes[name] = value
             case _:
                 raise unsupported_syntax(target)

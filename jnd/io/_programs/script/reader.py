@@ -131,6 +131,12 @@ def _not_trained(definitions: Definitions) -> set[str]:
     }
 
 
+def _assigned_attributes(definitions: Definitions) -> set[str]:
+    """A tensor under one of these names may be state, so it cannot be built into the program."""
+    nodes = (node for function in code.functions(definitions) for node in ast.walk(function.tree))
+    return {n.attr for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)}
+
+
 class _Objects:
     """Turns what was unpickled into instances, with a slot for each tensor."""
 
@@ -138,6 +144,7 @@ class _Objects:
         self._definitions, self._weights = definitions, weights
         self._converted: dict[int, Any] = {}
         self._visits = 0
+        self._written = _assigned_attributes(definitions)
 
     def class_of(self, node: Any) -> Class:
         """The class of a saved object."""
@@ -164,7 +171,10 @@ class _Objects:
         """The form in which the program keeps `value`."""
         self._visit(path)
         if isinstance(value, Stored):
-            slot = self._weights.add_constant(path, value, role)
+            is_state = path.rpartition(".")[2] in self._written
+            slot = (self._weights.add if is_state else self._weights.add_constant)(
+                path, value, role
+            )
             self._weights.note(path, slot.key)
             return slot
         if not isinstance(value, Placeholder | dict | list | tuple):

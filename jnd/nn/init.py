@@ -1,0 +1,248 @@
+"""Fresh weights, as `torch.nn.init` draws them. Each function returns an array.
+
+Shapes are read in torch's layout, `(out, in, *kernel)`. JAX's own initialisers read them the other
+way round, and give such a weight the wrong spread.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jnd._core.array import NDArray, wrap
+from jnd._core.bounds import check_probability
+from jnd._core.dtypes import DTypeLike
+from jnd._core.errors import as_int, as_shape, check_choice, check_rank, naming
+from jnd._ops import creation, sampling
+from jnd.nn._base.fresh_weights import weight_dtype
+
+__all__ = [
+    "calculate_gain",
+    "constant",
+    "dirac",
+    "eye",
+    "kaiming_normal",
+    "kaiming_uniform",
+    "normal",
+    "ones",
+    "orthogonal",
+    "sparse",
+    "trunc_normal",
+    "uniform",
+    "xavier_normal",
+    "xavier_uniform",
+    "zeros",
+]
+
+_LINEAR = ["linear", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))]
+_GAINS = dict.fromkeys([*_LINEAR, "sigmoid"], 1.0) | {"tanh": 5 / 3, "relu": 2**0.5, "selu": 0.75}
+
+
+@naming
+def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """The factor that keeps the variance through an activation. `param` is a leaky ReLU's slope.
+
+    >>> nn.init.calculate_gain("selu")
+    0.75
+    """
+    check_choice("nonlinearity", nonlinearity, [*_GAINS, "leaky_relu"])
+    slope = 0.01 if param is None else param
+    return _GAINS.get(nonlinearity, math.sqrt(2 / (1 + slope**2)))
+
+
+def _fans(shape: Sequence[int]) -> dict[str, int]:
+    if len(lengths := as_shape("shape", shape)) < 2:
+        raise ValueError(f"shape must be (out, in, *kernel) to have fans, got shape={shape}")
+    taps = math.prod(lengths[2:])
+    return {"fan_in": max(lengths[1] * taps, 1), "fan_out": max(lengths[0] * taps, 1)}
+
+
+def _wide(dtype: DTypeLike) -> DTypeLike:
+    """Half precision is drawn in float32 and rounded, or it would take few values."""
+    return jnp.promote_types(weight_dtype(dtype), np.float32)
+
+
+@naming
+def uniform(
+    key: jax.Array,
+    shape: Sequence[int],
+    a: float = 0.0,
+    b: float = 1.0,
+    *,
+    dtype: DTypeLike = np.float32,
+) -> NDArray:
+    """Values drawn evenly from `a` to `b`."""
+    return sampling.uniform(key, shape, _wide(dtype), a, b).astype(dtype)
+
+
+@naming
+def normal(
+    key: jax.Array,
+    shape: Sequence[int],
+    mean: float = 0.0,
+    std: float = 1.0,
+    *,
+    dtype: DTypeLike = np.float32,
+) -> NDArray:
+    """Normal values with this mean and standard deviation."""
+    return (sampling.normal(key, shape, _wide(dtype)) * std + mean).astype(dtype)
+
+
+@naming
+def trunc_normal(
+    key: jax.Array,
+    shape: Sequence[int],
+    mean: float = 0.0,
+    std: float = 1.0,
+    a: float = -2.0,
+    b: float = 2.0,
+    *,
+    dtype: DTypeLike = np.float32,
+) -> NDArray:
+    """`normal`, kept from `a` to `b`. As in torch those are values, not counts of `std`."""
+    if not (a < b and std > 0):
+        raise ValueError(f"a must be below b, and std above 0, got a={a}, b={b} and std={std}")
+    low, high, lengths = (a - mean) / std, (b - mean) / std, as_shape("shape", shape)
+    draws = jax.random.truncated_normal(key, low, high, lengths, _wide(dtype))
+    return wrap((draws * std + mean).clip(a, b).astype(dtype))
+
+
+@naming
+def constant(shape: Sequence[int], val: float, *, dtype: DTypeLike = np.float32) -> NDArray:
+    """`val` throughout."""
+    return creation.full(shape, val, dtype)
+
+
+@naming
+def ones(shape: Sequence[int], *, dtype: DTypeLike = np.float32) -> NDArray:
+    """Ones."""
+    return creation.ones(shape, dtype)
+
+
+@naming
+def zeros(shape: Sequence[int], *, dtype: DTypeLike = np.float32) -> NDArray:
+    """Zeros."""
+    return creation.zeros(shape, dtype)
+
+
+@naming
+def eye(shape: Sequence[int], *, dtype: DTypeLike = np.float32) -> NDArray:
+    """The matrix with which a linear layer passes on as many inputs as it can."""
+    check_rank("shape", lengths := as_shape("shape", shape), [2])
+    return creation.eye(lengths[0], lengths[1], dtype=dtype)
+
+
+@naming
+def dirac(shape: Sequence[int], groups: int = 1, *, dtype: DTypeLike = np.float32) -> NDArray:
+    """The kernel with which a convolution of so many `groups` passes on its input channels."""
+    check_rank("shape", lengths := as_shape("shape", shape), [3, 4, 5])
+    if lengths[0] % as_int("groups", groups, 1):
+        raise ValueError(f"groups={groups} must divide the first length of shape={shape}")
+    kernel = np.zeros(lengths, np.float32)
+    centre: Any = (..., *(n // 2 for n in lengths[2:]))
+    kernel[centre] = np.tile(np.eye(lengths[0] // groups, lengths[1]), (groups, 1))
+    return creation.array(kernel, dtype)
+
+
+def _xavier_std(shape: Sequence[int], gain: float) -> float:
+    return gain * math.sqrt(2 / sum(_fans(shape).values()))
+
+
+@naming
+def xavier_uniform(
+    key: jax.Array, shape: Sequence[int], gain: float = 1.0, *, dtype: DTypeLike = np.float32
+) -> NDArray:
+    """Even values with the standard deviation `gain * sqrt(2 / (fan_in + fan_out))`."""
+    bound = math.sqrt(3) * _xavier_std(shape, gain)
+    return uniform(key, shape, -bound, bound, dtype=dtype)
+
+
+@naming
+def xavier_normal(
+    key: jax.Array, shape: Sequence[int], gain: float = 1.0, *, dtype: DTypeLike = np.float32
+) -> NDArray:
+    """Normal values with the standard deviation `gain * sqrt(2 / (fan_in + fan_out))`."""
+    return normal(key, shape, std=_xavier_std(shape, gain), dtype=dtype)
+
+
+def _kaiming_std(shape: Sequence[int], a: float, mode: str, nonlinearity: str) -> float:
+    check_choice("mode", mode, ("fan_in", "fan_out"))
+    return calculate_gain(nonlinearity, a) / math.sqrt(_fans(shape)[mode])
+
+
+@naming
+def kaiming_uniform(
+    key: jax.Array,
+    shape: Sequence[int],
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    *,
+    dtype: DTypeLike = np.float32,
+) -> NDArray:
+    """Even values with the spread of `kaiming_normal`, whose arguments it takes."""
+    bound = math.sqrt(3) * _kaiming_std(shape, a, mode, nonlinearity)
+    return uniform(key, shape, -bound, bound, dtype=dtype)
+
+
+@naming
+def kaiming_normal(
+    key: jax.Array,
+    shape: Sequence[int],
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    *,
+    dtype: DTypeLike = np.float32,
+) -> NDArray:
+    """Normal values with the standard deviation `gain / sqrt(fan)`.
+
+    Args:
+        key: The source of the values.
+        shape: `(out, in, *kernel)`.
+        a: The slope of a leaky ReLU that follows.
+        mode: "fan_in" keeps the variance of the activations, and "fan_out" that of the gradients.
+        nonlinearity: The activation, for `calculate_gain`.
+        dtype: A floating dtype.
+
+    >>> round(nn.init.kaiming_normal(jax.random.key(0), (64, 200)).std().item(), 2)
+    0.1
+    """
+    return normal(key, shape, std=_kaiming_std(shape, a, mode, nonlinearity), dtype=dtype)
+
+
+@naming
+def orthogonal(
+    key: jax.Array, shape: Sequence[int], gain: float = 1.0, *, dtype: DTypeLike = np.float32
+) -> NDArray:
+    """`gain` times orthonormal rows, or columns if there are more rows. A row is a whole slice."""
+    return sampling.orthonormal(key, shape, gain, dtype)
+
+
+@naming
+def sparse(
+    key: jax.Array,
+    shape: Sequence[int],
+    sparsity: float,
+    std: float = 0.01,
+    *,
+    dtype: DTypeLike = np.float32,
+) -> NDArray:
+    """A normal matrix in which the fraction `sparsity` of each column, rounded up, is zero."""
+    check_rank("shape", lengths := as_shape("shape", shape), [2])
+    check_probability("sparsity", sparsity)
+    first, second = jax.random.split(key)
+    order = jax.random.uniform(first, lengths).argsort(0)
+    return normal(second, lengths, std=std, dtype=dtype) * (
+        order >= math.ceil(sparsity * lengths[0])
+    )
+
+
+def __getattr__(name: str) -> object:
+    hint = ""
+    if name.removesuffix("_") in __all__:
+        hint = f". Nothing changes in place: nn.init.{name[:-1]} takes a shape and returns an array"
+    raise AttributeError(f"module 'jnd.nn.init' has no attribute {name!r}{hint}")

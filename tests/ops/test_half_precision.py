@@ -1,0 +1,51 @@
+"""Counts and sums, in values and in gradients, are not kept in half precision."""
+
+import jax
+import numpy as np
+import pytest
+
+import jnd
+import jnd.nn.functional as F
+
+# float16 ends at 65,504, and stops counting at 2,048. bfloat16 stops at 256.
+MANY, SOME = np.zeros(70_000, int), np.zeros(5_000, int)
+
+
+def slope(f):
+    return jnd.grad(lambda x: f(x).astype(jnd.float32).sum())
+
+
+def spread(x):
+    return x * jnd.ones(len(MANY), x.dtype)
+
+
+# Functions of a (1, 1) array that holds 1, and the first element of the result.
+CASES = {
+    "broadcast": (slope(lambda x: spread(x).mean()), 1),
+    "expand": (slope(lambda x: x.expand(5_000, 1)), 5_000),
+    "tied maxima": (slope(lambda x: spread(x).max()), 1),
+    "index": (slope(lambda x: x[SOME]), 5_000),
+    "take": (slope(lambda x: x.take(SOME)), 5_000),
+    "take_along_axis": (slope(lambda x: jnd.take_along_axis(x, SOME[None])), 5_000),
+    "repeat": (slope(lambda x: jnd.repeat(x.tile(2), [5_000, 0], 1)), 5_000),
+    "embedding": (slope(lambda x: F.embedding(SOME, x)), 5_000),
+    "by frequency": (slope(lambda x: F.embedding(MANY, x, scale_grad_by_freq=True)), 1),
+    "max_norm": (lambda x: F.embedding(SOME[:1], x * 300, max_norm=2.0), 2),
+    "bag mean": (lambda x: F.embedding_bag(MANY[None], x), 1),
+    "bag sum": (lambda x: F.embedding_bag(SOME[None], x, mode="sum"), 5_000),
+    "at[].add": (lambda x: x.at[SOME].add(1), 5_001),
+    "fold": (lambda x: F.fold(x.expand(900, 900), (59, 59), 30)[0, 29, 29], 900),
+    "over a count": (lambda x: x * 700 / len(MANY), 0.01),
+    "over an array of counts": (lambda x: x * 700 / jnd.array(len(MANY)), 0.01),
+    "times a count": (lambda x: x / 100 * len(MANY), 700),
+    "linspace": (lambda x: jnd.linspace(0 * x, x, len(MANY))[-2], 1),
+}
+
+
+@pytest.mark.parametrize("dtype", [jnd.float16, jnd.bfloat16])
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, dtype):
+    f, expected = CASES[name]
+    result = jax.jit(f)(jnd.ones((1, 1), dtype))
+    assert result.dtype == dtype
+    assert float(result.flatten()[0]) == pytest.approx(expected, rel=0.01)
