@@ -55,8 +55,10 @@ nav:
       - api/image.md
       - api/linalg.md
       - api/fft.md
+      - api/special.md
       - api/nn.md
       - api/functional.md
+      - api/init.md
       - api/training.md
       - api/io.md
       - api/models.md

@@ -12,6 +12,7 @@ from jnd._core.host import is_torch_tensor
 from jnd._core.members import Members
 from jnd._ops import (
     activation,
+    diagonals,
     dtypes,
     elements,
     elementwise,
@@ -20,21 +21,31 @@ from jnd._ops import (
     memory,
     products,
     reduction,
+    running,
+    scattering,
     shaping,
     sorting,
+    splitting,
+    statistics,
     structure,
+    torch_methods,
 )
 
 # A member that is declared under an op's name is that op. `jnd.tanh` wins over the activation.
 _FAMILIES = (
+    diagonals,
     dtypes,
     elements,
     elementwise,
     memory,
     products,
     reduction,
+    running,
+    scattering,
     shaping,
     sorting,
+    splitting,
+    statistics,
     structure,
     activation,
 )
@@ -106,7 +117,7 @@ def _along_axis(f: Callable[..., NDArray]) -> Callable[..., NDArray]:
 
 
 def _bind() -> None:
-    ops = collections.ChainMap(*map(vars, _FAMILIES))
+    ops = collections.ChainMap(torch_methods.METHODS, *map(vars, _FAMILIES))
     members = {name: ops[name] for name in Members.__annotations__ if name not in _OTHERS}
     members |= {name: _along_axis(ops[name]) for name in ("softmax", "softmin", "log_softmax")}
     members |= {f"__{name}__": _operator(f) for name, f in (_ARITHMETIC | _COMPARISONS).items()}

@@ -12,7 +12,9 @@ from pathlib import Path
 import pytest
 
 PINNED = Path(__file__).with_name("public_api.txt")
-SUBMODULES = "export fft image io linalg models nn nn.functional nn.init porting random training"
+SUBMODULES = (
+    "export fft image io linalg models nn nn.functional nn.init porting random special training"
+)
 MODULES = ["jnd", *(f"jnd.{name}" for name in SUBMODULES.split())]
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jnd._core.members import Members
 from jnd._core.members import R as R
 from jnd._core.serialization import FLAX, register_export, register_node, tell_flax, waiting
 from jnd._core.shape import Shape
+from jnd._core.torch_spellings import missing_member
 
 
 class NDArray(Members[R]):
@@ -130,6 +131,11 @@ class NDArray(Members[R]):
 
     def __format__(self, spec: str) -> str:
         return format(self.data, spec) if spec else repr(self)
+
+    if not TYPE_CHECKING:  # A checker would stop reporting misspelt attributes.
+
+        def __getattr__(self, name):
+            raise AttributeError(missing_member(NDArray, name), name=name, obj=self)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"an NDArray is immutable: cannot set {name!r}")

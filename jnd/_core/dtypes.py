@@ -1,5 +1,6 @@
 """Dtypes, and the narrowing of 64-bit values when JAX's 64-bit types are off."""
 
+import numbers
 from typing import Any, TypeAlias
 
 import jax
@@ -23,7 +24,14 @@ def as_dtype(dtype: DTypeLike) -> DType:
     try:
         asked: DType = jnp.dtype(dtype)
     except TypeError:
-        raise TypeError(f"dtype={dtype!r} is not a dtype; use one such as jnd.float32") from None
+        hint = (
+            ". A shape is one tuple, as in jnd.zeros((2, 3))"
+            if isinstance(dtype, numbers.Integral)
+            else ""
+        )
+        raise TypeError(
+            f"dtype={dtype!r} is not a dtype; use one such as jnd.float32{hint}"
+        ) from None
     _check_numeric(asked)
     narrow = narrow_dtype(asked)
     if narrow.itemsize != asked.itemsize:

@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jnd._core.dtypes import is_floating
+from jnd._core.torch_spellings import KEYWORDS, respelled
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,11 +35,13 @@ def name_op(error: Exception, name: str) -> None:
 
 
 def naming(f: Callable[P, T]) -> Callable[P, T]:
-    """Start the errors of `f` with its name, as `op` does, but leave it uncompiled."""
+    """Like `op`, name `f` in its errors and let it take `dim=`, but leave it uncompiled."""
 
     @functools.wraps(f)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
+            if kwargs and not KEYWORDS.keys().isdisjoint(kwargs):
+                return f(*args, **respelled(f, kwargs))
             return f(*args, **kwargs)
         except Exception as error:
             name_op(error, f.__name__.lstrip("_"))

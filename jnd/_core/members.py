@@ -8,9 +8,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Generic, Protocol, overload
 
 if TYPE_CHECKING:
+    import builtins
     from collections.abc import Callable, Iterator, Sequence
     from types import ModuleType
 
+    import numpy as np
     from typing_extensions import TypeVar
 
     from jnd._core.array import ArrayLike, NDArray, Rank0
@@ -144,6 +146,8 @@ class Members(Generic[R]):
     unstack: Callable[..., tuple[NDArray, ...]]
 
     all: _Reduction
+    amax: _Reduction
+    amin: _Reduction
     any: _Reduction
     argmax: _Reduction
     argmin: _Reduction
@@ -159,6 +163,79 @@ class Members(Generic[R]):
     maximum: Callable[[ArrayLike], NDArray]
     minimum: Callable[[ArrayLike], NDArray]
     pow: Callable[[ArrayLike], NDArray]
+
+    # The other methods that NumPy's arrays or torch's tensors have.
+    bfloat16: Callable[[], NDArray[R]]
+    bool: Callable[[], NDArray[R]]
+    clone: Callable[[], NDArray[R]]
+    contiguous: Callable[[], NDArray[R]]
+    cpu: Callable[[], NDArray[R]]
+    detach: Callable[[], NDArray[R]]
+    double: Callable[[], NDArray[R]]
+    erf: Callable[[], NDArray[R]]
+    expm1: Callable[[], NDArray[R]]
+    float: Callable[[], NDArray[R]]
+    half: Callable[[], NDArray[R]]
+    int: Callable[[], NDArray[R]]
+    log10: Callable[[], NDArray[R]]
+    log2: Callable[[], NDArray[R]]
+    logical_not: Callable[[], NDArray[R]]
+    long: Callable[[], NDArray[R]]
+    neg: Callable[[], NDArray[R]]
+    t: Callable[[], NDArray[R]]
+    clamp: Callable[..., NDArray[R]]
+    clamp_max: Callable[..., NDArray[R]]
+    clamp_min: Callable[..., NDArray[R]]
+    gather: Callable[..., NDArray[R]]
+    index_add: Callable[..., NDArray[R]]
+    index_select: Callable[..., NDArray[R]]
+    logcumsumexp: Callable[..., NDArray[R]]
+    movedim: Callable[..., NDArray[R]]
+    narrow: Callable[..., NDArray[R]]
+    scatter: Callable[..., NDArray[R]]
+    scatter_add: Callable[..., NDArray[R]]
+    swapaxes: Callable[..., NDArray[R]]
+    to: Callable[..., NDArray[R]]
+    type_as: Callable[..., NDArray[R]]
+    add: Callable[[ArrayLike], NDArray]
+    bmm: Callable[[ArrayLike], NDArray]
+    div: Callable[[ArrayLike], NDArray]
+    dot: Callable[[ArrayLike], NDArray]
+    eq: Callable[[ArrayLike], NDArray]
+    ge: Callable[[ArrayLike], NDArray]
+    gt: Callable[[ArrayLike], NDArray]
+    le: Callable[[ArrayLike], NDArray]
+    logical_and: Callable[[ArrayLike], NDArray]
+    logical_or: Callable[[ArrayLike], NDArray]
+    lt: Callable[[ArrayLike], NDArray]
+    mm: Callable[[ArrayLike], NDArray]
+    mul: Callable[[ArrayLike], NDArray]
+    ne: Callable[[ArrayLike], NDArray]
+    sub: Callable[[ArrayLike], NDArray]
+    cumprod: Callable[..., NDArray]
+    cumsum: Callable[..., NDArray]
+    diag: Callable[..., NDArray]
+    diagonal: Callable[..., NDArray]
+    expand_as: Callable[..., NDArray]
+    lerp: Callable[..., NDArray]
+    masked_fill: Callable[..., NDArray]
+    new_full: Callable[..., NDArray]
+    new_ones: Callable[..., NDArray]
+    new_zeros: Callable[..., NDArray]
+    norm: Callable[..., NDArray]
+    ravel: Callable[..., NDArray]
+    repeat_interleave: Callable[..., NDArray]
+    reshape_as: Callable[..., NDArray]
+    trace: Callable[..., NDArray]
+    unflatten: Callable[..., NDArray]
+    chunk: Callable[..., tuple[NDArray, ...]]
+    cummax: Callable[..., tuple[NDArray, ...]]
+    cummin: Callable[..., tuple[NDArray, ...]]
+    split_with_sizes: Callable[..., tuple[NDArray, ...]]
+    unbind: Callable[..., tuple[NDArray, ...]]
+    dim: Callable[[], builtins.int]
+    numel: Callable[[], builtins.int]
+    numpy: Callable[[], np.ndarray[Any, Any]]
 
     if TYPE_CHECKING:
 

@@ -11,6 +11,7 @@ import numpy as np
 from jnd._core import annotations
 from jnd._core.array import NDArray, operand, raw, wrap
 from jnd._core.errors import check_rank, name_op
+from jnd._core.torch_spellings import KEYWORDS, respelled
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -76,6 +77,8 @@ def make_op(
             if compiled is None:
                 compiled = _compile(f, name, set(static), check)
             jitted, prepare, converters, passages, returns_array = compiled
+            if kwargs and not KEYWORDS.keys().isdisjoint(kwargs):
+                kwargs = respelled(f, kwargs)
             if prepare is not None:
                 args = prepare(args, kwargs)
             if len(args) > len(converters):

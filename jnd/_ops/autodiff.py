@@ -6,7 +6,18 @@ from typing import Any
 
 import jax
 
-from jnd._core.array import NDArray
+from jnd._core.array import NDArray, raw, wrap
+
+
+def stop_gradient(x: Any, /) -> Any:
+    """The same values, through which no gradient passes. A model or other pytree stays one.
+
+    >>> jnd.grad(lambda x: x * jnd.stop_gradient(x))(jnd.array(3.0)).item()
+    3.0
+    """
+    if isinstance(x, NDArray) or not jax.tree_util.all_leaves([x]):
+        return jax.lax.stop_gradient(x)
+    return wrap(jax.lax.stop_gradient(raw(x)))
 
 
 def _unwrapping(f: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, Rank2, operand, raw, wrap
+from jnd._core.bounds import concrete
 from jnd._core.dtypes import ENABLE_X64, DType, DTypeLike, as_dtype, cast_exactly, is_half, narrow
 from jnd._core.errors import as_int, as_shape, check_choice, naming
 from jnd._core.host import to_numpy
 from jnd._core.op import op
 
+DEVICES: tuple[Any, ...] = (jax.Device, jax.sharding.Sharding)
 if TYPE_CHECKING:
     Device: TypeAlias = Any  # JAX's device class has no stub.
 else:
@@ -251,6 +253,48 @@ def linspace(
     # Half precision cannot count the steps.
     wide = jnp.promote_types(target, np.float32) if is_half(target) else target
     return _place(jnp.linspace(first, last, count, endpoint, dtype=wide).astype(target), device)
+
+
+@naming
+def logspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    /,
+    num: int = 50,
+    *,
+    endpoint: bool = True,
+    base: float = 10.0,
+    dtype: DTypeLike | None = None,
+) -> NDArray:
+    """`base` to the powers that `linspace` gives.
+
+    >>> jnd.logspace(0, 2, 3).tolist()
+    [1.0, 10.0, 100.0]
+    """
+    if ends := concrete(start, stop):
+        first, last = (end.astype(np.float64) for end in ends)
+        return array(np.logspace(first, last, as_int("num", num, 0), endpoint, base), dtype)
+    return asarray(base ** linspace(start, stop, num, endpoint=endpoint).data, dtype)
+
+
+@naming
+def geomspace(
+    start: float,
+    stop: float,
+    /,
+    num: int = 50,
+    *,
+    endpoint: bool = True,
+    dtype: DTypeLike | None = None,
+) -> Rank1:
+    """`num` numbers from `start` to `stop`, each the same multiple of the one before."""
+    return array(np.geomspace(start, stop, as_int("num", num, 0), endpoint), dtype)
+
+
+@naming
+def indices(shape: ShapeLike, dtype: DTypeLike = int) -> NDArray:
+    """For each axis of `shape`, every element's index along it, stacked on a new first axis."""
+    return array(np.indices(_lengths(shape)), dtype)
 
 
 @op

@@ -52,6 +52,10 @@ def _power(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where((b < 0) & (jnp.abs(a) != 1), 0, y)
 
 
+def _lcm(a: jax.Array, b: jax.Array) -> jax.Array:
+    return watching_overflow("lcm", jnp.multiply)(jnp.abs(a) // jnp.gcd(a, b).clip(1), jnp.abs(b))
+
+
 def _arithmetic(
     name: str, f: Callable[[jax.Array, jax.Array], jax.Array], doc: str, *, widen: bool = False
 ) -> Binary:
@@ -110,6 +114,15 @@ square = unary("square", watching_overflow("square", jnp.square), "`x * x`.")
 tan = unary("tan", jnp.tan, "The tangent of radians.")
 tanh = unary("tanh", jnp.tanh, "The hyperbolic tangent.")
 trunc = unary("trunc", jnp.trunc, "`x` rounded towards zero.")
+angle = unary("angle", jnp.angle, "The angle of a complex number, in radians.")
+cbrt = unary("cbrt", jnp.cbrt, "The real cube root.")
+deg2rad = unary("deg2rad", jnp.deg2rad, "Degrees as radians.")
+exp2 = unary("exp2", jnp.exp2, "`2 ** x`.")
+isneginf = unary("isneginf", jnp.isneginf, "Where `x` is minus infinity.")
+isposinf = unary("isposinf", jnp.isposinf, "Where `x` is plus infinity.")
+rad2deg = unary("rad2deg", jnp.rad2deg, "Radians as degrees.")
+rint = unary("rint", jnp.rint, "`x` rounded to a whole float; halves go to the even neighbour.")
+sinc = unary("sinc", jnp.sinc, "`sin(pi * x) / (pi * x)`, which is 1 at 0.")
 
 add = _arithmetic("add", jnp.add, "`x1 + x2`.")
 atan2 = binary("atan2", _atan2, "The angle of the point `(x2, x1)`, in radians.", widen=True)
@@ -138,6 +151,14 @@ nextafter = binary("nextafter", jnp.nextafter, "The next float from `x1` towards
 not_equal = binary("not_equal", jnp.not_equal, "`x1 != x2`.", widen=True)
 remainder = binary("remainder", jnp.remainder, "`x1 % x2`, which has the sign of `x2`.")
 subtract = _arithmetic("subtract", jnp.subtract, "`x1 - x2`.")
+fmax = binary("fmax", jnp.fmax, "The larger of the two; NaN only if both are NaN.")
+fmin = binary("fmin", jnp.fmin, "The smaller of the two; NaN only if both are NaN.")
+fmod = binary("fmod", jnp.fmod, "The remainder that has the sign of `x1`.")
+gcd = binary("gcd", jnp.gcd, "The greatest common divisor of integers.")
+heaviside = binary("heaviside", jnp.heaviside, "0 where `x1` is below 0, 1 above, and `x2` at 0.")
+lcm = binary("lcm", _lcm, "The least common multiple of integers.")
+ldexp = binary("ldexp", jnp.ldexp, "`x1 * 2 ** x2`, for integers `x2`.", widen=True)
+logaddexp2 = binary("logaddexp2", jnp.logaddexp2, "`log2(2**x1 + 2**x2)`, stably.", widen=True)
 _general_pow = binary("pow", watching_overflow("pow", _power), "`x1 ** x2`.")
 
 
@@ -208,6 +229,14 @@ def _where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike) -> NDArray:
 def scale(x: Like[R], a: ArrayLike, b: ArrayLike = 0) -> NDArray[R]:
     """`a * x + b`."""
     return add(multiply(x, a), b)
+
+
+@op
+def lerp(start: ArrayLike, end: ArrayLike, weight: ArrayLike) -> NDArray:
+    """`start + weight * (end - start)`, which is exact at both ends."""
+    a, b, w = raw(start), raw(end), raw(weight)
+    check_broadcast(start=a.shape, end=b.shape, weight=w.shape)
+    return wrap(jnp.where(jnp.abs(w) < 0.5, a + w * (b - a), b - (b - a) * (1 - w)))
 
 
 @op

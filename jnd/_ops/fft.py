@@ -47,12 +47,14 @@ def _along_axis(f: Callable[..., jax.Array], doc: str) -> _AlongAxis:
     return op(named(transform, f.__name__, doc, "jnd.fft"))
 
 
-def _along_axes(f: Callable[..., jax.Array], doc: str) -> _AlongAxes:
+def _along_axes(
+    f: Callable[..., jax.Array], doc: str, default: tuple[int, ...] | None = None
+) -> _AlongAxes:
     def transform(
         x: Like[R],
         /,
         s: Sequence[int] | None = None,
-        axes: Sequence[int] | None = None,
+        axes: Sequence[int] | None = default,
         norm: str = "backward",
     ) -> NDArray[R]:
         check_choice("norm", norm, _NORMS)
@@ -80,6 +82,10 @@ fftn = _along_axes(jnp.fft.fftn, "`fft` along several axes: by default, all.")
 ifftn = _along_axes(jnp.fft.ifftn, "The inverse of `fftn`.")
 rfftn = _along_axes(jnp.fft.rfftn, "`fftn` of real values; the last axis is halved as in `rfft`.")
 irfftn = _along_axes(jnp.fft.irfftn, "The inverse of `rfftn`; `s` gives the result's lengths.")
+fft2 = _along_axes(jnp.fft.fft2, "`fftn` along the last two axes.", (-2, -1))
+ifft2 = _along_axes(jnp.fft.ifft2, "The inverse of `fft2`.", (-2, -1))
+rfft2 = _along_axes(jnp.fft.rfft2, "`rfftn` along the last two axes.", (-2, -1))
+irfft2 = _along_axes(jnp.fft.irfft2, "The inverse of `rfft2`.", (-2, -1))
 
 
 @op

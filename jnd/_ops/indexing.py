@@ -31,8 +31,15 @@ def _as_part(part: Any) -> Any:
     if part is None or part is ... or type(part) is int:
         return part
     if isinstance(part, slice):
-        bounds = (part.start, part.stop, part.step)
-        return slice(*(b.data if isinstance(b, NDArray) else b for b in bounds))
+        bounds = [
+            b.data if isinstance(b, NDArray) else b for b in (part.start, part.stop, part.step)
+        ]
+        if any(isinstance(b, jax.core.Tracer) and b.to_concrete_value() is None for b in bounds):
+            raise IndexError(
+                "a slice's bounds cannot be traced, since they set the shape. Use "
+                "jnd.dynamic_slice_in_dim(x, start, size, axis) or jnd.dynamic_update_slice_in_dim"
+            )
+        return slice(*bounds)
     values = operand(np.asarray(part) if isinstance(part, bool | float) else part)
     if isinstance(part, list | tuple | range) and values.size == 0:
         return values.astype(np.int32)

@@ -28,7 +28,7 @@ class Binary(Protocol):
     def __call__(self, x1: ArrayLike, x2: ArrayLike, /) -> NDArray: ...
 
 
-def unary(name: str, f: Callable[[jax.Array], jax.Array], doc: str) -> Unary:
+def unary(name: str, f: Callable[[jax.Array], jax.Array], doc: str, module: str = "jnd") -> Unary:
     """The op `name` that applies `f`."""
     jitted = jax.jit(named(lambda x: f(jnp.asarray(x)), name, doc))
 
@@ -39,11 +39,16 @@ def unary(name: str, f: Callable[[jax.Array], jax.Array], doc: str) -> Unary:
             name_op(error, name)
             raise
 
-    return named(call, name, doc)
+    return named(call, name, doc, module)
 
 
 def binary(
-    name: str, f: Callable[[jax.Array, jax.Array], jax.Array], doc: str, *, widen: bool = False
+    name: str,
+    f: Callable[[jax.Array, jax.Array], jax.Array],
+    doc: str,
+    *,
+    widen: bool = False,
+    module: str = "jnd",
 ) -> Binary:
     """The op `name` that applies `f`. With `widen`, a Python int need not fit the other's dtype."""
     jitted = jax.jit(named(lambda a, b: _combine(f, jnp.asarray(a), jnp.asarray(b)), name, doc))
@@ -57,7 +62,7 @@ def binary(
             name_op(error, name)
             raise
 
-    return named(call, name, doc)
+    return named(call, name, doc, module)
 
 
 def _combine(

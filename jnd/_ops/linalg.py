@@ -1,11 +1,12 @@
 """The functions of `jnd.linalg`. A matrix is the last two axes; any before them are a batch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 import numpy as np
 import numpy.typing as npt
 
@@ -48,6 +49,15 @@ class Slogdet(NamedTuple):
 
     sign: NDArray
     logabsdet: NDArray
+
+
+class Lstsq(NamedTuple):
+    """A least-squares solution, its squared errors, and the matrix's rank and singular values."""
+
+    solution: NDArray
+    residuals: NDArray
+    rank: NDArray
+    singular_values: NDArray
 
 
 def _square(x: ArrayLike) -> jax.Array:
@@ -276,3 +286,40 @@ def norm(
             "two, or use jnd.linalg.vector_norm"
         )
     return vector_norm(data, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
+
+
+@op(static_argnames="rcond")
+def lstsq(a: Like[Literal[2]], b: Like[Literal[1, 2]], rcond: float | None = None) -> Lstsq:
+    """The shortest `x` that brings `a @ x` nearest to `b`. The residuals are always given.
+
+    Singular values below `rcond` times the largest count as zero.
+
+    >>> jnd.linalg.lstsq([[1.0], [1.0]], [1.0, 3.0]).solution.round(3).tolist()
+    [2.0]
+    """
+    return Lstsq(*map(wrap, jnp.linalg.lstsq(raw(a), raw(b), rcond)))
+
+
+@op(static_argnames="p")
+def cond(x: ArrayLike, /, p: float | str | None = None) -> NDArray:
+    """The condition number in `matrix_norm`'s norm of order `p`; by default, the 2-norm."""
+    return wrap(jnp.linalg.cond(matrices(x), p))
+
+
+@op
+def multi_dot(arrays: Sequence[ArrayLike]) -> NDArray:
+    """The product of matrices, in the cheapest order. The first and last may be vectors."""
+    return products.product(lambda *each: jnp.linalg.multi_dot(each), *arrays)
+
+
+@op
+def matrix_exp(x: Like[R], /) -> NDArray[R]:
+    """The matrix exponential."""
+    return wrap(jax.scipy.linalg.expm(inexact(_square(x))))
+
+
+@_failing("a is singular")
+@op
+def solve_triangular(a: ArrayLike, b: ArrayLike, /, *, upper: bool) -> NDArray:
+    """`solve`, reading only the upper or the lower triangle of `a`."""
+    return wrap(jax.scipy.linalg.solve_triangular(_square(a), raw(b), lower=not upper))

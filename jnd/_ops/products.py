@@ -97,3 +97,34 @@ def tensordot(
 def einsum(subscripts: str, /, *operands: ArrayLike) -> NDArray:
     """The sum of products that `subscripts` spells in Einstein's notation, such as "ij,jk->ik"."""
     return product(lambda *arrays: jnp.einsum(subscripts, *arrays), *operands)
+
+
+@op
+def dot(a: ArrayLike, b: ArrayLike) -> NDArray:
+    """NumPy's product, over the last axis of `a` and the last but one of `b`, or a vector's only.
+
+    >>> jnd.dot([1, 2], [3, 4]).item()
+    11
+    """
+    left, right = raw(a), raw(b)
+    if left.ndim and right.ndim:
+        _check_lengths(left, -1, right, -2 if right.ndim > 1 else -1)
+    return product(jnp.dot, left, right)
+
+
+@op
+def vdot(a: ArrayLike, b: ArrayLike) -> NDArray:
+    """`vecdot` of the flattened arrays."""
+    return vecdot(raw(a).ravel(), raw(b).ravel())
+
+
+@op
+def inner(a: ArrayLike, b: ArrayLike) -> NDArray:
+    """The products summed over the last axis of each."""
+    return product(jnp.inner, a, b)
+
+
+@op
+def kron(a: ArrayLike, b: ArrayLike) -> NDArray:
+    """The Kronecker product: a block of `b` times each element of `a`."""
+    return product(jnp.kron, a, b)

@@ -15,13 +15,13 @@ from jnd._ops.creation import ShapeLike
 from jnd._ops.numerics import inexact, widened
 
 
-def _float_dtype(dtype: DTypeLike) -> DType:
+def float_dtype(dtype: DTypeLike) -> DType:
     if not is_floating(as_dtype(dtype)):
         raise TypeError(f"dtype must be a floating dtype, got dtype={as_dtype(dtype)}")
     return as_dtype(dtype)
 
 
-def _shape_for(shape: ShapeLike | None, **parameters: ArrayLike) -> tuple[int, ...]:
+def shape_for(shape: ShapeLike | None, **parameters: ArrayLike) -> tuple[int, ...]:
     """The shape of a draw, to which the parameters must broadcast; by default, theirs."""
     shapes = {name: raw(value).shape for name, value in parameters.items()}
     if shape is None:
@@ -60,14 +60,14 @@ def uniform(
 def _uniform(
     key: jax.Array, shape: ShapeLike, dtype: DTypeLike, minval: ArrayLike, maxval: ArrayLike
 ) -> NDArray:
-    lengths = _shape_for(shape, minval=minval, maxval=maxval)
-    return wrap(jax.random.uniform(key, lengths, _float_dtype(dtype), raw(minval), raw(maxval)))
+    lengths = shape_for(shape, minval=minval, maxval=maxval)
+    return wrap(jax.random.uniform(key, lengths, float_dtype(dtype), raw(minval), raw(maxval)))
 
 
 @op
 def normal(key: jax.Array, shape: ShapeLike = (), dtype: DTypeLike = np.float32) -> NDArray:
     """Draws from the normal distribution with mean 0 and variance 1."""
-    target = as_dtype(dtype) if as_dtype(dtype).kind == "c" else _float_dtype(dtype)
+    target = as_dtype(dtype) if as_dtype(dtype).kind == "c" else float_dtype(dtype)
     # Drawn in half precision they would take few values, with short tails and a skewed mean.
     wide = jnp.promote_types(target, jnp.float32)
     return wrap(jax.random.normal(key, as_shape("shape", shape), wide).astype(target))
@@ -102,7 +102,7 @@ def _randint(
     if {low.dtype.kind, high.dtype.kind} - set("iu"):
         raise TypeError(f"minval and maxval must be integers, got {low.dtype} and {high.dtype}")
     return wrap(
-        jax.random.randint(key, _shape_for(shape, minval=low, maxval=high), low, high, dtype)
+        jax.random.randint(key, shape_for(shape, minval=low, maxval=high), low, high, dtype)
     )
 
 
@@ -126,7 +126,7 @@ def bernoulli(
 
 @op
 def _bernoulli(key: jax.Array, p: ArrayLike, shape: ShapeLike | None, scale: ArrayLike) -> NDArray:
-    hits = jax.random.bernoulli(key, widened(raw(p)), _shape_for(shape, p=p, scale=scale))
+    hits = jax.random.bernoulli(key, widened(raw(p)), shape_for(shape, p=p, scale=scale))
     return wrap(jnp.where(hits, raw(scale), 0).astype(inexact(raw(p)).dtype))
 
 
@@ -149,7 +149,7 @@ def orthonormal(
     if len(lengths) < 2:
         raise ValueError(f"shape must have at least 2 axes, got shape={shape}")
     rows, columns = lengths[0], math.prod(lengths[1:])
-    wide = jnp.promote_types(_float_dtype(dtype), jnp.float32)
+    wide = jnp.promote_types(float_dtype(dtype), jnp.float32)
     q, r = jnp.linalg.qr(jax.random.normal(key, (max(rows, columns), min(rows, columns)), wide))
     # QR picks signs by a rule of its own, which would bias the draw.
     q = jnp.where(jnp.diagonal(r)[None] < 0, -q, q)

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 
-from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
+from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, raw, wrap
 from jnd._core.errors import as_axes, as_axis, as_int, as_shape, check_broadcast, naming
 from jnd._core.op import op
 from jnd._core.shape import Shape
@@ -14,7 +15,7 @@ from jnd._ops.numerics import read_repeatedly
 Ints = int | Sequence[int]
 
 
-def _joined(name: str, first: Ints, more: tuple[int, ...]) -> tuple[int, ...]:
+def joined(name: str, first: Ints, more: tuple[int, ...]) -> tuple[int, ...]:
     """Ints that were passed as one sequence or one by one."""
     return tuple(
         as_int(name, n) for n in (*(first if isinstance(first, Sequence) else [first]), *more)
@@ -28,7 +29,7 @@ def reshape(x: ArrayLike, /, shape: Ints, *more: int, copy: bool | None = None) 
     >>> jnd.iota(6).reshape(2, -1).shape
     (2, 3)
     """
-    data, lengths = raw(x), _joined("shape", shape, more)
+    data, lengths = raw(x), joined("shape", shape, more)
     known = math.prod(n for n in lengths if n != -1)
     free = lengths.count(-1)
     fits = known > 0 and data.size % known == 0 if free else known == data.size
@@ -51,6 +52,49 @@ def flatten(x: ArrayLike, /, start_axis: int = 0, end_axis: int = -1) -> NDArray
     return wrap(data.reshape(*shape[:start], math.prod(shape[start:stop]), *shape[stop:]))
 
 
+@op
+def ravel(x: ArrayLike, /) -> Rank1:
+    """The elements in row-major order."""
+    return wrap(raw(x).ravel())
+
+
+@op
+def unflatten(x: ArrayLike, /, axis: int, sizes: Sequence[int]) -> NDArray:
+    """`x` with one axis split into axes of these lengths, of which one may be -1.
+
+    >>> jnd.zeros((2, 6)).unflatten(1, (3, -1)).shape
+    (2, 3, 2)
+    """
+    data = raw(x)
+    along = as_axis("axis", axis, data.ndim)
+    inner = jax.eval_shape(lambda: reshape(jnp.zeros(data.shape[along]), sizes)).shape
+    return wrap(data.reshape(*data.shape[:along], *inner, *data.shape[along + 1 :]))
+
+
+@op
+def atleast_1d(x: ArrayLike, /) -> NDArray:
+    """`x`, with a scalar made a vector."""
+    return wrap(jnp.atleast_1d(raw(x)))
+
+
+@op
+def atleast_2d(x: ArrayLike, /) -> NDArray:
+    """`x`, with leading axes added up to rank 2."""
+    return wrap(jnp.atleast_2d(raw(x)))
+
+
+@op
+def atleast_3d(x: ArrayLike, /) -> NDArray:
+    """`x` at rank 3 or more: `(n,)` becomes `(1, n, 1)`, and `(m, n)` becomes `(m, n, 1)`."""
+    return wrap(jnp.atleast_3d(raw(x)))
+
+
+@naming
+def swapaxes(x: Like[R], /, axis1: int, axis2: int) -> NDArray[R]:
+    """`x` with two axes swapped."""
+    return transpose(x, as_int("axis1", axis1), axis2)
+
+
 def _permuted(x: ArrayLike, axes: Sequence[int]) -> NDArray:
     data = raw(x)
     if len(axes) != data.ndim:
@@ -61,7 +105,7 @@ def _permuted(x: ArrayLike, axes: Sequence[int]) -> NDArray:
 @op
 def permute(x: Like[R], /, axes: Ints, *more: int) -> NDArray[R]:
     """`x` with its axes in the order given, as a sequence or one by one."""
-    return _permuted(x, _joined("axes", axes, more))
+    return _permuted(x, joined("axes", axes, more))
 
 
 @op
@@ -83,7 +127,7 @@ def transpose(x: Like[R], /, axes: Ints | None = None, *more: int) -> NDArray[R]
         return wrap(data.T)
     if isinstance(axes, int) and len(more) == 1:
         return wrap(data.swapaxes(*(as_axis("axes", a, data.ndim) for a in (axes, *more))))
-    return _permuted(x, _joined("axes", axes, more))
+    return _permuted(x, joined("axes", axes, more))
 
 
 @op
@@ -148,7 +192,7 @@ def _grown(x: ArrayLike, shape: tuple[int, ...]) -> NDArray:
 @op
 def expand(x: ArrayLike, /, shape: Ints, *more: int) -> NDArray:
     """`x` repeated along its axes of length 1 and along new leading ones. -1 keeps a length."""
-    old, new = raw(x).shape, _joined("shape", shape, more)
+    old, new = raw(x).shape, joined("shape", shape, more)
     kept = [old[i] if n == -1 and -i <= len(old) else n for i, n in enumerate(new, -len(new))]
     return _grown(x, as_shape("shape", tuple(kept)))
 

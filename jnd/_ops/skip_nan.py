@@ -121,4 +121,4 @@ def nanargmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = Fals
 @op(check=_check_some)
 def nanargmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> NDArray:
     """The first index of what `nanmin` gives. All NaN is an error, or 0 if it is traced."""
-    return reduction.argmin(raw(x) == nanmin(x, axis, keepdims=True).data, axis, keepdims=keepdims)
+    return reduction.argmax(raw(x) == nanmin(x, axis, keepdims=True).data, axis, keepdims=keepdims)

@@ -137,12 +137,13 @@ def isin(x1: Like[R], x2: ArrayLike, /, *, invert: bool = False) -> NDArray[R]:
     return wrap(jnp.isin(*comparable(x1, x2), invert=invert))
 
 
-def _concrete(x: ArrayLike) -> jax.Array:
+def known_values(x: ArrayLike) -> jax.Array:
+    """`x`, for an op whose result's shape depends on its values."""
     data = raw(x)
     if isinstance(data, jax.core.Tracer) and data.to_concrete_value() is None:
         raise TypeError(
             "the result's shape depends on the values of x, so x cannot be traced. Under jit, use "
-            "jnd.where, or jax.numpy's function with size="
+            "jnd.where, or pass size= to jnd.unique or jnd.argwhere"
         )
     return data
 
@@ -150,28 +151,28 @@ def _concrete(x: ArrayLike) -> jax.Array:
 @naming
 def nonzero(x: ArrayLike, /) -> tuple[Rank1, ...]:
     """The indices of the elements that are not zero, one vector for each axis."""
-    return tuple(map(wrap, jnp.nonzero(_concrete(x))))
+    return tuple(map(wrap, jnp.nonzero(known_values(x))))
 
 
 @naming
 def unique_all(x: ArrayLike, /) -> UniqueAll:
     """`unique_values`, with first positions, the inverse and the counts."""
-    return UniqueAll(*map(wrap, jnp.unique_all(_concrete(x))))
+    return UniqueAll(*map(wrap, jnp.unique_all(known_values(x))))
 
 
 @naming
 def unique_counts(x: ArrayLike, /) -> UniqueCounts:
     """`unique_values`, and how often each occurs."""
-    return UniqueCounts(*map(wrap, jnp.unique_counts(_concrete(x))))
+    return UniqueCounts(*map(wrap, jnp.unique_counts(known_values(x))))
 
 
 @naming
 def unique_inverse(x: ArrayLike, /) -> UniqueInverse:
     """`unique_values`, and the indices into them that rebuild `x`."""
-    return UniqueInverse(*map(wrap, jnp.unique_inverse(_concrete(x))))
+    return UniqueInverse(*map(wrap, jnp.unique_inverse(known_values(x))))
 
 
 @naming
 def unique_values(x: ArrayLike, /) -> Rank1:
     """The distinct values, sorted. Each NaN is distinct."""
-    return wrap(jnp.unique_values(_concrete(x)))
+    return wrap(jnp.unique_values(known_values(x)))

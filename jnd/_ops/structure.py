@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,13 @@ import numpy as np
 from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank0, raw, wrap
-from jnd._core.errors import BoundsError, as_axes, as_axis, as_int, as_shape, naming
+from jnd._core.errors import BoundsError, as_axes, as_axis, as_int, as_shape, check_choice, naming
 from jnd._core.op import op
 from jnd._ops.elements import take
 from jnd._ops.indexing import storable
 from jnd._ops.numerics import read_repeatedly
 from jnd._ops.scalars import check_promotion
-from jnd._ops.shaping import Ints
+from jnd._ops.shaping import Ints, joined
 
 
 def matrices(x: ArrayLike) -> jax.Array:
@@ -27,7 +27,8 @@ def matrices(x: ArrayLike) -> jax.Array:
     return data
 
 
-def _joinable(arrays: Sequence[ArrayLike]) -> list[jax.Array]:
+def joinable(arrays: Sequence[ArrayLike]) -> list[jax.Array]:
+    """Bare arrays, at least one, that have a common dtype."""
     parts = list(map(raw, arrays))
     if not parts:
         raise ValueError("arrays must hold at least one array, got none")
@@ -38,7 +39,7 @@ def _joinable(arrays: Sequence[ArrayLike]) -> list[jax.Array]:
 @op
 def concat(arrays: Sequence[Like[R]], /, axis: int | None = 0) -> NDArray[R]:
     """The arrays joined along an axis that they have; with None, flattened and joined."""
-    parts = _joinable(arrays)
+    parts = joinable(arrays)
     if axis is not None:
         along = as_axis("axis", axis, parts[0].ndim)
         if len({(p.ndim, p.shape[:along], p.shape[along + 1 :]) for p in parts}) > 1:
@@ -50,7 +51,7 @@ def concat(arrays: Sequence[Like[R]], /, axis: int | None = 0) -> NDArray[R]:
 @op
 def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> NDArray:
     """Arrays of one shape, joined along a new axis."""
-    parts = _joinable(arrays)
+    parts = joinable(arrays)
     if len({p.shape for p in parts}) > 1:
         raise ValueError(f"arrays must have one shape, got shapes {[p.shape for p in parts]}")
     return wrap(jnp.stack(parts, as_axis("axis", axis, parts[0].ndim + 1)))
@@ -86,9 +87,9 @@ def roll(x: Like[R], /, shift: ArrayLike, axis: Ints | None = None) -> NDArray[R
 
 
 @op
-def tile(x: ArrayLike, /, repetitions: Ints) -> NDArray:
+def tile(x: ArrayLike, /, repetitions: Ints, *more: int) -> NDArray:
     """Copies of `x` side by side, so many along each axis. Fewer counts mean the last axes."""
-    counts = as_shape("repetitions", repetitions)
+    counts = as_shape("repetitions", joined("repetitions", repetitions, more))
     return wrap(read_repeatedly(lambda x: jnp.tile(x, counts), raw(x)))
 
 
@@ -151,18 +152,35 @@ def shrink(x: Like[R], *ranges: Sequence[int] | None, exact: bool = False) -> ND
 
 
 @naming
-def pad(x: Like[R], *widths: Sequence[int], value: ArrayLike = 0) -> NDArray[R]:
-    """`x` in a border of `value`: one `(before, after)` per axis, first axis first."""
-    data = raw(x)
-    return _pad(data, widths, storable("value", value, data.dtype))
+def pad(
+    x: Like[R],
+    *widths: int | Sequence[int] | Sequence[Sequence[int]],
+    value: ArrayLike = 0,
+    mode: str = "constant",
+) -> NDArray[R]:
+    """`x` in a border: one `(before, after)` per axis, first axis first, or one int for all.
+
+    The pairs may also come in one list, as in NumPy. The border holds `value`, unless `mode` is
+    "edge", "reflect", "symmetric" or "wrap".
+
+    >>> jnd.pad([1, 2, 3], (2, 0), mode="reflect").tolist()
+    [3, 2, 1, 2, 3]
+    """
+    data, pairs = raw(x), cast(Any, widths)
+    if len(widths) == 1 and np.ndim(widths[0]) != 1:
+        pairs = widths[0] if np.ndim(widths[0]) else [widths * 2] * data.ndim
+    return _pad(data, pairs, storable("value", value, data.dtype), mode)
 
 
 @op
-def _pad(x: ArrayLike, widths: Sequence[Sequence[int]], value: Rank0) -> NDArray:
+def _pad(x: ArrayLike, widths: Sequence[Sequence[int]], value: Rank0, mode: str) -> NDArray:
+    check_choice("mode", mode, ("constant", "edge", "reflect", "symmetric", "wrap"))
     data = raw(x)
     pairs = _pairs("widths", widths, data.shape)
     if any(min(pair) < 0 for pair in pairs):
         raise ValueError(f"widths cannot be negative, got widths={widths}. To crop, use jnd.shrink")
+    if mode != "constant":
+        return wrap(jnp.pad(data, pairs, mode))
     return wrap(lax.pad(data, value.data, [(*pair, 0) for pair in pairs]))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jnd
+from tests.ops import everyday
 from tests.support.transforms import check_transforms
 
 rng = np.random.default_rng(0)
@@ -101,7 +102,9 @@ def test_every_public_function_has_a_case_a_docstring_and_a_pickle():
     for module in filter(lambda name: inspect.ismodule(public(name)), jnd.__all__):
         names += [f"{module}.{name}" for name in public(module).__all__]
     functions = {name for name in names if inspect.isfunction(public(name))}
-    assert functions == {*CASES, *CONSTANTS, *VALUE_SHAPED, *NOT_ARRAY_OPS.split()}
+    cases = {*CASES, *CONSTANTS, *VALUE_SHAPED, *NOT_ARRAY_OPS.split(), *everyday.NAMES}
+    tested = set(map(public, cases))  # A function may have several names.
+    assert cases <= functions and [n for n in functions if public(n) not in tested] == []
     for f in map(public, functions):
         assert f.__doc__, f
         assert pickle.loads(pickle.dumps(f)) is f

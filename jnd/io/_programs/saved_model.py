@@ -133,7 +133,7 @@ class State:
                 continue
             if (ctx := in_training(self._ctx) or self._ctx) and ctx.stateful:
                 ctx.update(owner, **{name: tensor.value})
-            elif ctx is None:
+            else:
                 warnings.warn(
                     f"the model changed its state {key!r}, which a plain call forgets. To keep "
                     "it, write `y, model = nn.run(model, x)`",

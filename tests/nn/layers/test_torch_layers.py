@@ -148,7 +148,7 @@ def test_every_layer_has_a_case():
     layers = {name for name in nn.__all__ if inspect.isclass(getattr(nn, name))}
     tested = {c.id for c in WEIGHTLESS + WEIGHTED + INFERENCE}
     containers = {"Context", "Layer", "ModuleDict", "ModuleList", "Remat", "Scan", "Sequential"}
-    assert layers - tested == containers | {"Summary"}
+    assert layers - tested == containers | {"ParameterDict", "ParameterList", "Summary"}
 
 
 @pytest.mark.parametrize(

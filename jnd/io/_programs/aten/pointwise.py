@@ -12,6 +12,7 @@ from jnd._core.array import raw
 from jnd._core.bounds import concrete, has_wrapped, overflow_text
 from jnd._core.dtypes import is_half
 from jnd._ops import elementwise, scattering
+from jnd._ops.special import digamma
 from jnd.io._programs.aten.promotion import cast, dtype_of, floating, promote, result_type
 from jnd.io._programs.aten.table import Function, Kind, aten, define
 from jnd.nn import functional as F
@@ -107,12 +108,6 @@ def _where(condition: Array, self: Any = None, other: Any = None) -> Any:
     return elementwise.where(condition, *promote(self, other))
 
 
-@pointwise("lerp")
-def _lerp(self: Array, end: Array, weight: Any) -> Any:
-    gap = end - self
-    return jnp.where(abs(weight) < 0.5, self + weight * gap, end - gap * (1 - weight))
-
-
 @pointwise("logit special_logit")
 def _logit(self: Array, eps: float | None = None) -> Any:
     x = floating(self)
@@ -154,7 +149,7 @@ _ON_FLOATS: dict[str, Function] = {
     "xlogy special_xlogy": special.xlogy,
     "special_xlog1py": special.xlog1py,
     "lgamma special_gammaln": special.gammaln,
-    "digamma special_digamma special_psi": lambda x: jnp.where(x == 0, -1 / x, special.digamma(x)),
+    "digamma special_digamma special_psi": digamma,
     "rsqrt": lax.rsqrt,
     "reciprocal": jnp.reciprocal,
     "nextafter": jnp.nextafter,
@@ -197,6 +192,7 @@ define({name: getattr(jnp, name) for name in _SAME_IN_JAX.split()}, Kind.POINTWI
 define(
     {
         "mul multiply": mul,
+        "lerp": lambda self, end, weight: elementwise.lerp(self, end, weight),
         "rsub": lambda self, other, alpha=1: _sub(other, self, alpha),
         "neg negative": jnp.negative,
         "abs absolute prim::abs": elementwise.abs,

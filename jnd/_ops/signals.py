@@ -1,0 +1,85 @@
+"""Sampled functions: interpolation, slopes, areas, convolution, polynomials and windows."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+
+from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, raw, wrap
+from jnd._core.errors import as_int, naming
+from jnd._core.op import op
+from jnd._ops.creation import array
+from jnd._ops.lifting import named
+from jnd._ops.products import product
+from jnd._ops.reduction import Axes
+
+Vector = Like[Literal[1]]
+
+
+@op
+def interp(
+    x: Like[R], xp: Vector, fp: Vector, left: float | None = None, right: float | None = None
+) -> NDArray[R]:
+    """The line through the points `(xp, fp)` at `x`. `xp` rises; beyond it, the ends' values hold.
+
+    >>> jnd.interp(0.5, [0, 2], [10, 30]).item()
+    15.0
+    """
+    return wrap(jnp.interp(raw(x), raw(xp), raw(fp), left, right))
+
+
+@op
+def gradient(f: ArrayLike, /, *spacings: ArrayLike, axis: Axes = None) -> NDArray | list[NDArray]:
+    """The slopes of samples by central differences: an array, or a list with one for each axis."""
+    slopes = jnp.gradient(raw(f), *map(raw, spacings), axis=axis)
+    return list(map(wrap, slopes)) if isinstance(slopes, list | tuple) else wrap(slopes)
+
+
+@op
+def trapezoid(y: ArrayLike, x: ArrayLike | None = None, dx: float = 1.0, axis: int = -1) -> NDArray:
+    """The area under the samples `y`, which lie at `x` or else `dx` apart."""
+    return wrap(jnp.trapezoid(raw(y), None if x is None else raw(x), dx, axis))
+
+
+@op
+def unwrap(x: Like[R], /, *, axis: int = -1, period: float = 2 * np.pi) -> NDArray[R]:
+    """Angles with whole periods added, so that neighbours differ by at most half of one."""
+    return wrap(jnp.unwrap(raw(x), axis=axis, period=period))
+
+
+@op
+def convolve(a: Vector, v: Vector, mode: str = "full") -> Rank1:
+    """The convolution of two vectors, as floats. `mode` is "full", "same" or "valid"."""
+    return product(jnp.convolve, a, v, mode=mode)
+
+
+@op
+def correlate(a: Vector, v: Vector, mode: str = "valid") -> Rank1:
+    """`convolve`, with `v` reversed and conjugated."""
+    return product(jnp.correlate, a, v, mode=mode)
+
+
+@op
+def polyval(p: Vector, x: Like[R]) -> NDArray[R]:
+    """The polynomial with the coefficients `p`, highest power first, at `x`, as floats."""
+    return wrap(jnp.polyval(raw(p), raw(x)))
+
+
+@op
+def polyfit(x: Vector, y: ArrayLike, deg: int) -> NDArray:
+    """The coefficients, highest power first, of the least-squares polynomial through `(x, y)`."""
+    return wrap(jnp.polyfit(raw(x), raw(y), deg))
+
+
+def _window(f: Callable[[int], ArrayLike], name: str) -> Callable[[int], Rank1]:
+    def window(n: int, /) -> Rank1:
+        return array(f(as_int("n", n, 0)))
+
+    return naming(named(window, f.__name__, f"The symmetric {name} window of `n` points."))
+
+
+bartlett = _window(np.bartlett, "triangular")
+blackman = _window(np.blackman, "Blackman")
+hamming = _window(np.hamming, "Hamming")
+hanning = _window(np.hanning, "Hann")
