@@ -46,7 +46,7 @@ parity: $(VENV)/.dev  ## Run all of torch's operator samples, and rewrite docs/p
 aten: $(VENV)/.dev  ## Save and run torch's operator samples, and fail on a mismatch
 	$(BIN)/python -m tests.io.programs.op_samples $(or $(ARGS),trace)
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(BIN)/python -m benchmarks.ops
 

@@ -1,36 +1,41 @@
-"""jnd against Flax NNX, Equinox and torch, on the accelerator if there is one."""
+"""jnd against torch, ONNX Runtime, OpenVINO, Flax NNX and Equinox, on any accelerator there is."""
 
 import argparse
 import os
 
-from benchmarks import compare, report
+from benchmarks import compare, compare_families, report
+from benchmarks.families import FAMILIES
 from benchmarks.measure import in_new_process
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--work", nargs="+", choices=compare.WORK, default=list(compare.WORK))
-    allocators, rivals = ["tuned", "default"], compare.LIBRARIES[1:]
-    parser.add_argument("--allocator", nargs="+", choices=allocators, default=allocators)
+    everything, rivals = [*FAMILIES, *compare.WORK], compare.LIBRARIES[1:]
+    parser.add_argument("--work", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--allocator", nargs="+", choices=["tuned", "default"], default=["tuned"])
     parser.add_argument("--against", nargs="*", choices=rivals, default=rivals)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--chart", metavar="PNG", help="draw the first allocator's ratios")
+    parser.add_argument("--chart", metavar="PNG", help="draw the families' ratios")
     args = parser.parse_args()
     # JAX would otherwise take most of a GPU's memory before torch gets any.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-    runs, skip = {}, {"torch compile"} if args.no_compile else set()
+    skip = {"torch compile"} if args.no_compile else set()
     for allocator in args.allocator:
-        # The allocator must be set before any thread starts.
-        options = (args.work, ["jnd", *args.against], skip, args.rounds)
-        runs[allocator] = in_new_process(compare.run, allocator == "tuned", *options)
-        results, rate, device = runs[allocator]
-        print(f"\n{device}, {allocator} allocator, matmul at {rate / 1e9:.0f} GFLOP/s\n")
-        print(report.details(results, rate), flush=True)
-    print(f"\n{report.overview(runs)}")
-    if args.chart:
-        report.chart(runs[args.allocator[0]][0], args.chart)
+        # The allocator must be set before any thread starts, so each part has a new process.
+        tuned = allocator == "tuned"
+        print(f"\n# The {allocator} allocator, for every contender\n")
+        if names := [name for name in args.work if name in FAMILIES]:
+            times = in_new_process(compare_families.run, tuned, names, args.against, args.rounds)
+            print(report.families(times), flush=True)
+            if args.chart and allocator == args.allocator[0]:
+                report.chart(times, args.chart)
+        if names := [name for name in args.work if name in compare.WORK]:
+            options = (names, ["jnd", *args.against], skip, args.rounds)
+            results, rate, device = in_new_process(compare.run, tuned, *options)
+            print(f"\n{report.overview(results)}\n\n{device}, matmul at {rate / 1e9:.0f} GFLOP/s\n")
+            print(report.details(results, rate), flush=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import jnd
 from benchmarks import networks
 from benchmarks.measure import interleaved, peak_memory, timed
 
-LIBRARIES = ("jnd", "flax", "equinox", "torch")
+LIBRARIES = ("jnd", "flax", "equinox", "torch", "runtimes")
 
 
 class Work(NamedTuple):
@@ -92,7 +92,7 @@ def compare(work, libraries, skip, rounds):
     times = interleaved(forms, rounds)
     memory = {name: peak_memory(f) for name, f in forms.items()}
     if not work.training:  # A second or two is too short to be timed just once.
-        first |= cold_calls({name: f for name, f in forms.items() if "torch" not in name})
+        first |= cold_calls({name: f for name, f in forms.items() if name in LIBRARIES[:3]})
     return {
         "flops": contender("torch").flops(layers, inputs(work)[0], work.training),
         "times": times,

@@ -72,8 +72,7 @@ class Kernel:
         if any(any(x.sharding.spec) for x in types):
             shardings = [y.sharding for y in jax.eval_shape(self.outline, *operands)]
             bind = jax.sharding.auto_axes(bind, out_sharding=shardings)
-        outputs = list(bind(*operands))
-        return outputs
+        return list(bind(*operands))
 
 
 @contextlib.contextmanager
