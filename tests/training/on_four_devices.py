@@ -10,7 +10,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jnd
 from jnd import io, nn
-from jnd.training import Checkpoints, batches, evaluate, make_step
+from jnd.training import Checkpoints, batches, evaluate, make_step, predict
+from tests.training import research
 from tests.training.runs import (
     KEY,
     LABELS,
@@ -159,8 +160,29 @@ def test_a_step_by_hand_accumulation_and_iterables():
     assert_same_run((state, {}), (run(in_batches()[:2], epochs=1)[0], {}))
 
 
+@pytest.mark.parametrize(
+    "f, options",
+    [(research.with_objective, {"accumulate": 2}), (research.with_own_step, {})],
+)
+def test_every_feature_agrees_with_one_device_and_resumes(f, options, tmp_path):
+    spread = options | {"mesh": FOUR, "fsdp": True}
+    whole = f(tmp_path / "whole", **spread)
+    assert_same_run(whole, f(tmp_path / "alone", **options))
+    f(tmp_path / "resumed", steps=5, **spread)
+    assert_same_run(f(tmp_path / "resumed", **spread), whole, atol=0)
+
+
+def test_predict_and_a_short_batch_by_hand():
+    model = start().model
+    np.testing.assert_allclose(
+        predict(model, ROWS, batch_size=7, mesh=FOUR), model(ROWS), atol=1e-6
+    )
+    short = list(batches((ROWS, LABELS), 8))[-1]
+    assert_same_run(*(make_step(mesh=mesh)(start(linear), short) for mesh in (FOUR, None)))
+
+
 def test_data_smaller_than_a_batch():
-    assert_same_run(*(run(state=start(linear), batch_size=64, mesh=m) for m in (FOUR, None)))
+    assert_same_run(*(run(batch_size=64, mesh=m) for m in (FOUR, None)))
 
 
 def test_resuming_on_another_number_of_devices(tmp_path):

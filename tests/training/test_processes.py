@@ -1,5 +1,6 @@
 import json
 import pickle
+import signal
 import socket
 
 import jax
@@ -8,6 +9,7 @@ import pytest
 
 from jnd import io, nn
 from jnd.training import Checkpoints, evaluate
+from tests.training import research
 from tests.training.runs import (
     LABELS,
     ROWS,
@@ -63,11 +65,20 @@ def worker(rank, folder):
     facts = [history, evaluate(state.model, (ROWS, LABELS)), state.model(ROWS).tolist()]
     (folder / f"{rank}.json").write_text(json.dumps(facts))
 
+    def preempt_one(where, step):
+        if (where, step, rank) == ("step", 7, 1):
+            signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        research.with_objective(folder / "research", preempt_one, mesh=mesh)
+
     streams = [run(own_half(batches, rank), mesh=mesh) for batches in (in_batches(), UNEVEN)]
     plain = [(jax.device_get(jax.tree.leaves(state)), dict(history)) for state, history in streams]
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(plain))
 
 
+@pytest.mark.filterwarnings("ignore:fit. (a batch of one|the run .* is finished)")
 def test_two_processes_reach_the_result_of_one(tmp_path):
     if not socket.gethostbyname(socket.gethostname()).startswith("127."):
         pytest.skip("JAX's CPU collectives listen at the host's name, which is not loopback here")
@@ -86,6 +97,9 @@ def test_two_processes_reach_the_result_of_one(tmp_path):
         got = pickle.loads((tmp_path / f"{rank}.pickle").read_bytes())
         for pair in zip(got, streams, strict=True):
             assert_same_run(*pair)
+    # One process had a signal, and both saved.
+    assert (tmp_path / "research/7").is_dir()
+    assert_same_run(*(research.with_objective(tmp_path / name) for name in ("research", "alone")))
     # What two processes saved in shards, one resumes whole.
     other_key = start(key=jax.random.key(1))
     resumed = run(state=other_key, validation=(ROWS, LABELS), checkpoints=tmp_path / "run")

@@ -9,6 +9,7 @@ import jax
 
 from jnd import io
 from jnd._core.errors import as_int, check_choice
+from jnd.io._base.leaf_names import is_key
 from jnd.training._callbacks.protocol import Callback, Run
 from jnd.training._checkpoints.leaves import from_plain, plain
 from jnd.training._processes import local
@@ -122,14 +123,14 @@ class KeepBest(_Monitor):
         """The state's `model` at that step, or the whole of a state that has none."""
         if self.score is None:
             raise ValueError(f"KeepBest: no run has had a score {self.monitor!r} yet")
-        like, structure = jax.tree.flatten(self._like)
-        kept = [jax.device_put(self.memory[str(i)]) for i in range(len(like))]
-        return jax.tree.unflatten(structure, map(from_plain, kept, like))
+        kept = [jax.device_put(self.memory[str(i)]) for i in range(len(self._keys))]
+        return jax.tree.unflatten(self._structure, map(from_plain, kept, self._keys))
 
     def on_start(self, run: Run) -> None:
         self._check_name(run)
         model = local(model_of(run.state))
-        self._like = jax.eval_shape(lambda: model)
+        leaves, self._structure = jax.tree.flatten(model)
+        self._keys = [x if is_key(x) else None for x in leaves]
         if self.path is not None and jax.process_index() == 0:
             # A trial, so that a name or a folder that will not do fails before any training.
             self.path.parent.mkdir(parents=True, exist_ok=True)

@@ -370,7 +370,12 @@ class Loop:
             progress.means.add([("throughput", 0)], [(rate, seconds)])
         if self._is_alone:  # Or the processes would come upon a bad loss at different steps.
             self._most_unread = min(max(int(count * _READ_SECONDS / seconds), 1), _READ_STEPS)
-        plan.bar.update(count, progress.means.result)
+        plan.bar.update(count, self._shown_scores)
+
+    def _shown_scores(self) -> dict[str, float]:
+        """The means so far, and in a bar that spans entries the last validation too."""
+        last = {k: v[-1] for k, v in self.history.items() if self.history.steps and k[:4] == "val_"}
+        return self._progress.means.result() | last
 
     def _save(self) -> None:
         self._is_save_due = False

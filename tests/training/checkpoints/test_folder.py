@@ -3,6 +3,8 @@ import os
 import shutil
 import signal
 import sys
+import warnings
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ import optax
 import pytest
 
 from jnd import nn
-from jnd.training import Checkpoints
+from jnd.training import Checkpoints, Every
 from tests.training.runs import (
     KEY,
     LABELS,
@@ -83,7 +85,8 @@ def test_a_run_killed_in_a_step_and_then_in_a_save_ends_as_if_undisturbed(tmp_pa
     assert steps(tmp_path)[-1] == 10 and list(tmp_path.glob("12.*"))
 
     other_key = start(key=jax.random.key(1))  # It would show if the run began again.
-    resumed = run(state=other_key, **VALIDATED, checkpoints=Checkpoints(tmp_path, every=2))
+    with pytest.warns(UserWarning, match="resuming.*different seed"):
+        resumed = run(state=other_key, **VALIDATED, checkpoints=Checkpoints(tmp_path, every=2))
     assert_same_run(resumed, undisturbed, atol=0)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["12", "14", "15"]
 
@@ -115,7 +118,7 @@ DAMAGE = {
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(folder, damage, undisturbed):
     DAMAGE[damage](folder / "15")
     with pytest.warns(UserWarning, match=r"(?s)15 is damaged.*falling back to .*14"):
-        resumed = run(state=start(key=jax.random.key(1)), **VALIDATED, checkpoints=folder)
+        resumed = run(**VALIDATED, checkpoints=folder)
     assert_same_run(resumed, undisturbed, atol=0)
     assert steps(folder) == [7, 14, 15] and (folder / "damaged-15-1").is_dir()
 
@@ -166,12 +169,79 @@ def test_a_newer_format_is_not_taken_for_damage(folder):
 
 
 def test_a_finished_run_is_returned_or_restored(saved, undisturbed, tmp_path):
-    assert_same_run(run(**VALIDATED, checkpoints=saved), undisturbed, atol=0)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert_same_run(run(**VALIDATED, checkpoints=saved), undisturbed, atol=0)
     assert_same_run((Checkpoints(saved).restore(start()), {}), (undisturbed[0], {}), atol=0)
     with pytest.warns(UserWarning, match="nothing is trained"):
         run(state=undisturbed[0], **VALIDATED, checkpoints=saved)
     with pytest.raises(FileNotFoundError, match="no checkpoint"):
         Checkpoints(tmp_path).restore(start())
+
+
+@pytest.mark.parametrize(
+    "changes, text",
+    [
+        (lambda: {"state": start(key=jax.random.key(1))}, "seed"),
+        (lambda: {"state": start(optimizer=optax.sgd(1e-4, momentum=0.9))}, "optimiser"),
+        (lambda: {"data": (ROWS, 3 - LABELS)}, "data"),
+        (lambda: {"validation": (2 * ROWS, LABELS)}, "data"),
+    ],
+)
+def test_a_finished_run_is_not_passed_off_as_another(saved, changes, text):
+    with pytest.warns(UserWarning, match=f"nothing is trained. It had a different {text}") as seen:
+        run(**VALIDATED | changes(), checkpoints=saved)
+    assert seen[0].filename.endswith("runs.py")
+
+
+def test_only_what_the_run_wrote_is_deleted(folder):
+    run(epochs=1, checkpoints=folder / "1")
+    shutil.copytree(folder / "7", folder / "3")
+    for name in ("0", "14", "18", "2025", "5.orbax-checkpoint-tmp"):
+        (folder / name).mkdir(exist_ok=True)
+        (folder / name / "notes.txt").write_text("mine")
+    (folder / "21").write_text("mine")
+    mine = {
+        k: v for k, v in files(folder).items() if k.relative_to(folder).parts[0] not in ("7", "15")
+    }
+    for epochs in (6, 7):
+        got = run(**VALIDATED | {"epochs": epochs}, checkpoints=Checkpoints(folder, keep=1))
+    assert_same_run(got, run(**VALIDATED | {"epochs": 7}), atol=0)
+    assert mine.items() <= files(folder).items()
+    assert steps(folder) == [0, 1, 3, 14, 18, 21, 2025]
+    assert [path.name for path in folder.glob("*_*")] == ["21_1"]
+
+
+@pytest.mark.parametrize("name", ["project [v2]", "a*b?c {d} 100%20 #é"])
+def test_any_name_of_a_folder(tmp_path, name, undisturbed, caplog):
+    run(**VALIDATED | {"epochs": 1}, checkpoints=tmp_path / name / "run")
+    assert_same_run(run(**VALIDATED, checkpoints=tmp_path / name / "run"), undisturbed, atol=0)
+    assert "OCDBT" not in caplog.text
+
+
+def test_what_the_first_release_left_unmerged_under_brackets_is_read(folder, undisturbed):
+    (folder / "15/state/manifest.ocdbt").unlink()
+    shutil.rmtree(folder / "15/state/d")
+    assert_same_run((Checkpoints(folder).restore(start()), {}), (undisturbed[0], {}), atol=0)
+
+
+def test_a_record_of_the_first_release_resumes_within_an_epoch(folder, undisturbed):
+    shutil.rmtree(folder / "15")
+    sealed = json.loads((path := folder / "14/run/metadata").read_text())
+    record = {name: sealed["record"][name] for name in ("model", "checksums", "settings")}
+    names = "epoch", "batches", "samples", "history", "totals"
+    record["progress"] = {name: sealed["record"]["progress"][name] for name in names}
+    crc = zlib.crc32(json.dumps(record, sort_keys=True).encode())
+    path.write_text(json.dumps({"format": 1, "crc32": crc, "record": record}))
+    assert_same_run(run(**VALIDATED, checkpoints=folder), undisturbed, atol=1e-12)
+
+
+def test_a_second_live_run_is_refused(tmp_path):
+    def intrude(_):
+        with pytest.raises(ValueError, match="another run is saving"):
+            run(checkpoints=tmp_path)
+
+    run(epochs=1, checkpoints=tmp_path, callbacks=[Every(2, intrude)])
+    assert run(epochs=2, checkpoints=tmp_path)[0].step == 6
 
 
 def test_an_iterable_resumes_within_its_epoch(tmp_path):

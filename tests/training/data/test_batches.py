@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -12,6 +13,19 @@ def test_each_sample_comes_once_in_batches_of_one_shape(length, size):
     assert {batch.arrays[0].shape for batch in epoch} == {(min(size, length),)}
     assert sorted(x for b in epoch for x in b.arrays[0][: b.count]) == list(range(length))
     assert all((b.arrays[1]["double"] == 2 * b.arrays[0]).all() for b in epoch)
+
+
+def test_batches_unpack_at_their_true_size_under_jit_too():
+    data = np.arange(10), np.arange(20).reshape(10, 2)
+    assert [(x.tolist(), y.shape) for x, y in batches(data, 4)][-1] == ([8, 9], (2, 2))
+    total = jax.jit(lambda batch: batch[0].sum() + len(batch))
+    assert [total(batch) for batch in batches(data, 4)] == [8, 24, 19]
+
+
+def test_a_dict_comes_as_a_dict_in_its_order():
+    last = list(batches({"z": np.arange(10), "a": jnd.arange(10)}, 4))[-1]
+    assert [(name, x.tolist()) for name, x in last.items()] == [("z", [8, 9]), ("a", [8, 9])]
+    assert list(jax.jit(lambda batch: batch)(last)) == ["z", "a"]
 
 
 def test_the_key_decides_the_order():

@@ -16,6 +16,12 @@ def test_parts_give_the_whole_batchs_gradient_even_for_a_loss_that_weighs_and_ig
     assert_same_run(*(run(state=start(linear), loss=loss, accumulate=n) for n in (4, 1)))
 
 
+@pytest.mark.parametrize("rows", [9, 11, 15])
+def test_a_short_batch_that_does_not_divide_into_the_parts(rows):
+    data = ROWS[:rows], LABELS[:rows]
+    assert_same_run(*(run(data, start(linear), batch_size=16, accumulate=n) for n in (4, 1)))
+
+
 def test_batch_norm_sees_each_part_in_turn():
     state = start(lambda: nn.BatchNorm1d(16))
     mean = np.asarray(state.model.running_mean).copy()

@@ -1,0 +1,73 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jnd.nn.functional as F
+from jnd import nn
+from jnd.training import TrainState
+from tests.support.reference import torch
+from tests.training.runs import KEY, LABELS, ROWS, drawn, linear, mlp, run, start
+
+ONE_BATCH = [(ROWS[:8], LABELS[:8])]
+
+
+def test_a_plateau_lowers_the_logged_rate():
+    optimizer = optax.chain(
+        optax.inject_hyperparams(optax.sgd)(1e-9), optax.contrib.reduce_on_plateau(0.5, patience=2)
+    )
+    _, history = run(ONE_BATCH, start(linear, optimizer), epochs=5, log=["learning_rate"])
+    np.testing.assert_allclose(history["learning_rate"], np.array([4, 4, 2, 2, 1]) * 1e-9 / 4)
+
+
+def test_a_line_search():
+    _, history = run(ONE_BATCH, start(linear, optax.lbfgs()), epochs=8)
+    assert history["loss"] == sorted(history["loss"], reverse=True) and history["loss"][-1] < 0.05
+
+
+def test_the_schedule_the_gradient_norm_and_the_throughput_are_logged():
+    optimizer = optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(0.3, 0, 3))
+    state = start(linear, optimizer)
+    _, history = run(ONE_BATCH, state, log=["learning_rate", "grad_norm", "throughput"])
+    weights = [torch.tensor(np.array(x), requires_grad=True) for x in jax.tree.leaves(state.model)]
+    x, labels = map(torch.tensor, ONE_BATCH[0])
+    torch.nn.functional.cross_entropy(torch.nn.functional.linear(x, *weights), labels).backward()
+    norm = torch.nn.utils.get_total_norm([w.grad for w in weights]).item()
+    assert history["grad_norm"][0] == pytest.approx(norm, rel=1e-5)
+    assert history["learning_rate"] == pytest.approx([0.3, 0.2, 0.1])
+    assert len(history["throughput"]) == 3 and min(history["throughput"]) > 0
+    with pytest.raises(ValueError, match="inject_hyperparams"):
+        run(log=["learning_rate"])
+    with pytest.raises(ValueError, match="log must be one of"):
+        run(log=["lr"])
+
+
+@pytest.mark.parametrize("part", [nn.parameters, lambda model: model])
+def test_labels_in_the_shape_of_the_model(part):
+    model = drawn(mlp)
+    labels = jax.tree.map(lambda p: "move" if p.ndim > 1 else "hold", part(model))
+    optimizer = optax.partition({"move": optax.sgd(0.1), "hold": optax.set_to_zero()}, labels)
+    state, _ = run(ONE_BATCH, TrainState.create(model, optimizer, key=KEY))
+    np.testing.assert_array_equal(state.model[4].bias, model[4].bias)
+    assert not np.allclose(state.model[4].weight, model[4].weight)
+
+
+class Gain(nn.Layer):
+    def __init__(self):
+        self.weight = jnp.array([1 + 1j, 2 - 3j])
+
+    def __call__(self, x):
+        return abs(x * self.weight - 1j)
+
+
+def test_complex_weights_follow_torch():
+    weight = torch.tensor([1 + 1j, 2 - 3j], requires_grad=True)
+    optimizer = torch.optim.SGD([weight], 0.1, momentum=0.5)
+    for _ in range(3):
+        optimizer.zero_grad()
+        ((weight - 1j).abs() ** 2).mean().backward()
+        optimizer.step()
+    state, ones = TrainState.create(Gain(), optax.sgd(0.1, 0.5), key=KEY), np.ones((4, 2), "f")
+    state, _ = run((ones, 0 * ones), state, loss=F.mse_loss, log=["grad_norm"])
+    np.testing.assert_allclose(state.model.weight, weight.detach(), atol=1e-6)
