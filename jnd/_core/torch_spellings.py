@@ -17,6 +17,7 @@ KEYWORDS = {
     "shifts": ("shift",),
     "unbiased": ("correction",),
     "ddof": ("correction",),
+    "interpolation": ("method",),
     "a_min": ("min",),
     "a_max": ("max",),
     "reps": ("repetitions",),

@@ -47,7 +47,7 @@ def _astype(x: ArrayLike, dtype: DTypeLike) -> NDArray:
     if data.dtype.kind == "c" and target.kind not in "cb":
         raise TypeError(f"dtype={target} would drop the imaginary part: take jnd.real(x) first")
     if is_floating(data.dtype) and target.kind in "iu" and target.itemsize < 4:
-        data = data.astype(int32)  # XLA would clamp, where NumPy and torch wrap.
+        data = data.astype(int)  # XLA would clamp, where NumPy and torch wrap.
     return wrap(jnp.astype(data, target, copy=True))
 
 

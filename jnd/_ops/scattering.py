@@ -12,7 +12,7 @@ from jnd._core.array import ArrayLike, Like, NDArray, R, operand, raw, wrap
 from jnd._core.dtypes import is_floating
 from jnd._core.errors import as_axis, check_broadcast, check_choice, check_rank, naming
 from jnd._ops.elements import positions, take, take_along_axis
-from jnd._ops.elementwise import where
+from jnd._ops.elementwise import multiply, where
 from jnd._ops.indexing import Selection, storable
 from jnd._ops.numerics import widened
 
@@ -114,10 +114,13 @@ def index_select(x: Like[R], /, axis: int, index: ArrayLike) -> NDArray[R]:
 
 
 @naming
-def index_add(x: Like[R], /, axis: int, index: ArrayLike, source: Like[R]) -> NDArray[R]:
-    """`x` with each slice of `source` along `axis` added to the slice that `index` names."""
+def index_add(
+    x: Like[R], /, axis: int, index: ArrayLike, source: Like[R], *, alpha: float = 1
+) -> NDArray[R]:
+    """`x` with `alpha` times each slice of `source` along `axis` added where `index` says."""
     before = (slice(None),) * as_axis("axis", axis, raw(x).ndim)
-    return combined(x, (*before, positions("index", index).ravel()), source, "sum")
+    values = source if alpha == 1 else multiply(source, alpha)
+    return combined(x, (*before, positions("index", index).ravel()), values, "sum")
 
 
 @naming

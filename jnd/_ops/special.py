@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax.scipy import special
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
+from jnd._core.errors import as_int
 from jnd._core.op import op
 from jnd._ops import lifting
-from jnd._ops.numerics import inexact, widened
+from jnd._ops.numerics import inexact, magnitude, widened
 from jnd._ops.reduction import Axes, reduced_axes
 
 
@@ -23,8 +24,8 @@ def _of_floats(f: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     return call
 
 
-def _unary(f: Callable[..., jax.Array], doc: str, name: str = "") -> lifting.Unary:
-    return lifting.unary(name or f.__name__, _of_floats(f), doc, __name__)
+def _unary(f: Callable[..., jax.Array], doc: str) -> lifting.Unary:
+    return lifting.unary(f.__name__.lstrip("_"), _of_floats(f), doc, __name__)
 
 
 def _binary(f: Callable[..., jax.Array], doc: str) -> lifting.Binary:
@@ -32,10 +33,18 @@ def _binary(f: Callable[..., jax.Array], doc: str) -> lifting.Binary:
 
 
 def _digamma(x: jax.Array) -> jax.Array:
-    return jnp.where(x == 0, -1 / x, special.digamma(x))  # JAX gives NaN at the pole.
+    """JAX's is NaN at 0, and its slope is wrong below that, so those values are reflected."""
+    below = x < 0
+    turn = jnp.pi / jnp.tan(jnp.pi * jnp.where(below, x - jnp.round(x), 0.5))
+    y = special.digamma(jnp.where(below, 1 - x, x)) - jnp.where(below, turn, 0)
+    return jnp.where(x == 0, -1 / x, jnp.where(below & (x == jnp.round(x)), jnp.nan, y))
 
 
-digamma = _unary(_digamma, "The derivative of `gammaln`.", "digamma")
+def _i0(x: jax.Array) -> jax.Array:
+    return jnp.exp(magnitude(x)) * special.i0e(x)  # JAX's has slope 1 at 0.
+
+
+digamma = _unary(_digamma, "The derivative of `gammaln`.")
 entr = _unary(special.entr, "`-x * log(x)`, which is 0 at 0.")
 erfc = _unary(special.erfc, "`1 - erf(x)`, accurate for large `x`.")
 erfinv = _unary(special.erfinv, "The inverse of `erf`.")
@@ -43,7 +52,7 @@ expit = _unary(special.expit, "The sigmoid, `1 / (1 + exp(-x))`.")
 factorial = _unary(special.factorial, "`gamma(x + 1)`, as floats.")
 gamma = _unary(special.gamma, "The gamma function.")
 gammaln = _unary(special.gammaln, "`log(abs(gamma(x)))`.")
-i0 = _unary(special.i0, "The modified Bessel function of the first kind, of order 0.")
+i0 = _unary(_i0, "The modified Bessel function of the first kind, of order 0.")
 i0e = _unary(special.i0e, "`i0(x) * exp(-abs(x))`.")
 i1 = _unary(special.i1, "The modified Bessel function of the first kind, of order 1.")
 i1e = _unary(special.i1e, "`i1(x) * exp(-abs(x))`.")
@@ -72,7 +81,14 @@ def betainc(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> NDArray:
 @op
 def polygamma(n: int, x: Like[R]) -> NDArray[R]:
     """The `n`-th derivative of `digamma`."""
-    return wrap(_of_floats(lambda x: special.polygamma(n, x))(raw(x)))
+
+    def derivative(order: int, x: jax.Array) -> jax.Array:
+        if not order:
+            return _digamma(x)
+        slope: jax.Array = jax.jvp(lambda x: derivative(order - 1, x), [x], [jnp.ones_like(x)])[1]
+        return slope
+
+    return wrap(_of_floats(lambda x: derivative(as_int("n", n, 0), x))(raw(x)))
 
 
 def _over_axes(f: Callable[..., jax.Array], x: ArrayLike, axis: Axes) -> NDArray:

@@ -1,5 +1,7 @@
 """Layers that compose as values, with the names, arguments and parameters of `torch.nn`."""
 
+import typing as _typing
+
 from jnd._core.naming import publish as _publish
 from jnd.nn import functional, init
 from jnd.nn._base.containers import Identity, ParameterDict, ParameterList, Sequential
@@ -324,3 +326,14 @@ __all__ = [
     "weight_norm",
 ]
 _publish(globals())
+
+_TORCH_NAMES = {
+    "Module": "subclass nn.Layer, and name its `forward` `__call__`",
+    "Parameter": "any float array that a layer holds is a parameter",
+    "utils": "see nn.weight_norm, nn.spectral_norm and optax.clip_by_global_norm",
+}
+if not _typing.TYPE_CHECKING:  # A checker would stop reporting misspelt names.
+
+    def __getattr__(name):
+        advice = f": {_TORCH_NAMES[name]}" if name in _TORCH_NAMES else ""
+        raise AttributeError(f"module 'jnd.nn' has no attribute {name!r}{advice}")

@@ -6,7 +6,7 @@ way round, and give such a weight the wrong spread.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -241,8 +241,9 @@ def sparse(
     )
 
 
-def __getattr__(name: str) -> object:
-    hint = ""
-    if name.removesuffix("_") in __all__:
-        hint = f". Nothing changes in place: nn.init.{name[:-1]} takes a shape and returns an array"
-    raise AttributeError(f"module 'jnd.nn.init' has no attribute {name!r}{hint}")
+if not TYPE_CHECKING:  # A checker would stop reporting misspelt names.
+
+    def __getattr__(name):
+        pure = name.removesuffix("_")
+        hint = f": nn.init.{pure} takes a shape and returns an array" if pure in __all__ else ""
+        raise AttributeError(f"module 'jnd.nn.init' has no attribute {name!r}{hint}")

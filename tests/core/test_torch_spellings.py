@@ -44,6 +44,7 @@ EXPLAINED = {
     "x.to('cuda')": r"jax\.devices",
     "x.sum(axis=0, dim=1)": "two names",
     "jnd.zeros(2, 3)": "one tuple",
+    "jnd.nn.Parameter(x)": "any float array",
     "jnd.randn(3)": r"jnd\.random\.normal",
 }
 

@@ -97,7 +97,7 @@ SCIPY = table(
         ),
         ("beta betaln gammainc gammaincc kl_div rel_entr xlog1py xlogy zeta", call(X + 1, Y)),
         ("betainc", call(X, X + 1, Y)),
-        ("polygamma", call(2, X)),
+        ("polygamma", call(2, X * 4 - 2)),
     ]
 )
 TORCH = table(

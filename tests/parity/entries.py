@@ -49,10 +49,6 @@ def reflected(name):
     return lambda x, y: getattr(x, name)(y)
 
 
-def over_axes(f):
-    return lambda x, dim=None, **kwargs: f(x, axes=dim, **kwargs)
-
-
 def diagonal(x, offset=0, dim1=-2, dim2=-1):
     return jnd.linalg.diagonal(jnd.moveaxis(x, (dim1, dim2), (-2, -1)), offset=offset)
 
@@ -147,6 +143,7 @@ ALIASES = {
     "neg": "negative",
     "repeat": "tile",
     "repeat_interleave": "repeat",
+    "split": "split_with_sizes",
     "true_divide": "divide",
     "unbind": "unstack",
 }
@@ -155,11 +152,7 @@ CALLS = {
     **{name: reduction(getattr(jnd, name)) for name in ("all", "any", "argmax", "argmin")},
     **{name: reduction(getattr(jnd, name)) for name in ("count_nonzero", "logsumexp", "mean")},
     **{name: reduction(getattr(jnd, name)) for name in ("prod", "sum")},
-    **{
-        f"fft.{n}": over_axes(getattr(jnd.fft, n))
-        for n in jnd.fft.__all__
-        if n.endswith(("n", "shift"))
-    },
+    **{f"fft.{n}": getattr(jnd.fft, n) for n in jnd.fft.__all__ if n.endswith(("n", "2", "shift"))},
     **{
         f"__r{n}__": reflected(f"__r{n}__")
         for n in ("add", "sub", "mul", "mod", "pow", "matmul", "and", "or", "xor")
@@ -209,14 +202,18 @@ CALLS = {
 }
 
 # Entries whose names are in jnd, but which mean something else.
-HOMONYMS = {"bfloat16", "bool", "linalg.pinv.singular"}
+HOMONYMS = """bfloat16 bool bincount cov gradient histogram ldexp linalg.lstsq logspace median
+linalg.pinv.singular linalg.solve_triangular nanmedian select tril_indices triu_indices"""
+# And those for which torch's gradient is no standard: one of many, or the less accurate.
+NO_STANDARD = "linalg.norm.subgradients_at_zero logcumsumexp"
+LEFT_OUT = {*HOMONYMS.split(), *NO_STANDARD.split()}
 
 
 def counterpart(entry):
     """The jnd call for an entry of `op_db`, or None if jnd offers none."""
     if entry.name.startswith(FUNCTIONAL):
         return getattr(jnd.nn.functional, entry.name.removeprefix(FUNCTIONAL), None)
-    if entry.full_name in HOMONYMS:
+    if {entry.full_name, entry.name} & LEFT_OUT:
         return None
     for name in (entry.full_name, entry.name):
         if name in CALLS:

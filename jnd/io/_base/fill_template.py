@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jnd._core.array import NDArray, wrap
+from jnd._core.array import NDArray, unwrapped, wrap
 from jnd._core.dtypes import DType
 from jnd.io._base.byte_reader import Source
 from jnd.io._base.errors import LoadError, listing, naming
@@ -67,7 +67,7 @@ def _check_fit(wanted: dict[str, Any], saved: dict[str, Any]) -> None:
 
 def _shape(leaf: Any) -> tuple[int, ...] | None:
     if is_key(leaf):
-        return tuple(jax.eval_shape(jax.random.key_data, leaf).shape)
+        return tuple(jax.eval_shape(jax.random.key_data, unwrapped(leaf)).shape)
     if is_array(leaf):
         return tuple(leaf.shape)
     return () if isinstance(leaf, NUMBERS) else None
@@ -79,7 +79,7 @@ def _converted(entry: Any, like: Any) -> Any:
         return entry.item() if isinstance(entry, np.ndarray) else entry
     if is_key(like):
         data = jnp.asarray(_as(entry, np.dtype(np.uint32)))
-        return _placed(jax.random.wrap_key_data(data, dtype=like.dtype), like)
+        return _placed(jax.random.wrap_key_data(data, dtype=like.dtype), unwrapped(like))
     values = _as(entry, like.dtype)
     if isinstance(like, np.ndarray | np.generic):
         return values if isinstance(like, np.ndarray) else values[()]

@@ -27,7 +27,7 @@ def is_array(value: Any) -> bool:
 
 def is_key(value: Any) -> bool:
     """Whether the array `value` holds typed PRNG keys."""
-    typed = isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+    typed = isinstance(value, NDArray | jax.Array | jax.ShapeDtypeStruct)
     return typed and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 

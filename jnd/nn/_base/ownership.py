@@ -10,7 +10,7 @@ from jnd._core.array import NDArray
 from jnd._core.host import is_torch_module, is_torch_tensor
 from jnd.nn._base import static_values
 from jnd.nn._base.attribute_roles import Route
-from jnd.nn._base.pytree import Node, arrays, follow, path_of, walk
+from jnd.nn._base.pytree import Node, arrays, follow, has_weights, path_of, walk
 
 
 def check_ownership(layer: Node, assigned: Collection[str]) -> None:
@@ -31,20 +31,28 @@ def check_ownership(layer: Node, assigned: Collection[str]) -> None:
 
 
 def _check_static(name: str, value: Any) -> None:
+    for held in static_values.captured(value):
+        if has_weights(held):
+            raise ValueError(f"{name} is a function that {_stale(held)}")
     for part in static_values.contents(value, Node):
         if isinstance(part, NDArray | jax.Array) or is_torch_tensor(part) or is_torch_module(part):
             warnings.warn(
                 f"{name} holds a {type(part).__name__} as a setting, so it is never trained or "
                 "saved. If it should be, keep arrays and jnd layers in a list, a dict or a Layer",
-                stacklevel=5,
+                stacklevel=4,
             )
-        for held in static_values.contents(list(static_values.captured(part)), Node):
-            if isinstance(held, Node) and jax.tree.leaves(held):
-                raise ValueError(
-                    f"{name} is a function that refers to a {type(held).__name__}, whose "
-                    "weights it would keep using as they are now, untrained. Make that layer an "
-                    "attribute, and use it in __call__ or another method"
-                )
+        # Through other objects a layer may be in reach and never be used, so this only warns.
+        reached = static_values.contents(list(static_values.captured(part)), Node)
+        if (held := next(filter(has_weights, (part, *reached)), None)) is not None:
+            warnings.warn(f"{name} {_stale(held)}", stacklevel=4)
+            return
+
+
+def _stale(layer: Node) -> str:
+    return (
+        f"refers to a {type(layer).__name__}, whose weights it would keep using as they are now, "
+        "untrained. Make that layer an attribute, and use it in __call__ or another method"
+    )
 
 
 def warn_of_twins(layer: Node, assigned: Collection[str]) -> None:

@@ -62,6 +62,13 @@ def arrays(layer: Node) -> Iterator[tuple[Route, Any]]:
                 yield (name, *rest), array
 
 
+def has_weights(value: Any) -> bool:
+    """Whether `value` is a finished layer that holds an array."""
+    return (
+        isinstance(value, Node) and "_structure" in vars(value) and any(True for _ in arrays(value))
+    )
+
+
 def follow(layer: Any, route: Route) -> Any:
     """What lies at the end of `route`; None if it leads nowhere."""
     for name in route:

@@ -12,7 +12,7 @@ from jnd._core.array import ArrayLike, NDArray, raw
 from jnd._core.host import is_torch_tensor
 from jnd.nn._base import static_values
 from jnd.nn._base.attribute_roles import Structure
-from jnd.nn._base.pytree import Node
+from jnd.nn._base.pytree import Node, has_weights
 from jnd.nn._base.snapshots import snapshot
 
 _ARRAYS = (NDArray, jax.Array, np.ndarray)
@@ -115,7 +115,7 @@ def _holds_children(value: Any) -> bool:
         return True
     # Any other object stays a setting, unless there are weights or marked buffers inside.
     return any(
-        isinstance(part, Marked) or (isinstance(part, Node) and jax.tree.leaves(part))
+        isinstance(part, Marked) or has_weights(part)
         for part in static_values.contents(value, Node)
     )
 

@@ -5,6 +5,7 @@ object, and the second would be given the program that was compiled for the firs
 """
 
 import functools
+import os
 import zlib
 from collections.abc import Mapping
 from types import FunctionType, MethodType
@@ -13,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from jnd.nn._base import static_values
-from jnd.nn._base.static_values import fields, is_from_library, is_record
+from jnd.nn._base.static_values import fields, is_from_library, is_own_class, is_record
 
 # A longer container is data, such as a vocabulary, and too slow to compare on every call.
 _MAX_ITEMS = 4096
+# The globals of an installed function are its package's caches, and no one's settings.
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class _Same:
@@ -73,7 +76,8 @@ def snapshot(value: Any, inside: tuple[int, ...] = ()) -> Any:
 
 def _read_by(f: FunctionType) -> list[Any] | None:
     """The values that a function depends on. None for one that a library has just one of."""
-    if is_from_library(f.__globals__.get("__name__")):
+    installed = not _PACKAGE_FOLDERS.isdisjoint(f.__code__.co_filename.split(os.sep))
+    if installed or is_from_library(f.__globals__.get("__name__")):
         return static_values.bound_values(f) if "<" in f.__qualname__ else None
     values = static_values.bound_values(f) + static_values.global_values(f)
     # A list that the function appends to is a log of its calls, and no setting.
@@ -83,7 +87,7 @@ def _read_by(f: FunctionType) -> list[Any] | None:
 
 def _class_settings(cls: type) -> list[tuple[str, Any]]:
     """The public data of a class, which some programs use as their config."""
-    owners = [owner for owner in cls.__mro__ if not is_from_library(owner.__module__)]
+    owners = [owner for owner in cls.__mro__ if is_own_class(owner)]
     return [
         (name, item)
         for owner in owners

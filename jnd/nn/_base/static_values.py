@@ -14,6 +14,8 @@ from typing import Any, NoReturn
 
 # The objects of these packages are no one's settings, and keep caches that change by themselves.
 _LIBRARIES = {"flax", "jax", "jaxlib", "jnd", "numpy", "optax", "torch", *sys.stdlib_module_names}
+# The flag of a class that is written in Python.
+_HEAP_TYPE = 1 << 9
 SEQUENCES = (list, tuple, collections.deque)
 
 
@@ -46,7 +48,7 @@ def frozen(value: Any, inside: tuple[int, ...] = ()) -> Any:
 
     `inside` has the ids of those being copied, since a record may refer to its parent.
     """
-    if id(value) in inside:
+    if isinstance(value, str | int | float) or id(value) in inside:
         return value
     each = functools.partial(frozen, inside=(*inside, id(value)))
     if type(value) is list:
@@ -70,18 +72,25 @@ def is_from_library(module: Any) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
+def is_own_class(cls: type) -> bool:
+    """Whether the program defined this class itself, or had it made, as by `make_dataclass`."""
+    if cls.__module__ in ("builtins", "types"):  # Also the homes of classes made at run time.
+        return bool(cls.__flags__ & _HEAP_TYPE)
+    return not is_from_library(cls.__module__)
+
+
 def is_record(value: Any) -> bool:
     """Whether `value` is a namespace, or an instance of one of the program's dataclasses."""
     if isinstance(value, SimpleNamespace | argparse.Namespace):
         return True
-    return dataclasses.is_dataclass(type(value)) and not is_from_library(type(value).__module__)
+    return dataclasses.is_dataclass(type(value)) and is_own_class(type(value))
 
 
 def fields(value: Any) -> dict[str, Any]:
     """The attributes of a record, a named tuple or an object of the program's own; else none."""
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
-    if is_from_library(type(value).__module__) and not is_record(value):
+    if not is_own_class(type(value)) and not is_record(value):
         return {}
     state: Any = None
     with suppress(TypeError):  # An extension type has state that Python cannot see.

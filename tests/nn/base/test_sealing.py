@@ -78,14 +78,22 @@ def test_what_cannot_be_a_child_is_named():
     layer = nn.Linear(1, 1, key=KEYS[0])
     with pytest.raises(TypeError, match="is a set that holds"):
         Holder({layer})
-    with pytest.raises(ValueError, match="function that refers to a Linear"):
+    with pytest.warns(UserWarning, match="part refers to a Linear"):
         Holder(Heads(layer).scaled)
+
+    class Helped(nn.Layer):
+        def __init__(self):
+            self.weight, self.helper = jnd.ones(1), Plain(self)
+
+    with pytest.warns(UserWarning, match="helper refers to a Helped"):
+        Helped()
     with pytest.warns(UserWarning, match="never trained or saved"):
         Holder(types.SimpleNamespace(table=jnd.ones(2)))
 
 
 @pytest.mark.parametrize("name", ["m.safetensors", "m.pt", "m.npz"])
-def test_every_kind_of_array_survives_a_file(name, tmp_path):
+@pytest.mark.parametrize("wrapped", [lambda model: model, lambda model: {"model": model}])
+def test_every_kind_of_array_survives_a_file(name, wrapped, tmp_path):
     def build(n):
         keys = (
             jax.random.key(n),
@@ -95,8 +103,9 @@ def test_every_kind_of_array_survives_a_file(name, tmp_path):
         arrays = jnd.array(n * 1j), jnd.array([n > 0]), jnd.zeros((0, 2)), np.uint16([n])
         return Holder({1: [*keys, *arrays, None], "marked": nn.buffer(jax.random.key(n + 5))})
 
-    io.save(tmp_path / name, build(1))
-    loaded = io.load(tmp_path / name, like=build(0))
+    io.save(tmp_path / name, wrapped(build(1)))
+    loaded = io.load(tmp_path / name, like=wrapped(build(0)))
+    loaded = loaded["model"] if isinstance(loaded, dict) else loaded
     assert jax.tree.structure(loaded) == jax.tree.structure(build(1))
     for ours, wanted in zip(*map(jax.tree.leaves, (loaded, build(1))), strict=True):
         assert ours.dtype == wanted.dtype and (ours == wanted).all()

@@ -52,7 +52,12 @@ def gain(config):
     return config.gain
 
 
-RECORDS = [Config, types.SimpleNamespace, argparse.Namespace]
+RECORDS = [
+    Config,
+    types.SimpleNamespace,
+    argparse.Namespace,
+    dataclasses.make_dataclass("Made", []),
+]
 # How a layer may hold a config, and how it then reads the gain.
 HOLDERS = {
     "itself": (lambda c: c, gain),
@@ -107,3 +112,13 @@ def test_like_models_still_share_a_program():
     model = Scale(Config(float("nan")), gain)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model.replace()):
         assert jax.tree.structure(twin) == jax.tree.structure(model)
+
+
+def test_the_caches_of_an_installed_package_are_no_settings():
+    rearrange = pytest.importorskip("einops").rearrange
+
+    def build():
+        return nn.Sequential(lambda x: rearrange(x, "-> 1 1"))
+
+    run(first := build())
+    assert jax.tree.structure(first) == jax.tree.structure(build())
