@@ -18,6 +18,8 @@ KEYWORDS = {
     "unbiased": ("correction",),
     "ddof": ("correction",),
     "interpolation": ("method",),
+    "value": ("src",),
+    "constant_values": ("value",),
     "a_min": ("min",),
     "a_max": ("max",),
     "reps": ("repetitions",),

@@ -234,7 +234,7 @@ def linspace(
     start: ArrayLike,
     stop: ArrayLike,
     /,
-    num: int,
+    num: int = 50,
     *,
     dtype: DTypeLike | None = None,
     device: Device | None = None,

@@ -231,6 +231,26 @@ def scale(x: Like[R], a: ArrayLike, b: ArrayLike = 0) -> NDArray[R]:
     return add(multiply(x, a), b)
 
 
+@naming
+def divmod(x1: ArrayLike, x2: ArrayLike, /) -> tuple[NDArray, NDArray]:
+    """`floor_divide` and `remainder`."""
+    return floor_divide(x1, x2), remainder(x1, x2)
+
+
+@op
+def modf(x: Like[R], /) -> tuple[NDArray[R], NDArray[R]]:
+    """The fractional part and the whole part, both with the sign of `x`."""
+    fraction, whole = jnp.modf(raw(x))
+    return wrap(fraction), wrap(whole)
+
+
+@op
+def frexp(x: Like[R], /) -> tuple[NDArray[R], NDArray[R]]:
+    """The mantissa, from 0.5 up to 1 in size, and the exponent that `ldexp` takes."""
+    mantissa, exponent = jnp.frexp(raw(x))
+    return wrap(mantissa), wrap(exponent)
+
+
 @op
 def lerp(start: ArrayLike, end: ArrayLike, weight: ArrayLike) -> NDArray:
     """`start + weight * (end - start)`, which is exact at both ends."""

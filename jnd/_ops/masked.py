@@ -9,6 +9,7 @@ import numpy as np
 
 from jnd._core.array import ArrayLike, NDArray, restore, wrap
 from jnd._core.dtypes import DType, DTypeLike, is_floating
+from jnd._core.errors import naming
 from jnd._core.serialization import register_export, register_node
 from jnd._core.shape import Shape
 from jnd._ops import activation, creation, dtypes, elementwise, indexing, reduction, shaping
@@ -112,20 +113,24 @@ class Masked:
         """The data cast to `dtype`, under the same mask."""
         return _pair(dtypes.astype(self.data, dtype), self.mask)
 
+    @naming
     def count(self, axis: Axes = None, *, keepdims: bool = False) -> NDArray:
         """How many elements are visible."""
         return reduction.sum(~self.mask, axis, keepdims=keepdims)
 
+    @naming
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> NDArray:
         """The sum of what is visible; 0 where nothing is."""
         return reduction.sum(self.filled(), axis, keepdims=keepdims)
 
+    @naming
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> NDArray:
         """The mean of what is visible; NaN where nothing is."""
         wide = self._widened()
         mean = _ratio(wide.sum(axis, keepdims=keepdims), self.count(axis, keepdims=keepdims))
         return dtypes.astype(mean, dtypes.result_type(self.dtype, 1.0))
 
+    @naming
     def var(self, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> NDArray:
         """The variance of what is visible; NaN where no more than `correction` elements are."""
         wide = self._widened()
@@ -134,24 +139,29 @@ class Masked:
         variance = _ratio(squares.sum(axis, keepdims=keepdims), count)
         return dtypes.astype(variance, self.dtype) if is_floating(self.dtype) else variance
 
+    @naming
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> NDArray:
         """The smallest visible element. Where there is none: NaN, or the largest integer."""
         smallest = reduction.min(self.filled(_limits(self.dtype)[1]), axis, keepdims=keepdims)
         return self._or_nan(smallest, axis, keepdims)
 
+    @naming
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> NDArray:
         """The largest visible element. Where there is none: NaN, or the smallest integer."""
         largest = reduction.max(self.filled(_limits(self.dtype)[0]), axis, keepdims=keepdims)
         return self._or_nan(largest, axis, keepdims)
 
+    @naming
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> NDArray:
         """The first index of the smallest visible element; 0 where there is none."""
         return self._first(self.min(axis, keepdims=True), axis, keepdims)
 
+    @naming
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> NDArray:
         """The first index of the largest visible element; 0 where there is none."""
         return self._first(self.max(axis, keepdims=True), axis, keepdims)
 
+    @naming
     def softmax(self, axis: int = -1) -> NDArray:
         """The softmax of what is visible along an axis, with 0 for what is hidden."""
         floor = where(reduction.all(self.mask, axis, keepdims=True), 0.0, -np.inf)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
-from jnd._core.bounds import check_probability
+from jnd._core.bounds import check_probability, concrete
 from jnd._core.errors import check_choice, naming
 from jnd._core.op import op
 from jnd._ops.elementwise import divide
@@ -78,6 +78,13 @@ def nanquantile(
     return _quantiles(raw(x), raw(q), axis, method, keepdims, True)
 
 
+def _fractions(percents: ArrayLike) -> NDArray:
+    for values in concrete(percents) or ():
+        if not ((values >= 0) & (values <= 100)).all():
+            raise ValueError(f"q must be from 0 to 100, got q={values}")
+    return divide(percents, 100)
+
+
 @naming
 def percentile(
     x: ArrayLike,
@@ -89,7 +96,7 @@ def percentile(
     keepdims: bool = False,
 ) -> NDArray:
     """`quantile`, with `q` from 0 to 100."""
-    return quantile(x, divide(q, 100), axis, method=method, keepdims=keepdims)
+    return quantile(x, _fractions(q), axis, method=method, keepdims=keepdims)
 
 
 @naming
@@ -103,7 +110,7 @@ def nanpercentile(
     keepdims: bool = False,
 ) -> NDArray:
     """`percentile` of the elements that are not NaN."""
-    return nanquantile(x, divide(q, 100), axis, method=method, keepdims=keepdims)
+    return nanquantile(x, _fractions(q), axis, method=method, keepdims=keepdims)
 
 
 @op

@@ -1,6 +1,6 @@
 """Finding and choosing elements, and sets of them. Where values set the shape, `size=` fixes it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -9,9 +9,10 @@ import numpy as np
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, Rank2, raw, wrap
 from jnd._core.bounds import check_concrete, in_range
-from jnd._core.errors import as_axis, as_shape, naming
+from jnd._core.errors import as_axis, as_shape, check_rank, naming
 from jnd._core.op import op
 from jnd._ops.elements import positions
+from jnd._ops.indexing import Selection
 from jnd._ops.sorting import argsort, known_values, sort
 
 
@@ -23,7 +24,6 @@ def _sized(x: ArrayLike, size: int | None) -> jax.Array:
 def unique(
     x: ArrayLike,
     /,
-    *,
     return_index: bool = False,
     return_inverse: bool = False,
     return_counts: bool = False,
@@ -131,3 +131,20 @@ def ravel_multi_index(
 ) -> NDArray:
     """The inverse of `unravel_index`. Under `jit`, `mode` must be "wrap" or "clip"."""
     return wrap(jnp.ravel_multi_index(list(map(raw, multi_index)), as_shape("dims", dims), mode))
+
+
+@naming
+def put_along_axis(x: Like[R], /, indices: Like[R], values: ArrayLike, axis: int) -> NDArray[R]:
+    """A copy of `x` with `values`, which broadcast, where `take_along_axis` would read."""
+    data, places = raw(x), positions("indices", indices)
+    check_rank("indices", places.shape, [data.ndim])
+    key: list[Any] = list(np.indices(data.shape, sparse=True))
+    key[as_axis("axis", axis, data.ndim)] = places
+    return Selection(wrap(data), tuple(key)).set(values)
+
+
+@naming
+def apply_along_axis(f: Callable[[Rank1], ArrayLike], axis: int, x: ArrayLike) -> NDArray:
+    """`f` of each line along `axis`, through `vmap`. Its result's axes replace that one."""
+    along = as_axis("axis", axis, raw(x).ndim)
+    return wrap(jnp.apply_along_axis(lambda line: raw(f(wrap(line))), along, raw(x)))

@@ -72,6 +72,12 @@ def polyfit(x: Vector, y: ArrayLike, deg: int) -> NDArray:
     return wrap(jnp.polyfit(raw(x), raw(y), deg))
 
 
+@op
+def vander(x: Vector, /, n: int | None = None, increasing: bool = False) -> NDArray:
+    """A column for each of the first `n` powers of `x`, highest first."""
+    return product(jnp.vander, x, N=n, increasing=increasing)
+
+
 def _window(f: Callable[[int], ArrayLike], name: str) -> Callable[[int], Rank1]:
     def window(n: int, /) -> Rank1:
         return array(f(as_int("n", n, 0)))

@@ -118,6 +118,17 @@ def delete(x: ArrayLike, /, indices: Ints, axis: int | None = None) -> NDArray:
     return take(x, np.delete(np.arange(length), np.array(indices, int)), axis)
 
 
+@op
+def insert(x: ArrayLike, /, indices: Ints, values: ArrayLike, axis: int | None = None) -> NDArray:
+    """`x` with `values` put in before `indices` along `axis`; with None, of the flattened array."""
+    data = raw(x)
+    length = data.size if axis is None else data.shape[as_axis("axis", axis, data.ndim)]
+    check_concrete("index", np.array(indices, int), -length, length + 1)
+    return wrap(
+        jnp.insert(data, np.array(indices, int), storable("values", values, data.dtype), axis)
+    )
+
+
 def _corner(
     shape: tuple[int, ...], start_indices: Any, sizes: tuple[int, ...]
 ) -> tuple[list[Any], jax.Array | None]:

@@ -1,5 +1,6 @@
 """The methods of torch's tensors, and its `softmax`, where jnd's ops have another form."""
 
+import functools
 from typing import Any
 
 import jax
@@ -44,8 +45,13 @@ def _cast(dtype: DTypeLike, doc: str) -> Any:
     return cast
 
 
-def _to(self: NDArray, target: Any) -> NDArray:
+def _to(self: NDArray, target: Any = None, *, dtype: Any = None, device: Any = None) -> NDArray:
     """The array in a dtype, in that of another array, or on a JAX device or sharding."""
+    given = [each for each in (target, dtype, device) if each is not None]
+    return functools.reduce(_moved_or_cast, given, self)
+
+
+def _moved_or_cast(self: NDArray, target: Any) -> NDArray:
     if isinstance(target, str) and target.partition(":")[0] in ("cpu", "cuda", "mps"):
         raise TypeError(
             f"to: {target!r} is torch's name for a device. JAX uses the accelerator that it finds; "

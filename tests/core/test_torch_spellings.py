@@ -21,6 +21,7 @@ x.roll(shifts=1, dims=2); x.tril(diagonal=1); x.tile(2, 1); x.repeat_interleave(
 x.gather(dim=2, index=x.argsort(dim=2)); x.scatter(2, x.argmax(2, keepdim=True), 9.0)
 x.masked_fill(x > 0, float("-inf")); x.clamp(min=0); x.clamp(-1, 0.5); x.clamp_max(0); x.neg()
 x.narrow(1, 1, 2); x.detach().clone().contiguous().cpu(); x.half().float(); (x * 3).long(); x.int()
+x.to(dtype=t.int32); x.scatter(2, x.argmin(2, keepdim=True), value=1.0)
 x.bool(); x.to(t.float16); x.type_as(x.int()); x.bfloat16().float(); x.numpy(); x.new_zeros(2, 1)
 x.int().new_full((2,), 7); x[:1].expand_as(x); x.ravel().reshape_as(x); x[0].mm(x[1].T)
 x.add(1).sub(x).mul(2).div(4); x.gt(0).logical_and(x.le(1)); x.eq(x); x * x.dim() * x.numel()

@@ -32,6 +32,11 @@ NUMPY = table(
         ("fmax fmin heaviside", call(HOLES - 0.5, Y - 0.5)),
         ("fmod logaddexp2 inner vdot kron append", call(X - 0.5, Y)),
         ("gcd lcm", call(N * 6 - 4, N.T.reshape(3, 4) * 4)),
+        ("modf frexp", call(CUBE * 3)),
+        ("divmod", call(CUBE * 3, X)),
+        ("vander", call(W, 2)),
+        ("insert", call(X, (0, -1), Y[:, :2], 1)),
+        ("apply_along_axis", call(lambda line: line[:2] * line.sum(), 1, CUBE)),
         ("ldexp", call(X, N)),
         ("dot", call(X, CUBE.swapaxes(1, 2))),
         ("dot cross convolve correlate polyval trapezoid", call(V, W)),
@@ -150,6 +155,7 @@ SAMPLERS = {
     "truncated_normal": ((-0.5, 2.0), "truncnorm", (-0.5, 2)),
 }
 NAMES = {
+    "put_along_axis",
     *(name for name, *_ in NUMPY + NUMPY_EAGER + TORCH + LAX),
     *(f"special.{name}" for name, *_ in SCIPY),
     *(f"random.{name}" for name in SAMPLERS),

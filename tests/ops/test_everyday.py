@@ -80,6 +80,11 @@ def test_other_names_are_the_same_functions():
                 np.testing.assert_array_equal(*(g(*args) for g in theirs), name)
 
 
+def test_put_along_axis():
+    np.put_along_axis(expected := X.copy(), N[:, :1], 9, 1)
+    compare(jnd, "put_along_axis", (X, N[:, :1], 9, 1), {}, expected)
+
+
 def test_a_given_size_works_under_jit():
     assert jax.jit(functools.partial(jnd.bincount, length=4))(N[0]).tolist() == [1, 1, 2, 0]
     assert jax.jit(functools.partial(jnd.unique, size=4, fill_value=9))(N).tolist() == [0, 1, 2, 9]
@@ -111,6 +116,7 @@ KEY = jax.random.key(0)
     ("call", "cause"),
     [
         (lambda: jnd.quantile(X, 50), "q must be from 0 to 1"),
+        (lambda: jnd.percentile(X, 150), "q must be from 0 to 100"),
         (lambda: jnd.bincount([1, -1]), "values from 0"),
         (lambda: jnd.bincount([5], length=3), "values from 0 to 2"),
         (lambda: jax.jit(jnd.bincount)(N[0]), "pass length="),

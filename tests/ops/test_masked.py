@@ -74,3 +74,8 @@ def test_it_is_a_pytree():
     for copy in (jnd.copy(OURS), pickle.loads(pickle.dumps(OURS)), restored):
         assert_same(copy.mask, MASK)
         assert_same(copy.data, DATA)
+
+
+def test_reductions_take_torchs_keywords():
+    m = jnd.Masked([[1.0, 9.0], [3.0, 5.0]], [[False, True], [False, False]])
+    assert m.mean(dim=1, keepdim=True).tolist() == [[1], [4]]

@@ -48,6 +48,9 @@ def _parametrized(layer: Layer, name: str, parametrization: Layer) -> Parametriz
     inner, others = layer, {}
     if isinstance(layer, Parametrized):
         inner, others = layer.layer, dict(layer.parametrizations.items())
+    if name in inner._structure.fixed or name in inner._structure.buffers:
+        held = parametrization._structure.children
+        parametrization = with_children(parametrization, {}, fixed=frozenset(held) - {"0"})
     return Parametrized(inner.replace(**{name: None}), others | {name: parametrization})
 
 

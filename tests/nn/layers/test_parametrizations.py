@@ -64,6 +64,12 @@ def test_the_older_keys_load(norm):
     assert_close(ours(x), theirs.eval()(torch.tensor(x)))
 
 
+def test_a_frozen_weight_stays_frozen():
+    layer = nn.set_trainable(nn.Linear(2, 2, key=KEY), False, "weight")
+    for normed in (nn.weight_norm(layer), nn.spectral_norm(layer, key=KEY)):
+        assert list(nn.state_dict(nn.parameters(normed))) == ["bias"]
+
+
 def test_two_weights_of_one_layer_and_none():
     cell, x = nn.GRUCell(2, 2, key=KEY), jnd.ones((1, 2))
     normed = nn.weight_norm(nn.weight_norm(cell, "weight_hh"), "weight_ih")
