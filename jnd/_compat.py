@@ -17,6 +17,10 @@ _MOVED = {f"{home}._{name}": home for home, names in _NOW_PUBLIC.items() for nam
 _MOVED |= {
     "jnd._kernels.conv": __name__,
     "jnd.nn.functional._packed": __name__,
+    # Python looks for the packages above a module first.
+    "jnd.io._torch": "jnd.io._programs",
+    "jnd.io._torch.export": "jnd.io._programs.pt2",
+    "jnd.io._torch.script": "jnd.io._programs.script",
     "jnd.io._torch.export.graph": "jnd.io._programs.pt2.graph",
     "jnd.io._torch.export.reader": "jnd.io._programs.pt2.reader",
     "jnd.io._torch.export.signature": "jnd.io._programs.pt2.signature",

@@ -33,13 +33,15 @@ class Remat(Layer):
         self.policy = policy
 
     def __call__(self, *args: Any, ctx: Context | None = None, **kwargs: Any) -> Any:
-        if ctx is None or not ctx.training:
+        if ctx is None or not ctx.stateful:
             return jax.checkpoint(lambda: call(self.layer, args, kwargs, ctx), policy=self.policy)()
         ctx._check_usable("key")
         layer = ctx.current(self.layer)
 
         def run() -> tuple[Any, Layer, Any]:
-            output, trained, draws = train_from(layer, args, kwargs, ctx._key, ctx._draws)
+            output, trained, draws = train_from(
+                layer, args, kwargs, ctx._key, ctx._draws, ctx.training
+            )
             return output, buffers(trained), draws
 
         output, trained, ctx._draws = jax.checkpoint(run, policy=self.policy)()
@@ -72,7 +74,7 @@ class Scan(Sequential):
                 )
 
     def __call__(self, x: Any, *args: Any, ctx: Context | None = None, **kwargs: Any) -> Any:
-        active = ctx if ctx is not None and ctx.training else None
+        active = ctx if ctx is not None and ctx.stateful else None
         steps = [active.current(step) if active else step for step in self]
         distinct = len({id(step) for step in self})
         shared = distinct == 1
@@ -86,7 +88,9 @@ class Scan(Sequential):
             layer = overlay(steps[0], state) if own is None else own
             if active is None:
                 return (_as_carry(call(layer, (x, *args), kwargs, ctx)), state, draws), None
-            x, layer, draws = train_from(layer, (x, *args), kwargs, active._key, draws)
+            x, layer, draws = train_from(
+                layer, (x, *args), kwargs, active._key, draws, active.training
+            )
             if shared:
                 return (_as_carry(x), buffers(layer), draws), None
             return (_as_carry(x), state, draws), buffers(layer)

@@ -24,9 +24,9 @@ class Frozen(Layer):
                 "a model from nn.freeze is for inference only. Train the original, in which "
                 "nn.set_trainable can hold parts fixed; or call this one with ctx.inference()"
             )
-        run = functools.partial(call, self.model, args, kwargs, Context.inference())
-        # Whoever watches the layers needs the values between them.
-        return run() if observer.get() else with_fused_convolutions(run)
+        run = functools.partial(call, self.model, args, kwargs, ctx or Context.inference())
+        # Whoever watches the layers needs the values between them, and state cannot leave a trace.
+        return run() if observer.get() or (ctx and ctx.stateful) else with_fused_convolutions(run)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "model" not in vars(self):

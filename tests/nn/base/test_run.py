@@ -26,6 +26,16 @@ def test_state_is_kept_and_training_is_off(prepare):
     assert model[2].num_batches_tracked == 0
 
 
+@pytest.mark.parametrize(
+    "compose", [nn.Scan, lambda m: nn.Remat(nn.Sequential(m)), lambda m: nn.freeze(nn.Scan(m))]
+)
+def test_state_is_kept_through_wrappers(compose):
+    model = compose([nn.Sequential(Delay(), nn.Dropout(0.9)) for _ in range(2)])
+    for x in jnd.iota((3, 1, 2)) + 1:
+        y, model = jax.jit(nn.run)(model, x)
+    assert y.tolist() == [[1, 2]]
+
+
 def test_an_update_is_never_dropped():
     with pytest.raises(RuntimeError, match=r"nn\.run"):
         Delay()(jnd.ones((1, 2)), nn.Context.inference())
