@@ -14,7 +14,7 @@ import jnd.nn.functional as F
 from jnd import io, nn, training
 
 NOISE = 32
-OPTIMIZER = optax.adam(1e-3, b1=0.5)
+OPTIMIZER = optax.adam(optax.exponential_decay(1e-3, 2000, 0.5), b1=0.5)
 
 
 class Gan(NamedTuple):

@@ -1,17 +1,22 @@
+import functools
 import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from jnd import io
 from tests.support.shared import ROOT, shared
 
 
-def train_cnn(*args):
-    command = [sys.executable, ROOT / "examples/train_cnn.py", *map(str, args)]
+def example(name, *args):
+    command = [sys.executable, ROOT / f"examples/{name}.py", *map(str, args)]
     # As users run it: with the compiler's optimisations on.
     return subprocess.run(command, capture_output=True, text=True, env={"PYTHONPATH": str(ROOT)})
+
+
+train_cnn = functools.partial(example, "train_cnn")
 
 
 def accuracy(run, images):
@@ -27,6 +32,35 @@ def test_digits(tmp_path):
 @pytest.mark.slow
 def test_mnist():
     assert accuracy(train_cnn(shared("data/mnist")), 2000) >= 96
+
+
+def resemblance(picture):
+    """How far a grid's 64 samples are from their nearest real digits, and those digits' classes."""
+    digits = pytest.importorskip("sklearn.datasets").load_digits()
+    cells = np.asarray(io.load_image(picture, "L"))[0, 2:, 2:].reshape(8, 34, 8, 34)
+    samples = cells[:, :32:4, :, :32:4].transpose(0, 2, 1, 3).reshape(64, 1, 64)
+    distances = np.linalg.norm(samples - digits.data / 16, axis=2)
+    return np.median(distances.min(1)), set(digits.target[distances.argmin(1)])
+
+
+@pytest.mark.parametrize(
+    "name, steps, picture",
+    [
+        ("train_diffusion", 5, "samples-00005.png"),
+        ("train_gan", 5, "samples.png"),
+        pytest.param("train_diffusion", 4000, "samples-04000.png", marks=pytest.mark.slow),
+        pytest.param("train_gan", 6000, "samples.png", marks=pytest.mark.slow),
+    ],
+)
+def test_generative_models(name, steps, picture, tmp_path):
+    pytest.importorskip("sklearn")
+    run = example(name, "--steps", steps, "--out", tmp_path)
+    assert run.returncode == 0, run.stderr
+    assert {str(steps), "log.csv", picture} <= {path.name for path in tmp_path.iterdir()}
+    if steps > 5:
+        distance, classes = resemblance(tmp_path / picture)
+        # A real digit is 1.0 from the nearest other one, and the mean of them all is 1.5.
+        assert distance < 1.3 and len(classes) >= 9
 
 
 def test_a_folder_with_no_images(tmp_path):

@@ -42,6 +42,11 @@ class Progress:
         """Where the data goes on from."""
         return Start(self.epoch, self.batches, self.samples)
 
+    @property
+    def owes_entry(self) -> bool:
+        """Whether there have been steps since the history's last entry."""
+        return self.step > self.entry_step
+
     def add_entry(self, scores: dict[str, float], *, by_step: bool) -> None:
         """Put scores in the history, and begin the next means."""
         self.history.record(scores)

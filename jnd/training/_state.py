@@ -11,7 +11,6 @@ from flax import struct
 from jnd import nn
 from jnd._ops.numerics import widened
 from jnd.nn._base.parameters import overlay
-from jnd.training._steps.optimizer import label_trees_allowed
 
 T = TypeVar("T")
 
@@ -70,8 +69,11 @@ class TrainState(struct.PyTreeNode):
         if not hasattr(optimizer, "init"):
             raise TypeError(f"optimizer must be one such as optax.adamw(1e-3), got {optimizer!r}")
         check_key(key)
-        with label_trees_allowed():
+        try:
             opt_state = optimizer.init(nn.parameters(model))
+        except ValueError as error:
+            error.add_note("Labels or a mask for optax must have the shape of nn.parameters(model)")
+            raise
         fields = model, opt_state, jnp.zeros((), jnp.int32), jax.random.key_data(key), optimizer
         impl: Any = jax.random.key_impl(key)
         impl = None if impl == jax.config.values["jax_default_prng_impl"] else impl

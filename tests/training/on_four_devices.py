@@ -179,6 +179,9 @@ def test_predict_and_a_short_batch_by_hand():
     )
     short = list(batches((ROWS, LABELS), 8))[-1]
     assert_same_run(*(make_step(mesh=mesh)(start(linear), short) for mesh in (FOUR, None)))
+    short = list(batches(research.DATA, 8))[-1]
+    steps = (make_step(objective=research.objective, mesh=mesh) for mesh in (FOUR, None))
+    assert_same_run(*(step(start(linear), short) for step in steps))
 
 
 def test_data_smaller_than_a_batch():

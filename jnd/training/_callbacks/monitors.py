@@ -132,8 +132,11 @@ class KeepBest(_Monitor):
         leaves, self._structure = jax.tree.flatten(model)
         self._keys = [x if is_key(x) else None for x in leaves]
         if self.path is not None and jax.process_index() == 0:
-            # A trial, so that a name or a folder that will not do fails before any training.
             self.path.parent.mkdir(parents=True, exist_ok=True)
+            if self.score is not None:  # The file may be from after the checkpoint.
+                io.save(self.path, self.model)
+                return
+            # A trial, so that a name or a folder that will not do fails before any training.
             io.save(trial := self.path.with_name(f".trial-{os.getpid()}-{self.path.name}"), model)
             trial.unlink()
 

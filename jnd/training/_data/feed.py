@@ -22,7 +22,14 @@ from jnd.training._data.batches import (
     unpadded,
 )
 from jnd.training._data.prefetch import in_background
-from jnd.training._data.trees import FlatBatch, leading_rows, map_arrays, row_count, take_rows
+from jnd.training._data.trees import (
+    FlatBatch,
+    is_list,
+    leading_rows,
+    map_arrays,
+    row_count,
+    take_rows,
+)
 from jnd.training._processes import from_each
 from jnd.training._sharding import Sharding, round_up
 from jnd.training._steps.accumulate import parts_for
@@ -135,7 +142,7 @@ class StreamFeed:
         needs = self._needs
         batch = unpadded(item) if isinstance(item, Batch) else item
         batch = tuple(batch) if isinstance(batch, list) else batch
-        leaves, structure = jax.tree.flatten(map_arrays(_copy, batch, _is_list))
+        leaves, structure = jax.tree.flatten(map_arrays(_copy, batch, is_list))
         may_be_ragged = needs.any_tree and needs.sharding.mesh is None and needs.parts in (None, 1)
         if not (rows := leading_rows(leaves) if may_be_ragged else row_count(leaves)):
             raise ValueError("the data gave a batch with no samples")
@@ -187,10 +194,6 @@ def _placed(batches: Iterator[FlatBatch], sharding: Sharding) -> Iterator[FlatBa
         if sharding.mesh is not None:
             batch.leaves = sharding.place_own(batch.leaves)
         yield batch
-
-
-def _is_list(node: Any) -> bool:
-    return isinstance(node, list)
 
 
 def _copy(x: Any) -> Any:

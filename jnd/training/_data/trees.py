@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jnd._core.array import operand, raw, wrap
+from jnd._core.errors import name_op
 
 
 class InOrder(dict[Any, Any]):
@@ -63,13 +64,18 @@ def map_arrays(
             return tuple(map(visit, node))
         if hasattr(node, "dtype") or is_array(node):
             return f(node)
-        if isinstance(node, Mapping):
-            kind = mapping if type(node) in (dict, InOrder) or not _is_node(node) else None
-            if kind is not None:
-                return kind((name, visit(value)) for name, value in node.items())
+        if type(node) in (dict, InOrder) or (isinstance(node, Mapping) and not _is_node(node)):
+            return mapping((name, visit_entry(name, value)) for name, value in node.items())
         if not _is_node(node):
             return f(node)
         return jax.tree.map(visit, node, is_leaf=lambda child: child is not node)
+
+    def visit_entry(name: Any, value: Any) -> Any:
+        try:
+            return visit(value)
+        except (TypeError, OverflowError) as error:
+            name_op(error, f"the entry {name!r}")
+            raise
 
     return visit(tree)
 
@@ -86,7 +92,7 @@ def wrapped(tree: Any) -> Any:
 
 def on_host(tree: Any) -> Any:
     """The arrays and lists of `tree` as NumPy arrays, with 64-bit values narrowed as JAX needs."""
-    return map_arrays(lambda x: np.asarray(operand(x)), tree, lambda x: isinstance(x, list))
+    return map_arrays(lambda x: np.asarray(operand(x)), tree, is_list)
 
 
 def row_count(arrays: Any) -> int:
@@ -108,6 +114,11 @@ def leading_rows(leaves: list[Any]) -> int:
 def take_rows(leaves: list[Any], indices: npt.NDArray[np.int64]) -> list[Any]:
     """These rows of every array."""
     return [x[indices] for x in leaves]
+
+
+def is_list(node: Any) -> bool:
+    """Whether `node` is a list, which in data stands for an array."""
+    return isinstance(node, list)
 
 
 def _is_node(value: Any) -> bool:

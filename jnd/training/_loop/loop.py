@@ -144,10 +144,11 @@ class Loop:
             self._batches = itertools.chain([sample], batches)
             names = plan.stepper.names(self._state, sample)
         self._later_names = ["throughput"] * plan.logs_throughput + validated
-        self._set_names(names)
+        if names:
+            self._set_names(names)
 
     def _set_names(self, trained: list[str]) -> None:
-        self.names = list(dict.fromkeys(trained + self._later_names)) if trained else []
+        self.names = list(dict.fromkeys(trained + self._later_names))
 
     def _train(self) -> None:
         self._clock = time.perf_counter()
@@ -161,7 +162,7 @@ class Loop:
         self._health.check(self._state, self.step)
         # Saved first, so that a run that is taken further has no entry that was cut short.
         self._save()
-        if self._progress.means:
+        if self._progress.owes_entry:
             self._add_entry()
         if self._saver:
             self._saver.wait()
@@ -228,7 +229,7 @@ class Loop:
     def _end_epoch(self) -> None:
         plan = self._plan
         self._read()
-        has_entry = plan.validate_every is None and bool(self._progress.means)
+        has_entry = plan.validate_every is None and self._progress.owes_entry
         if has_entry:
             self._add_entry()
         self._progress.end_epoch()
@@ -280,7 +281,7 @@ class Loop:
                 plan.hooks.step(self)
             every = plan.validate_every
             has_entry = self.step % every == 0 if every else self.step >= self._latest_entry()
-            if has_entry and self._progress.means:
+            if has_entry and self._progress.owes_entry:
                 self._add_entry()
         self._progress.owed = None
         if saver and saver.options.every and self.step % saver.options.every == 0:

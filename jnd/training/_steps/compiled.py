@@ -21,6 +21,7 @@ from jnd.training._data.batches import Batch, unpadded
 from jnd.training._data.trees import (
     FlatBatch,
     InOrder,
+    is_list,
     leading_rows,
     map_arrays,
     ordered,
@@ -73,7 +74,7 @@ def make_step(
     sharding, parts = Sharding.of(mesh, fsdp), as_int("accumulate", accumulate, 1)
     augment = None if augment is None else cache_key("augment", augment)
     recipe = Recipe(goal_of(loss, metrics, objective), sharding, augment, log_names(log, STEP_LOGS))
-    return Step(_plain_step(recipe), sharding, parts)
+    return Step(_plain_step(recipe, parts), sharding, parts)
 
 
 def log_names(log: Collection[str], choices: tuple[str, ...]) -> tuple[str, ...]:
@@ -96,44 +97,46 @@ class Step:
     def __call__(self, state: TrainState, batch: Any, /) -> tuple[TrainState, dict[str, jax.Array]]:
         """The next state, and the scores of the batch."""
         with self.sharding.active():
-            state, scores = self.compiled(self.sharding.place(state), self._flat(batch))
+            state, scores = self.compiled(*self._placed(state, batch))
         return state, dict(scores)
 
     def lower(self, state: TrainState, batch: Any, /) -> jax.stages.Lowered:
         """The program, to be compiled or read."""
         with self.sharding.active():
-            placed = self.sharding.place(state), self._flat(batch)
-            lowered: jax.stages.Lowered = self.compiled.lower(*placed)
+            lowered: jax.stages.Lowered = self.compiled.lower(*self._placed(state, batch))
         return lowered
 
-    def _flat(self, batch: Any) -> FlatBatch:
+    def _placed(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
         sharding, is_whole = self.sharding, isinstance(batch, Batch)
-        tree = unpadded(batch) if is_whole else batch
+        if is_whole and batch.short and not isinstance(batch.count, jax.core.Tracer):
+            batch = batch.replace(short=int(batch.count) % row_count(batch.arrays))
         if sharding.mesh is None:
-            leaves, structure = jax.tree.flatten(ordered(tree))
-            rows = leading_rows(leaves)
-        else:
-            tree = map_arrays(_array, tuple(tree) if type(tree) is list else tree, _is_list)
-            leaves, structure = jax.tree.flatten(tree)
+            return state, ordered(batch)
+        tree = batch.arrays if is_whole else tuple(batch) if is_list(batch) else batch
+        leaves, structure = jax.tree.flatten(map_arrays(_array, tree, is_list))
+        rows = row_count(leaves)
+        if is_whole or isinstance(tree, tuple) or sharding.processes > 1:
             is_part = not is_whole and getattr(leaves[0], "is_fully_addressable", True)
-            rows = row_count(leaves) * (sharding.processes if is_part else 1)
-        full = row_count(batch.arrays) if is_whole and batch.short else rows
-        # A dict may be the short last batch of `batches`, and has no way to say so.
-        if is_whole or isinstance(batch, tuple | list) or sharding.processes > 1:
-            sharding.check_divides(full, self.parts)
-        if sharding.mesh is not None:
-            if rows % sharding.devices or (is_whole and sharding.processes > 1):
-                leaves = take_rows(
-                    leaves, sharding.own_rows(round_up(rows, sharding.devices)) % rows
-                )
-            leaves = sharding.place_own(leaves)
-        return FlatBatch(leaves, structure, rows, parts_for(rows, full, self.parts))
+            sharding.check_divides(rows * (sharding.processes if is_part else 1), self.parts)
+        elif rows % sharding.devices:  # The short last batch that `batches` gives of a dict.
+            batch, is_whole = Batch((), np.int32(rows), rows), True
+        if is_whole and (sharding.processes > 1 or rows % sharding.devices):
+            leaves = take_rows(leaves, sharding.own_rows(round_up(rows, sharding.devices)) % rows)
+        tree = jax.tree.unflatten(structure, sharding.place_own(leaves))
+        return sharding.place(state), batch.replace(arrays=tree) if is_whole else tree
 
 
 @functools.lru_cache(maxsize=32)
-def _plain_step(recipe: Recipe) -> Any:
-    def train_step(state: TrainState, batch: FlatBatch) -> tuple[TrainState, InOrder]:
-        state, scores = _trained(recipe, state, batch)
+def _plain_step(recipe: Recipe, parts: int) -> Any:
+    def train_step(state: TrainState, batch: Any) -> tuple[TrainState, InOrder]:
+        tree = unpadded(batch) if isinstance(batch, Batch) else batch
+        whole = batch.arrays if isinstance(batch, Batch) else batch
+        rows, full = (leading_rows(jax.tree.leaves(each)) for each in (tree, whole))
+        if isinstance(whole, tuple | list):
+            recipe.sharding.check_divides(full, parts)
+        leaves, structure = jax.tree.flatten(recipe.sharding.split_along(tree, 0))
+        flat = FlatBatch(leaves, structure, rows, parts_for(rows, full, parts))
+        state, scores = _trained(recipe, state, flat)
         return state, InOrder(
             (name, jnp.where(scores.is_empty(name), jnp.nan, scores.value(name)))
             for name in scores.names
@@ -236,7 +239,3 @@ def _chosen(take_new: jax.Array, new: TrainState, old: TrainState) -> TrainState
 
 def _array(x: Any) -> Any:
     return x if isinstance(x, jax.ShapeDtypeStruct) else operand(x)
-
-
-def _is_list(node: Any) -> bool:
-    return isinstance(node, list)

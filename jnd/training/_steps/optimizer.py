@@ -1,7 +1,7 @@
 """Calling an optax optimiser on a model, and reading its learning rate."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,27 +9,6 @@ import jax.numpy as jnp
 import optax
 
 from jnd import nn
-from jnd.nn._base.call_wrapper import observer
-
-
-@contextlib.contextmanager
-def label_trees_allowed() -> Iterator[None]:
-    """Have a model whose leaves are labels answer a call with those labels.
-
-    optax takes labels as a tree, or as a function that gives the tree. A tree in the shape of a
-    model is callable, so optax takes it for the function.
-    """
-
-    def observe(layer: nn.Layer, call: Callable[[], Any]) -> Any:
-        leaves = jax.tree.leaves(layer)
-        are_labels = leaves and not any(hasattr(leaf, "dtype") for leaf in leaves)
-        return nn.parameters(layer) if are_labels else call()
-
-    token = observer.set(observe)
-    try:
-        yield
-    finally:
-        observer.reset(token)
 
 
 def descent_direction(grads: Any) -> Any:
@@ -49,11 +28,15 @@ def updated(
 
     A plateau schedule needs the `loss`, and a line search needs `loss_of(parameters)` as well.
     """
-    update = optax.with_extra_args_support(optimizer).update
-    with label_trees_allowed():
-        updates, opt_state = update(
-            grads, opt_state, nn.parameters(model), value=loss, grad=grads, value_fn=loss_of
-        )
+    update = functools.partial(optimizer.update, grads, opt_state, nn.parameters(model))
+    result = None
+    try:
+        result = update(value=loss, grad=grads, value_fn=loss_of)
+    except TypeError as error:
+        # Its class does not say whether it takes these: `sam` refuses, and `MultiSteps` accepts.
+        if "unexpected keyword argument" not in str(error):
+            raise
+    updates, opt_state = result or update()
     return nn.apply_updates(model, updates), opt_state
 
 

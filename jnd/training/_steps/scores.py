@@ -109,9 +109,6 @@ class Means:
         """No scores yet, or those that `sums()` gave."""
         self._sums = {(name, number): [total, weight] for name, number, total, weight in sums}
 
-    def __bool__(self) -> bool:
-        return bool(self._sums)
-
     def add(self, terms: Iterable[Term], table: Iterable[Sequence[float]]) -> None:
         """Count a batch, given the value and the weight of each term."""
         for term, (value, weight) in zip(terms, table, strict=True):

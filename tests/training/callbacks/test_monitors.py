@@ -46,6 +46,15 @@ def test_the_best_of_any_state_and_a_callback_used_twice():
     assert (best.score, best.step, best.model) == (4, 2, 2)
 
 
+def test_the_file_goes_back_to_the_checkpoints_best(tmp_path):
+    best = KeepBest("score", tmp_path / "best.safetensors", mode="min")
+    scripted(best, steps=3, checkpoints=tmp_path)
+    best.path.unlink()
+    with pytest.warns(UserWarning, match="nothing is trained"):
+        scripted(best, steps=3, checkpoints=tmp_path)
+    assert io.load(best.path, like=np.int32(0)) == 2
+
+
 def test_the_best_model_is_kept_and_written(tmp_path):
     held_out, best = (ROWS, (LABELS + 1) % 4), KeepBest(path=tmp_path / "new/best.safetensors")
     _, history = run(epochs=6, validation=held_out, callbacks=[best])

@@ -89,6 +89,7 @@ def test_an_iterator_serves_one_epoch_only():
     [
         ([ROWS, LABELS], TypeError, "must be a tuple such as"),
         ([{"x": ROWS}], TypeError, "tuple or list .*got dict"),
+        ([{"x": ROWS, "name": ["a"] * 21}], TypeError, "the entry 'name': expected numbers"),
         ([(ROWS, LABELS[:3])], ValueError, "one row a sample"),
         ([(ROWS[:0], LABELS[:0])], ValueError, "no samples"),
         ([(ROWS, LABELS + 2**40)], OverflowError, "jax_enable_x64"),

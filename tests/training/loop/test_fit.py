@@ -31,7 +31,7 @@ def test_a_short_last_batch_skews_nothing():
     assert {name: values[0] for name, values in history.items()} == expected
 
 
-def test_the_padding_gets_no_gradient():
+def test_a_short_batch_trains_on_its_own_rows_alone():
     last = list(jnd.training.batches((X, LABELS), 8))[-1]
     padded, exact = (make_step()(start(), b)[0] for b in (last, (X[16:], LABELS[16:])))
     np.testing.assert_allclose(padded.model.weight, exact.model.weight, atol=1e-6)
@@ -56,6 +56,13 @@ def test_the_step_donates_its_state_but_not_the_model_it_came_from():
     make_step()(state, (X, LABELS))
     assert state.model.weight.data.is_deleted()
     assert not MODEL.weight.data.is_deleted()
+
+
+def test_the_step_compiled_ahead_of_time_takes_the_same_arguments():
+    for batch in ((X, LABELS), next(jnd.training.batches((X, LABELS), 21))):
+        state = start()
+        _, scores = make_step().lower(state, batch).compile()(state, batch)
+        assert scores == pytest.approx(numpy_scores(MODEL), rel=1e-5)
 
 
 def test_regression_with_a_metric():

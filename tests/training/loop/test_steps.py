@@ -49,6 +49,11 @@ def test_fit_drives_a_step_from_make_step_as_it_does_its_own():
     assert_same_run(*(run(validation=(ROWS, LABELS), step=step) for step in (make_step(), None)))
 
 
+def test_a_step_with_no_logs_is_still_validated():
+    options = {"validation": (ROWS,), "objective": lambda count, batch, ctx: count}
+    assert run(state=0, step=lambda s, _: (s + 1, {}), **options)[1] == {"val_loss": [3, 6, 9]}
+
+
 def test_the_key_decides_the_order_for_any_state():
     def order(key):
         seen = []

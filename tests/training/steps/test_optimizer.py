@@ -21,6 +21,14 @@ def test_a_plateau_lowers_the_logged_rate():
     np.testing.assert_allclose(history["learning_rate"], np.array([4, 4, 2, 2, 1]) * 1e-9 / 4)
 
 
+def test_optimizers_that_refuse_the_loss_or_pass_it_on():
+    sam = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01))
+    plateau = optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau())
+    for optimizer in (sam, optax.MultiSteps(plateau, 2)):
+        losses = run(ONE_BATCH, start(linear, optimizer))[1]["loss"]
+        assert losses[2] < losses[0]
+
+
 def test_a_line_search():
     _, history = run(ONE_BATCH, start(linear, optax.lbfgs()), epochs=8)
     assert history["loss"] == sorted(history["loss"], reverse=True) and history["loss"][-1] < 0.05
@@ -43,12 +51,16 @@ def test_the_schedule_the_gradient_norm_and_the_throughput_are_logged():
         run(log=["lr"])
 
 
-@pytest.mark.parametrize("part", [nn.parameters, lambda model: model])
-def test_labels_in_the_shape_of_the_model(part):
+def test_labels_in_the_shape_of_the_model():
+    def labelled(tree):
+        labels = jax.tree.map(lambda p: "move" if p.ndim > 1 else "hold", tree)
+        optimizer = optax.partition({"move": optax.sgd(0.1), "hold": optax.set_to_zero()}, labels)
+        return TrainState.create(model, optimizer, key=KEY)
+
     model = drawn(mlp)
-    labels = jax.tree.map(lambda p: "move" if p.ndim > 1 else "hold", part(model))
-    optimizer = optax.partition({"move": optax.sgd(0.1), "hold": optax.set_to_zero()}, labels)
-    state, _ = run(ONE_BATCH, TrainState.create(model, optimizer, key=KEY))
+    with pytest.raises(ValueError, match=r"shape of nn\.parameters\(model\)"):
+        labelled(model)
+    state, _ = run(ONE_BATCH, labelled(nn.parameters(model)))
     np.testing.assert_array_equal(state.model[4].bias, model[4].bias)
     assert not np.allclose(state.model[4].weight, model[4].weight)
 
