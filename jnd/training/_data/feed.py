@@ -186,7 +186,8 @@ def feed(data: Data, batch_size: int, needs: Needs) -> Feed:
 
 
 def _flat(leaves: list[Any], structure: Any, rows: int, full: int, needs: Needs) -> FlatBatch:
-    return FlatBatch(leaves, structure, rows, parts_for(rows, full, needs.parts or 1), rows < full)
+    parts = parts_for(rows, full, needs.parts or 1)
+    return FlatBatch(leaves, structure, rows, parts, is_leftover=rows == 1 < full)
 
 
 def _placed(batches: Iterator[FlatBatch], sharding: Sharding) -> Iterator[FlatBatch]:

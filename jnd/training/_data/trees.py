@@ -1,7 +1,6 @@
 """Batches as pytrees of arrays, whose dicts keep their order."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +10,8 @@ import numpy.typing as npt
 
 from jnd._core.array import operand, raw, wrap
 from jnd._core.errors import name_op
+
+_STATIC = {"static": True}
 
 
 class InOrder(dict[Any, Any]):
@@ -25,12 +26,7 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["leaves"],
-    meta_fields=["structure", "rows", "parts"],
-    drop_fields=["is_short"],
-)
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(slots=True)
 class FlatBatch:
     """A batch as the compiled steps take it, flattened once.
@@ -41,14 +37,14 @@ class FlatBatch:
         structure: Their tree.
         rows: The true number of samples.
         parts: The number of parts in which it goes through the model.
-        is_short: Whether it has fewer rows than the data's other batches.
+        is_leftover: Whether it is one sample, where the data's other batches have more.
     """
 
     leaves: list[Any]
-    structure: Any
-    rows: int
-    parts: int = 1
-    is_short: bool = False
+    structure: Any = dataclasses.field(metadata=_STATIC)
+    rows: int = dataclasses.field(metadata=_STATIC)
+    parts: int = dataclasses.field(default=1, metadata=_STATIC)
+    is_leftover: bool = dataclasses.field(default=False, metadata=_STATIC)
 
 
 def map_arrays(

@@ -195,7 +195,7 @@ class Loop:
             try:
                 self._state, scores = stepper(self._state, batch, self.step)
             except ValueError as error:
-                if not (batch.rows == 1 and batch.is_short and stepper.goal):
+                if not (batch.is_leftover and stepper.goal):
                     raise
                 self._leave_out(error)
                 continue
