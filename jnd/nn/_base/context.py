@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
 
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
+from jnd._core.tracing import trace_state
 from jnd.nn._base.pytree import N, Node, children, walk, with_children
 
 _inside_train = contextvars.ContextVar("inside_train", default=False)
@@ -91,7 +91,7 @@ class Context:
             )
         if self._trace is None:
             raise RuntimeError("this ctx is spent: it lives for one call of nn.train or nn.run")
-        if self._trace != get_opaque_trace_state():
+        if self._trace != trace_state():
             raise RuntimeError(_CROSSED_TRANSFORM)
 
 
@@ -163,7 +163,7 @@ def train_from(
     """`train`, or else `run`, after `draws` keys were handed out. It also returns the new count."""
     ctx = Context()
     ctx.training, ctx.stateful = training, True
-    ctx._key, ctx._draws, ctx._trace = key, draws, get_opaque_trace_state()
+    ctx._key, ctx._draws, ctx._trace = key, draws, trace_state()
     token = _inside_train.set(training)
     try:
         output = call(model, args, kwargs, ctx)

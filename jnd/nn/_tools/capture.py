@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
 
+from jnd._core.tracing import trace_state
 from jnd._ops.autodiff import value_and_grad
 from jnd.nn._base.containers import Sequential
 from jnd.nn._base.context import Context, call
@@ -85,12 +85,12 @@ def _run(
     model = map_layers(_in_the_open, model)
     chosen = _chosen(model, [at] if isinstance(at, str) else at)
     seen: dict[str, list[Any]] = {path: [] for path in chosen}
-    trace = get_opaque_trace_state()
+    trace = trace_state()
 
     def keep(_: str, layer: Layer, run: Callable[[], Any]) -> Any:
         y = run()
         for path in (path for path, each in chosen.items() if each is layer):
-            if trace == get_opaque_trace_state():
+            if trace == trace_state():
                 y = change(path, len(seen[path]), y)
                 seen[path].append(y)
         return y

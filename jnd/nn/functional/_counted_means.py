@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
+
+from jnd._core.tracing import trace_state
 
 P = ParamSpec("P")
 
@@ -41,7 +42,7 @@ def tallying(probes: jax.Array) -> Iterator[list[CountedMean]]:
     The nth has the nth of `probes`, a zero, added to it. So a score's gradient with respect to the
     probes says which means the score is made of.
     """
-    tally = _Tally(probes, get_opaque_trace_state(), [])
+    tally = _Tally(probes, trace_state(), [])
     token = _tally.set(tally)
     try:
         yield tally.means
@@ -53,7 +54,7 @@ def counted(mean: jax.Array, divisor: Callable[[], jax.Array | None]) -> jax.Arr
     """`mean`, noted in the tally if one is being kept. A divisor of None leaves it out."""
     tally = _tally.get()
     # A value cannot leave an inner scan, vmap or jit.
-    if tally is None or tally.trace != get_opaque_trace_state():
+    if tally is None or tally.trace != trace_state():
         return mean
     if (position := len(tally.means)) == len(tally.probes) or (total := divisor()) is None:
         return mean

@@ -7,10 +7,10 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
 
 from jnd import nn
 from jnd._core.array import ArrayLike
+from jnd._core.tracing import trace_state
 from jnd.nn.functional import cross_entropy
 from jnd.training._data.trees import leading_rows
 from jnd.training._sharding import Sharding
@@ -156,10 +156,10 @@ class _ValidationContext(nn.Context):
 
     def __init__(self, key: jax.Array) -> None:
         super().__init__()
-        self._source, self._count, self._home = key, 0, get_opaque_trace_state()
+        self._source, self._count, self._home = key, 0, trace_state()
 
     def key(self) -> jax.Array:
-        if self._home != get_opaque_trace_state():
+        if self._home != trace_state():
             raise RuntimeError(
                 "ctx.key cannot be called in an inner scan, vmap, remat, cond or jit during "
                 "validation, where keys would repeat. Split keys from ctx.key() outside it"
