@@ -1,6 +1,7 @@
 """Attention in memory that is linear in the length."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -80,7 +81,7 @@ class Attention(Kernel):
         shapes = [q.shape, (shares, *k.shape), (shares, *v.shape)]
         inputs = [q, k, v, masks[0] if masks else None, *kept, slopes[0], scale]
         dq, dk, dv = native.call("attention_backward", inputs, shapes, [self.causal])
-        return {0: dq, 1: dk.sum(0), 2: dv.sum(0)}
+        return {0: dq, 1: functools.reduce(jnp.add, dk), 2: functools.reduce(jnp.add, dv)}
 
     def _suits(self, q: jax.Array, k: jax.Array, v: jax.Array) -> bool:
         work = math.prod(q.shape[:3]) * k.shape[2] * (q.shape[3] + v.shape[3])

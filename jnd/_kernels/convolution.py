@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jnd._kernels import conv_forms, native
 from jnd._kernels.dispatch import Arrays, Slopes
 from jnd._kernels.transforms import OwnRules, Positions
-from jnd._kernels.window import MAX_TAPS, Window, in_3d
+from jnd._kernels.window import MAX_TAPS, Window
 
 # What the native kernel can apply as it writes, in the order of `Activation` in conv.h.
 ACTIVATIONS = (None, "relu", "relu6", "silu", "gelu", "hardswish")
@@ -76,10 +76,21 @@ class _Family(OwnRules):
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         return [self.groups, precision in _ROUGH_PRECISIONS]
 
-    def _call_native(
-        self, x: jax.Array, weight: jax.Array, finish: Sequence[Any], activation: str | None = None
+
+class Filtering(_Family):
+    """Takes an NC... array, OI... weights, and perhaps a bias."""
+
+    def native(
+        self,
+        x: jax.Array,
+        weight: jax.Array,
+        bias: jax.Array | None = None,
+        residual: jax.Array | None = None,
+        norm: Sequence[jax.Array] = (),
+        eps: float = 0.0,
+        activation: str | None = None,
     ) -> Arrays | None:
-        """The convolution or its transpose. `finish` is a scale, a shift and a residual."""
+        """It can go on to `activation(norm(y) + residual)`, by the vectors of a `StoredNorm`."""
         if not self._suits_native(len(x), weight.shape, x, weight):
             return None
         transposed = isinstance(self, InputGradient)
@@ -88,28 +99,13 @@ class _Family(OwnRules):
         else:
             shape = (len(x), len(weight), *self.window.output_shape(self.lengths))
         settings = [*self._settings(), transposed, ACTIVATIONS.index(activation)]
-        inputs = [x.reshape(in_3d(x.shape)), weight.reshape(in_3d(weight.shape)), *finish]
-        (y,) = native.call("conv", inputs, [in_3d(shape)], settings + self.window.as_ints())
-        return [y.reshape(shape)]
-
-
-class Filtering(_Family):
-    """Takes an NC... array, OI... weights, and perhaps a bias."""
-
-    def native(self, x: jax.Array, weight: jax.Array, bias: Any = None) -> Arrays | None:
-        return self.fused(x, weight, None, bias, None, None)
-
-    def fused(
-        self,
-        x: jax.Array,
-        weight: jax.Array,
-        scale: Any,
-        shift: Any,
-        residual: Any,
-        activation: Any,
-    ) -> Arrays | None:
-        """`activation(self(x, weight) * scale + shift + residual)` natively. Any may be None."""
-        return self._call_native(x, weight, [scale, shift, residual], activation)
+        return native.call(
+            "conv",
+            [x, weight, bias, residual, *norm],
+            [shape],
+            settings + self.window.as_ints(),
+            [eps],
+        )
 
 
 class Conv(Filtering):
@@ -180,9 +176,8 @@ class WeightGradient(_Family):
     def native(self, x: jax.Array, slope: jax.Array) -> Arrays | None:
         if not self._suits_native(len(x), shape := self._shape(x, slope), x, slope):
             return None
-        inputs = [x.reshape(in_3d(x.shape)), slope.reshape(in_3d(slope.shape))]
         return native.call(
-            "conv_weights", inputs, [shape], self._settings() + self.window.as_ints()
+            "conv_weights", [x, slope], [shape], self._settings() + self.window.as_ints()
         )
 
     def transposed(self, operands: Arrays, slope: jax.Array, wanted: Positions) -> Slopes:

@@ -35,13 +35,16 @@ class FusedConv(Kernel):
         return self.conv.outline(*operands[:2])
 
     def native(self, *operands: jax.Array) -> Arrays | None:
-        scale, shift = None, operands[2] if self.biased else None
-        if self.norm:
-            mean, *others = self._vectors(operands)
-            scale, shift = self.norm.folded(mean if shift is None else mean - shift, *others)
-        residual = operands[-1] if self.adds else None
-        name = self.activation and self.activation[0]
-        return self.conv.fused(operands[0], operands[1], scale, shift, residual, name)
+        x, weight = operands[:2]
+        return self.conv.native(
+            x,
+            weight,
+            bias=operands[2] if self.biased else None,
+            residual=operands[-1] if self.adds else None,
+            norm=self._vectors(operands) if self.norm else (),
+            eps=self.norm.eps if self.norm else 0.0,
+            activation=self.activation[0] if self.activation else None,
+        )
 
     def _vectors(self, operands: Arrays) -> Arrays:
         return operands[2 + self.biased :][:4]

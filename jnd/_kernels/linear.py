@@ -41,5 +41,4 @@ class _FewRows(Kernel):
             return None
         if weight.dtype == jnp.bfloat16:  # XLA's CPU backend would widen it on the way in.
             weight = lax.bitcast_convert_type(weight, jnp.uint16)
-        inputs = [x.reshape(-1, x.shape[-1]), weight]
-        return native.call("few_rows", inputs, [(*x.shape[:-1], len(weight))])
+        return native.call("few_rows", [x, weight], [(*x.shape[:-1], len(weight))])

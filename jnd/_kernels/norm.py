@@ -47,16 +47,10 @@ class ChannelNorm(Kernel):
     def native(self, x: jax.Array, weight: jax.Array, bias: jax.Array) -> Arrays | None:
         if not _suits(x, math.prod(x.shape[2:])):
             return None
-        rows = x.reshape(*x.shape[:2], -1)
         sets = (len(x), self.groups) if self.groups else x.shape[1:2]
-        y, mean, var = native.call(
-            "channel_norm",
-            [rows, weight, bias],
-            [rows.shape, sets, sets],
-            [self.groups],
-            [self.eps],
+        return native.call(
+            "channel_norm", [x, weight, bias], [x.shape, sets, sets], [self.groups], [self.eps]
         )
-        return [y.reshape(x.shape), mean, var]
 
     def native_backward(
         self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
@@ -64,7 +58,7 @@ class ChannelNorm(Kernel):
         x, weight, _ = operands
         if list(slopes) != [0] or not _suits(x, math.prod(x.shape[2:])):
             return None
-        inputs = [x.reshape(*x.shape[:2], -1), weight, *kept, slopes[0]]
+        inputs = [x, weight, *kept, slopes[0]]
         shapes = [x.shape, x.shape[:2], x.shape[:2]]
         dx, *shares = native.call(
             "channel_norm_backward", inputs, shapes, [self.groups], [self.eps]
@@ -91,8 +85,7 @@ class RowNorm(Kernel):
     def native(self, x: jax.Array, weight: jax.Array, bias: jax.Array) -> Arrays | None:
         if not _suits(x, weight.size):
             return None
-        inputs = [x.reshape(-1, weight.size), weight, bias]
-        return native.call("row_norm", inputs, [x.shape], [self.centred], [self.eps])
+        return native.call("row_norm", [x, weight, bias], [x.shape], [self.centred], [self.eps])
 
     def native_backward(
         self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
@@ -100,9 +93,8 @@ class RowNorm(Kernel):
         x, weight, _ = operands
         if not _suits(x, weight.size):
             return None
-        rows = x.reshape(-1, weight.size)
-        each = (min(-(-len(rows) // 32), 64), *weight.shape)
-        inputs, shapes = [rows, weight, slopes[0]], [x.shape, each, each]
+        each = (min(-(-x.size // weight.size // 32), 64), *weight.shape)
+        inputs, shapes = [x, weight, slopes[0]], [x.shape, each, each]
         dx, *shares = native.call("row_norm_backward", inputs, shapes, [self.centred], [self.eps])
         return dict(enumerate([dx, *(share.sum(0) for share in shares)]))
 
@@ -114,15 +106,10 @@ class StoredNorm(Kernel):
     eps: float
 
     def plain(self, x: jax.Array, *vectors: jax.Array) -> Arrays:
-        scale, shift = self.folded(*vectors)
-        return [x * by_channel(scale, x.ndim) + by_channel(shift, x.ndim)]
-
-    def folded(
-        self, mean: jax.Array, var: jax.Array, weight: jax.Array, bias: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """One scale and one shift for each channel, as torch has it."""
+        mean, var, weight, bias = vectors
+        # One scale and one shift for each channel, as torch has it.
         scale = weight * lax.rsqrt(var + self.eps)
-        return scale, bias - mean * scale
+        return [x * by_channel(scale, x.ndim) + by_channel(bias - mean * scale, x.ndim)]
 
 
 def _suits(x: jax.Array, row: int) -> bool:

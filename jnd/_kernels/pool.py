@@ -15,7 +15,7 @@ from jax import lax
 from jnd._kernels import native
 from jnd._kernels.convolution import Conv, InputGradient
 from jnd._kernels.dispatch import Arrays, Kernel, Slopes
-from jnd._kernels.window import MAX_TAPS, Window, in_3d
+from jnd._kernels.window import MAX_TAPS, Window
 
 
 def max_pool(x: jax.Array, window: Window) -> jax.Array:
@@ -51,17 +51,14 @@ class MaxPool(Kernel):
         if not self._suits(x):
             return None
         shape = (*x.shape[:2], *self.window.output_shape(x.shape[2:]))
-        inputs = [x.reshape(in_3d(x.shape))]
-        return [
-            native.call("max_pool", inputs, [in_3d(shape)], self.window.as_ints())[0].reshape(shape)
-        ]
+        return native.call("max_pool", [x], [shape], self.window.as_ints())
 
     def native_backward(
         self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
     ) -> Slopes | None:
         if not self._suits(x := operands[0]):
             return None
-        inputs = [each.reshape(in_3d(each.shape)) for each in (x, slopes[0])]
+        inputs = [x, slopes[0]]
         return {0: native.call("max_pool_backward", inputs, [x.shape], self.window.as_ints())[0]}
 
     def _suits(self, x: jax.Array) -> bool:

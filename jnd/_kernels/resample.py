@@ -1,7 +1,6 @@
 """Resampling one axis, where each new position is a weighted sum of a few old ones."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,13 +38,12 @@ class Resample(Kernel):
     def _call(
         self, x: jax.Array, index: jax.Array, weights: jax.Array, length: int, transposed: bool
     ) -> Arrays | None:
-        before, after = x.shape[: self.axis], x.shape[self.axis + 1 :]
-        outer, inner = math.prod(before), math.prod(after)
-        if not native.suits(outer * len(index) * inner * native.ELEMENT_WORK, x):
+        if not native.suits(
+            x.size // max(x.shape[self.axis], 1) * len(index) * native.ELEMENT_WORK, x
+        ):
             return None
-        inputs = [x.reshape(outer, -1, inner), index, weights]
-        (y,) = native.call("resample", inputs, [(outer, length, inner)], [transposed])
-        return [y.reshape(*before, length, *after)]
+        shape = (*x.shape[: self.axis], length, *x.shape[self.axis + 1 :])
+        return native.call("resample", [x, index, weights], [shape], [transposed, self.axis])
 
 
 def nonzeros(matrix: Matrix) -> tuple[Matrix, Matrix]:

@@ -73,11 +73,6 @@ class Window(NamedTuple):
         return _padded(total, tuple((-lo, n + lo - length) for (lo, _), n, length in axes))
 
 
-def in_3d(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """An NC... shape with three spatial axes, as the native kernels take it."""
-    return (*shape[:2], *(1,) * (5 - len(shape)), *shape[2:])
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _taps(x: jax.Array, window: Window, fill: float) -> list[jax.Array]:
     extents = [

@@ -61,6 +61,31 @@ def test_any_transposed_convolution(form, seed):
     check(form, *drawn(seed, transposed=True))
 
 
+@draws(12)
+def test_any_depthwise_convolution_of_images(form, seed):
+    rng, channels = np.random.default_rng(seed), 1 + seed % 5
+    size, stride = (int(rng.choice([3, 5, 7])), int(rng.integers(1, 8))), 1 + seed % 2
+    padding = rng.integers(4, size=2).tolist()
+    lengths = [
+        max(1, k - 2 * p) + rng.choice([0, 5, 13, 40]) for k, p in zip(size, padding, strict=True)
+    ]
+    arrays = (
+        normal(rng, 2, channels, *lengths),
+        normal(rng, channels, 1, *size),
+        normal(rng, channels),
+    )
+    check(form, *pair("conv2d", stride=stride, padding=padding, groups=channels), *arrays)
+
+
+@draws(8)
+def test_any_pointwise_convolution(form, seed):
+    rng = np.random.default_rng(seed)
+    groups, (inputs, outputs) = 1 + seed % 2, rng.choice([1, 7, 50, 301], 2)
+    x = normal(rng, 1 + seed % 3, groups * inputs, rng.choice([97, 196, 512, 777, 2100]))
+    arrays = x, normal(rng, groups * outputs, inputs, 1), normal(rng, groups * outputs)
+    check(form, *pair("conv1d", groups=groups), *arrays)
+
+
 @pytest.mark.parametrize("form", ["native"], indirect=True)
 @pytest.mark.parametrize(
     "shape, outputs, size, padding",

@@ -1,6 +1,8 @@
 // Convolution and its transpose, as products of filters with planes.
 #include "conv.h"
 
+#include <cmath>
+
 #include "functions.h"
 #include "gemm.h"
 
@@ -13,8 +15,7 @@ constexpr Index kDepth = 288;
 constexpr Index kPlaneFloats = 48 << 10, kSumFloats = 32 << 10;
 
 // The transpose's filters: for each phase, a matrix of its outputs by its inputs and taps.
-void transpose_filters(const Convolution& conv, const float* weights, const Index* sizes,
-                       float* to) {
+void transpose_filters(const Convolution& conv, const Array& filters, float* to) {
   const Geometry& g = conv.geometry;
   const Index inputs = conv.inputs(), outputs = conv.outputs();
   std::vector<std::vector<Index>> taps(g.phases());
@@ -23,7 +24,8 @@ void transpose_filters(const Convolution& conv, const float* weights, const Inde
     for (const Tap& z : g.axes[0].phases[at[0]]) {
       for (const Tap& y : g.axes[1].phases[at[1]]) {
         for (const Tap& x : g.axes[2].phases[at[2]]) {
-          taps[phase].push_back((z.weight * sizes[3] + y.weight) * sizes[4] + x.weight);
+          taps[phase].push_back((z.weight * filters.spatial(1) + y.weight) * filters.spatial(2) +
+                                x.weight);
         }
       }
     }
@@ -33,7 +35,7 @@ void transpose_filters(const Convolution& conv, const float* weights, const Inde
     for (Index i = begin; i < end; i++) {
       const Index group = i / bands;
       const Range band(outputs, bands, i % bands);
-      const float* from = weights + (group * inputs * outputs + band.begin) * g.taps;
+      const float* from = filters.floats() + (group * inputs * outputs + band.begin) * g.taps;
       const Index first = group * outputs + band.begin;
       if (g.taps == 1) {
         transpose(to + first * inputs, inputs, from, outputs, inputs, band.size);
@@ -89,6 +91,80 @@ Plan plan(const Convolution& conv) {
   return plan;
 }
 
+// Whether results can go from the registers to the target, a run at a time, with little to spare.
+bool writes_directly(const Geometry& g, const Planes& planes, const Placement& placement,
+                     const Output& output) {
+  Index length = 0;
+  for (const Run& run : placement.runs()) {
+    if (run.length < 2 * kTileColumns) return false;
+    length += round_up(run.length, kLanes);
+  }
+  return output.clamps() && g.phases() == 1 && 16 * length <= 17 * planes.span;
+}
+
+// Where results go: to the channels from `first`, at the offset `at` from each one's start.
+Finished destination(const Output& output, Index first, Index at, Target sums) {
+  const Output own = output.from(first);
+  return {sums,
+          own.data + at,
+          own.residual ? own.residual + at : nullptr,
+          output.channel_size,
+          output.scale + first,
+          output.shift + first,
+          output.low(),
+          output.high()};
+}
+
+// Calls f(begin, columns) for whole vectors that cover a run. The last overlaps the others.
+template <class F>
+void in_whole_vectors(Index length, F f) {
+  f(0, length / kLanes * kLanes);
+  if (length % kLanes) f(length - kLanes, kLanes);
+}
+
+// Whether a convolution only mixes channels, of images whose rows do not crowd a few cache sets.
+bool reads_in_place(const Geometry& g, const Output& output) {
+  for (const Axis& axis : g.axes) {
+    if (axis.read_step > 1 || axis.source != axis.target || axis.phases[0].size() != 1 ||
+        axis.phases[0][0].offset)
+      return false;
+  }
+  return g.phases() == 1 && output.clamps() && g.source_size >= 12 * kLanes && g.source_size % 512;
+}
+
+// Such a one needs no planes: each sample is a matrix of channels by positions.
+void pointwise(const Convolution& conv, const float* weights, const Output& output) {
+  const Geometry& g = conv.geometry;
+  const Index inputs = conv.inputs(), size = g.source_size, matrices = g.batch * conv.groups;
+  const Index chunk = ceil_div(inputs, ceil_div(inputs, kDepth));
+  const Index most = std::clamp<Index>(kPlaneFloats / chunk, 256, chunk < inputs ? 256 : 2048);
+  const Index pieces = conv.threads.parts(matrices, ceil_div(size, most), size / (12 * kLanes));
+  const Index parts =
+      conv.threads.parts(matrices * pieces, chunk < inputs ? ceil_div(conv.outputs(), 192) : 1,
+                         ceil_div(conv.outputs(), 24));
+  std::vector<Index> rows(chunk);
+  for (Index c = 0; c < chunk; c++) rows[c] = c * size;
+  conv.threads.run(matrices * pieces * parts, [&](Index job) {
+    const Index matrix = job / parts / pieces, sample = matrix / conv.groups;
+    const Range piece(size, pieces, job / parts % pieces, kTileColumns);
+    const Range outputs(conv.outputs(), parts, job % parts, kTileRows);
+    const Index first = matrix % conv.groups * conv.outputs() + outputs.begin;
+    const Index pitch = row_pitch(piece.size), at = sample * g.target_channels * size + piece.begin;
+    const Scratch partial(chunk < inputs ? outputs.size * pitch : 0);
+    for (Index c = 0; c < inputs; c += chunk) {
+      in_whole_vectors(piece.size, [&](Index begin, Index columns) {
+        const Sizes sizes{outputs.size, columns, std::min(chunk, inputs - c)};
+        const Strided filters{weights + first * inputs + c, inputs};
+        const Listed source{conv.source + (matrix * inputs + c) * size + piece.begin + begin,
+                            rows.data()};
+        const Target sums{partial + round_up(begin, kLanes), pitch, c > 0};
+        if (c + chunk < inputs) return gemm(sizes, filters, source, sums);
+        gemm(sizes, filters, source, destination(output, first, at + begin, sums));
+      });
+    }
+  });
+}
+
 void direct_job(const Convolution& conv, const Plan& plan, const Block& block, Range groups,
                 Range outputs, const float* weights, const Output& output) {
   const Geometry& g = conv.geometry;
@@ -101,6 +177,7 @@ void direct_job(const Convolution& conv, const Plan& plan, const Block& block, R
     placements.emplace_back(g, block, planes.steps, phase);
   }
   const bool one_pass = plan.chunk == inputs;
+  const bool directly = writes_directly(g, planes, placements[0], output);
   const Index pitch = row_pitch(planes.span), bands = ceil_div(outputs.size, kTileRows);
   const Scratch packed(planes.room(plan.chunk)), spare(pitch);
   const Scratch sums(pitch * (one_pass ? kTileRows : g.phases() * outputs.size));
@@ -109,6 +186,7 @@ void direct_job(const Convolution& conv, const Plan& plan, const Block& block, R
   for (Index group = groups.begin; group < groups.end(); group++) {
     for (Index c = 0; c < inputs; c += plan.chunk) {
       const Index channels = std::min(plan.chunk, inputs - c);
+      const bool last = c + channels == inputs;
       planes.pack(packed, conv.source + (group * inputs + c) * g.source_size, channels);
       for (Index b = 0; b < bands; b++) {
         const Range band(outputs.size, bands, b);
@@ -117,11 +195,23 @@ void direct_job(const Convolution& conv, const Plan& plan, const Block& block, R
         for (Index phase = 0; phase < g.phases(); phase++) {
           const Index taps = offsets[phase].size() / plan.chunk;
           float* rows = sums + (one_pass ? 0 : (phase * outputs.size + band.begin) * pitch);
-          gemm({band.size, planes.span, channels * taps},
-               Strided{matrix + (first * inputs + c) * taps, inputs * taps},
-               Listed{packed, offsets[phase].data()}, {rows, pitch, c > 0});
+          const Sizes sizes{band.size, planes.span, channels * taps};
+          const Strided filters{matrix + (first * inputs + c) * taps, inputs * taps};
+          const Listed source{packed, offsets[phase].data()};
           matrix += g.target_channels * inputs * taps;
-          for (Index i = 0; c + channels == inputs && i < band.size; i++) {
+          if (last && directly) {
+            for (const Run& run : placements[0].runs()) {
+              in_whole_vectors(run.length, [&](Index begin, Index columns) {
+                const Index at = run.scratch + begin;
+                gemm({sizes.rows, columns, sizes.depth}, filters,
+                     Listed{source.data + at, source.rows},
+                     destination(output, first, run.array + begin, {rows + at, pitch, c > 0}));
+              });
+            }
+            continue;
+          }
+          gemm(sizes, filters, source, Target{rows, pitch, c > 0});
+          for (Index i = 0; last && i < band.size; i++) {
             output.write(first + i, placements[phase], rows + i * pitch, spare, planes.span);
           }
         }
@@ -149,7 +239,7 @@ void direct(const Convolution& conv, const float* weights, const Output& output)
 void Output::write(Index channel, const Placement& placement, float* sums, float* spare,
                    Index length) const {
   if (residual) placement.read(spare, residual + channel * channel_size);
-  const Vec factor = splat(scale ? scale[channel] : 1), term = splat(shift ? shift[channel] : 0);
+  const Vec factor = splat(scale[channel]), term = splat(shift[channel]);
   const auto apply = [&, adds = residual != nullptr](auto f) {
     for (Index i = 0; i < length; i += kLanes) {
       const Vec x = load(sums + i) * factor + term;
@@ -158,13 +248,11 @@ void Output::write(Index channel, const Placement& placement, float* sums, float
   };
   switch (activation) {
     case Activation::kNone:
-      if (scale || shift || residual) apply([](Vec x) { return x; });
+      if (scale[channel] != 1 || shift[channel] != 0 || residual) apply([](Vec x) { return x; });
       break;
     case Activation::kRelu:
-      apply([](Vec x) { return relu(x); });
-      break;
     case Activation::kRelu6:
-      apply([](Vec x) { return relu6(x); });
+      apply([high = splat(high())](Vec x) { return clamp(x, Vec{}, high); });
       break;
     case Activation::kSilu:
       apply([](Vec x) { return x * sigmoid(x); });
@@ -173,25 +261,36 @@ void Output::write(Index channel, const Placement& placement, float* sums, float
       apply([](Vec x) { return x * normal_cdf(x); });
       break;
     case Activation::kHardswish:
-      apply([](Vec x) { return x * relu6(x + 3.0f) * (1.0f / 6); });
+      apply([](Vec x) { return x * clamp(x + 3.0f, Vec{}, splat(6)) * (1.0f / 6); });
       break;
   }
   placement.write(data + channel * channel_size, sums);
 }
 
-// Inputs: source, weights, scale, shift, residual.
-// Settings: groups, whether Winograd is allowed, whether to transpose, the activation, the window.
+// Inputs: source, weights, bias, residual, and perhaps a norm's mean, variance, weight and bias.
+// Settings: groups, whether Winograd is allowed, whether to transpose, the activation, the window;
+// the norm's epsilon.
 void conv(const Call& call) {
   const auto& in = call.inputs;
   const bool transposed = call.ints[2];
   const Convolution conv{Geometry(in[0], call.outputs[0], call.ints + 4, transposed), call.ints[0],
                          in[0].floats(), call.threads};
   const Geometry& g = conv.geometry;
-  const Output output{call.outputs[0].floats(), in[2].floats(),           in[3].floats(),
-                      in[4].floats(),           Activation(call.ints[3]), g.target_size};
+  const Scratch scale(g.target_channels), shift(g.target_channels);
+  for (Index c = 0; c < g.target_channels; c++) {
+    scale[c] = 1;
+    shift[c] = in[2].data ? in[2].floats()[c] : 0;
+    if (in.size() == 4) continue;
+    scale[c] = in[6].floats()[c] / std::sqrt(in[5].floats()[c] + call.reals[0]);
+    shift[c] = (shift[c] - in[4].floats()[c]) * scale[c] + in[7].floats()[c];
+  }
+  const Output output{call.outputs[0].floats(), scale,        shift, in[3].floats(),
+                      Activation(call.ints[3]), g.target_size};
   const Scratch rearranged(transposed ? g.target_channels * conv.inputs() * g.taps : 0);
-  if (transposed) transpose_filters(conv, in[1].floats(), in[1].shape, rearranged);
+  if (transposed) transpose_filters(conv, in[1], rearranged);
   const float* weights = transposed ? rearranged : in[1].floats();
+  if (depthwise::suits(conv)) return depthwise::forward(conv, weights, output);
+  if (reads_in_place(g, output)) return pointwise(conv, weights, output);
   if (call.ints[1] && winograd::suits(conv) && winograd::forward(conv, weights, output)) return;
   direct(conv, weights, output);
 }

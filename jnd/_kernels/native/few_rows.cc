@@ -87,10 +87,10 @@ struct Product {
 
 }  // namespace
 
-// Inputs: x (rows, depth), and the weight (outputs, depth) in float32 or bfloat16.
+// Inputs: x (..., depth), and the weight (outputs, depth) in float32 or bfloat16.
 void few_rows(const Call& call) {
   const Array &x = call.inputs[0], &weight = call.inputs[1];
-  const Index rows = x.shape[0], depth = x.shape[1], pitch = round_up(depth, kStep);
+  const Index depth = weight.shape[1], rows = x.size() / depth, pitch = round_up(depth, kStep);
   const bool halves = weight.element_bytes == 2;
   const Scratch left(rows * pitch);
   fill(left, rows * pitch, 0);

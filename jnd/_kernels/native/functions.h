@@ -22,8 +22,6 @@ JND_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
 
 JND_INLINE Vec relu(Vec x) { return x <= 0.0f ? Vec{} : x; }
 
-JND_INLINE Vec relu6(Vec x) { return x >= 6.0f ? splat(6.0f) : relu(x); }
-
 JND_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
 
 JND_INLINE Vec tanh(Vec x) {

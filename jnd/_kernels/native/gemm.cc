@@ -6,14 +6,14 @@ namespace jnd {
 namespace {
 
 // Rows by Vectors sums, held in registers.
-template <int Rows, int Vectors, class A, class B>
-JND_INLINE void tile(Index depth, A a, Index row, B b, Index column, Target c) {
+template <int Rows, int Vectors, class A, class B, class C>
+JND_INLINE void tile(Index depth, A a, Index row, B b, Index column, const C& c) {
   const float* from[Rows];
   JND_UNROLL
   for (int i = 0; i < Rows; i++) from[i] = a.row(row + i);
   b.data += column;
   Vec sums[Rows][Vectors] = {};
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (Index k = 0; k < depth; k++) {
     Vec right[Vectors];
     JND_UNROLL
@@ -25,22 +25,15 @@ JND_INLINE void tile(Index depth, A a, Index row, B b, Index column, Target c) {
       for (int j = 0; j < Vectors; j++) sums[i][j] += left * right[j];
     }
   }
-  JND_UNROLL
-  for (int i = 0; i < Rows; i++) {
-    JND_UNROLL
-    for (int j = 0; j < Vectors; j++) {
-      float* to = c.data + (row + i) * c.pitch + column + j * kLanes;
-      store(to, c.add ? load(to) + sums[i][j] : sums[i][j]);
-    }
-  }
+  c.put(row, column, sums);
 }
 
 // The fewer the rows, the more vectors fit beside them.
 constexpr int widest(int rows) { return std::min(rows > 1 ? 4 : 8, (kRegisters - 1) / (rows + 1)); }
 
-template <int Rows, int Vectors, class A, class B>
+template <int Rows, int Vectors, class A, class B, class C>
 __attribute__((noinline)) void tiles(const Sizes& sizes, const A& a, Index row, const B& b,
-                                     Index column, const Target& c) {
+                                     Index column, const C& c) {
   for (; sizes.columns - column > (Vectors - 1) * kLanes; column += Vectors * kLanes) {
     tile<Rows, Vectors>(sizes.depth, a, row, b, column, c);
   }
@@ -49,15 +42,15 @@ __attribute__((noinline)) void tiles(const Sizes& sizes, const A& a, Index row, 
   }
 }
 
-template <int Rows = kTileRows, class A, class B>
+template <int Rows = kTileRows, class A, class B, class C>
 JND_INLINE void band(Index rows, const Sizes& sizes, const A& a, Index row, const B& b,
-                     const Target& c) {
+                     const C& c) {
   if (rows == Rows) return tiles<Rows, widest(Rows)>(sizes, a, row, b, 0, c);
   if constexpr (Rows > 1) band<Rows - 1>(rows, sizes, a, row, b, c);
 }
 
-template <class A, class B>
-void product(const Sizes& sizes, const A& a, const B& b, const Target& c) {
+template <class A, class B, class C>
+void product(const Sizes& sizes, const A& a, const B& b, const C& c) {
   for (Index row = 0, rows; row < sizes.rows; row += rows) {
     // The last two bands share their rows, since a thin one cannot keep the processor busy.
     const Index left = sizes.rows - row;
@@ -70,6 +63,7 @@ void product(const Sizes& sizes, const A& a, const B& b, const Target& c) {
 
 void gemm(Sizes sizes, Strided a, Strided b, Target c) { product(sizes, a, b, c); }
 void gemm(Sizes sizes, Strided a, Listed b, Target c) { product(sizes, a, b, c); }
+void gemm(Sizes sizes, Strided a, Listed b, const Finished& c) { product(sizes, a, b, c); }
 void gemm(Sizes sizes, Listed a, Strided b, Target c) { product(sizes, a, b, c); }
 
 }  // namespace jnd

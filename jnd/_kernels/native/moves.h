@@ -5,15 +5,25 @@
 
 namespace jnd {
 
+template <Index Width>
+JND_INLINE void copy_piece(float* to, const float* from) {
+  if constexpr (Width == kLanes) {
+    store(to, load(from));  // GCC would move the halves of a plain memcpy one by one.
+  } else {
+    std::memcpy(to, from, 4 * Width);
+  }
+}
+
 // For the short rows of small images, where a call of memcpy costs more than the copy.
 template <Index Width = kLanes>
 JND_INLINE void copy(float* to, const float* from, Index length) {
   if (length >= Width) {
-    for (Index i = 0; i < length - Width; i += Width) {
-      std::memcpy(to + i, from + i, 4 * Width);
+    copy_piece<Width>(to, from);
+    for (Index i = Width; i < length - Width; i += Width) {
+      copy_piece<Width>(to + i, from + i);
       asm("");  // Keeps the compiler from turning the loop back into that call.
     }
-    std::memcpy(to + length - Width, from + length - Width, 4 * Width);
+    copy_piece<Width>(to + length - Width, from + length - Width);
   } else if constexpr (Width > 1) {
     copy<Width / 2>(to, from, length);
   }

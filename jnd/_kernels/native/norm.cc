@@ -36,14 +36,14 @@ JND_INLINE double squares_about(float mean, const float* x, Index length) {
   });
 }
 
-// The rows of an (N, C, length) array that share statistics: with groups, a group's channels in one
+// The rows of an NC... array that share statistics: with groups, a group's channels in one
 // sample, and without, one channel in every sample.
 struct Sets {
   Index channels, length, count, rows, set_step, row_step;
 
   Sets(const Array& x, Index groups)
       : channels(x.shape[1]),
-        length(x.shape[2]),
+        length(x.size(2)),
         count(groups ? x.shape[0] * groups : channels),
         rows(groups ? channels / groups : x.shape[0]),
         set_step(groups ? rows : 1),
@@ -137,11 +137,11 @@ struct Statistics {
 
 }  // namespace
 
-// Inputs: x as rows, weight, bias. Settings: whether to subtract the mean; epsilon.
+// Inputs: x, weight, bias. Settings: whether to subtract the mean; epsilon.
 void row_norm(const Call& call) {
   const float *weight = call.inputs[1].floats(), *bias = call.inputs[2].floats();
-  const Index n = call.inputs[0].shape[1];
-  call.threads.run_range(call.inputs[0].shape[0], n, [&](Index begin, Index end) {
+  const Index n = call.inputs[1].size();
+  call.threads.run_range(call.inputs[0].size() / n, n, [&](Index begin, Index end) {
     for (Index row = begin; row < end; row++) {
       const float* x = call.inputs[0].floats() + row * n;
       float* y = call.outputs[0].floats() + row * n;
@@ -158,12 +158,12 @@ void row_norm(const Call& call) {
 // Outputs: x's gradient, and shares of the weight's and the bias's, one for each run of rows.
 void row_norm_backward(const Call& call) {
   const float* weight = call.inputs[1].floats();
-  const Index n = call.inputs[0].shape[1], shares = call.outputs[1].shape[0];
+  const Index n = call.inputs[1].size(), shares = call.outputs[1].shape[0];
   call.threads.run(shares, [&](Index share) {
     const Scratch sums(2 * n);
     float *dweight = sums, *dbias = sums + n;
     fill(sums, 2 * n, 0);
-    const Range rows(call.inputs[0].shape[0], shares, share);
+    const Range rows(call.inputs[0].size() / n, shares, share);
     for (Index row = rows.begin; row < rows.end(); row++) {
       const float *x = call.inputs[0].floats() + row * n, *dy = call.inputs[2].floats() + row * n;
       float* dx = call.outputs[0].floats() + row * n;

@@ -59,8 +59,8 @@ Geometry::Geometry(const Array& source, const Array& target, const Index* window
   for (int a = 0; a < 3; a++, window += 4) {
     const Index size = window[0], stride = window[1], padding = window[2], dilation = window[3];
     Axis& axis = axes[a];
-    axis.source = source.shape[2 + a];
-    axis.target = target.shape[2 + a];
+    axis.source = source.spatial(a);
+    axis.target = target.spatial(a);
     axis.read_step = transposed ? 1 : stride;
     axis.write_step = transposed ? stride : 1;
     axis.positions = ceil_div(axis.target, axis.write_step);
@@ -194,11 +194,18 @@ void Planes::pad(float* planes, Index channels, float value) const {
 }
 
 void Planes::pack(float* planes, const float* source, Index channels) const {
-  const Index step = geometry_.axes[2].read_step;
+  const Index step = geometry_.axes[2].read_step, ahead = 2;
   for (Index c = 0; c < channels; c++) {
     float* to = planes + c * pitch;
     const float* from = source + c * geometry_.source_size;
-    for (const Run run : runs_) gather(to + run.scratch, from + run.array, step, run.length);
+    // The processor does not foresee the jump to the next channel.
+    const float* next = from + (c + ahead < channels ? ahead * geometry_.source_size : 0);
+    for (const Run run : runs_) {
+      if (run.length * step < 1024) {
+        for (Index i = 0; i < run.length * step; i += 16) __builtin_prefetch(next + run.array + i);
+      }
+      gather(to + run.scratch, from + run.array, step, run.length);
+    }
   }
 }
 

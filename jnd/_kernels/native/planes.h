@@ -13,7 +13,7 @@
 
 namespace jnd {
 
-// Arrays come with three spatial axes. These are the batch and those three.
+// The batch and three spatial axes.
 using Extents = std::array<Index, 4>;
 
 struct Tap {

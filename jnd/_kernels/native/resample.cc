@@ -38,13 +38,14 @@ struct Taps {
 
 }  // namespace
 
-// Inputs: x (outer, length, inner), and each new position's indices and weights.
-// Settings: whether to apply the transpose.
+// Inputs: x, and each new position's indices and weights.
+// Settings: whether to apply the transpose, and the axis.
 void resample(const Call& call) {
   const Array &x = call.inputs[0], &y = call.outputs[0], &index = call.inputs[1];
   const Taps taps{static_cast<const int32_t*>(index.data), call.inputs[2].floats(), index.shape[0],
                   index.shape[1], call.ints[0] != 0};
-  const Index outer = x.shape[0], before = x.shape[1], after = y.shape[1], inner = x.shape[2];
+  const Index axis = call.ints[1], before = x.shape[axis], after = y.shape[axis];
+  const Index inner = x.size(axis + 1), outer = x.size() / x.size(axis);
   if (inner > 1) {
     call.threads.run_range(outer, (before + after) * inner, [&](Index begin, Index end) {
       for (Index i = begin; i < end; i++) {

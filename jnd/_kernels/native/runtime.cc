@@ -47,6 +47,7 @@ constexpr std::pair<std::string_view, void (*)(const Call&)> kKernels[] = {
 
 Array as_array(const ffi::AnyBuffer& buffer) {
   return {buffer.element_count() ? buffer.untyped_data() : nullptr, buffer.dimensions().begin(),
+          static_cast<Index>(buffer.dimensions().size()),
           static_cast<Index>(ffi::ByteWidth(buffer.element_type()))};
 }
 

@@ -12,8 +12,16 @@ namespace jnd {
 struct Array {
   void* data;
   const Index* shape;
-  Index element_bytes;
+  Index rank, element_bytes;
 
+  // The number of elements in the axes from `begin` on.
+  Index size(Index begin = 0) const {
+    Index count = 1;
+    for (Index a = begin; a < rank; a++) count *= shape[a];
+    return count;
+  }
+  // The length of one of three spatial axes. An NC... array of lower rank lacks the first ones.
+  Index spatial(Index axis) const { return axis + rank < 5 ? 1 : shape[axis + rank - 3]; }
   float* floats() const { return static_cast<float*>(data); }
 };
 

@@ -16,7 +16,7 @@
 #endif
 
 #define JND_INLINE inline __attribute__((always_inline))
-#define JND_UNROLL _Pragma("GCC unroll 16")
+#define JND_UNROLL _Pragma("GCC unroll 32")
 
 namespace jnd {
 
@@ -48,6 +48,12 @@ JND_INLINE Vec load(const float* p) {
 }
 
 JND_INLINE void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
+
+// NaN passes through. In this order, each half is one instruction on x86.
+JND_INLINE Vec clamp(Vec x, Vec low, Vec high) {
+  x = low > x ? low : x;
+  return high < x ? high : x;
+}
 
 JND_INLINE Ints lane_numbers() {
   Ints numbers{};

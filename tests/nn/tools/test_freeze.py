@@ -69,10 +69,13 @@ def test_a_loaded_model(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["relu", "relu6", "silu", "gelu", "hardswish"])
-@pytest.mark.parametrize("conv, groups", [("conv2d", 1), ("conv2d", 32), ("conv_transpose2d", 2)])
-def test_a_fused_block_gives_what_torch_gives(name, conv, groups):
+@pytest.mark.parametrize(
+    "conv, groups, size",
+    [("conv2d", 1, 3), ("conv2d", 1, 1), ("conv2d", 32, 3), ("conv_transpose2d", 2, 3)],
+)
+def test_a_fused_block_gives_what_torch_gives(name, conv, groups, size):
     def block(f, x, weight, bias, mean, var, scale, shift):
-        y = getattr(f, conv)(x, weight, bias, padding=1, groups=groups)
+        y = getattr(f, conv)(x, weight, bias, padding=size // 2, groups=groups)
         return getattr(f, name)(x + f.batch_norm(y, mean, var, scale, shift))
 
     class Block(nn.Layer):
@@ -83,7 +86,12 @@ def test_a_fused_block_gives_what_torch_gives(name, conv, groups):
             return block(F, x, *self.arrays)
 
     vectors = [randn(32, seed=seed) for seed in range(5)]
-    arrays = [randn(32, 32 // groups, 3, 3) / 8, *vectors[:2], vectors[2] ** 2 + 0.5, *vectors[3:]]
+    arrays = [
+        randn(32, 32 // groups, size, size) / 8,
+        *vectors[:2],
+        vectors[2] ** 2 + 0.5,
+        *vectors[3:],
+    ]
     frozen = nn.freeze(Block(arrays))
     assert steps(frozen) == [("StoredNorm", "True", name)]
     assert_close(run(frozen, X), block(torch.nn.functional, *map(torch.tensor, [X, *arrays])), 1e-3)
