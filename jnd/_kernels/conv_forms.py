@@ -2,12 +2,13 @@
 
 import functools
 import operator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jnd._kernels.window import Window
+from jnd._kernels.window import MAX_TAPS, Window
 
 
 def by_xla(
@@ -25,6 +26,8 @@ def by_xla(
 
 def channels_last(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     """XLA's ungrouped convolution in the one layout that a CPU runs well in a loop or a branch."""
+    if x.ndim == 5 and window.size[0] <= MAX_TAPS:
+        return _by_slices(channels_last, x, weight, window)
     spatial = "DHW"[-len(window.size) :]
     y = lax.conv_general_dilated(
         jnp.moveaxis(x, 1, -1),
@@ -49,10 +52,28 @@ def by_taps(x: jax.Array, weight: jax.Array, window: Window, groups: int) -> jax
         columns = jnp.unstack(weight.reshape(outputs, -1, *(1,) * (x.ndim - 2)), axis=1)
         y: jax.Array = functools.reduce(operator.add, map(operator.mul, taps, columns))
         return y.astype(dtype)
+    if x.ndim == 5:
+        form = functools.partial(by_taps, groups=groups)
+        return _by_slices(form, x, weight, window).astype(dtype)
     patches = jnp.stack(window.taps(x), 2)
     filters = weight.reshape(groups, outputs // groups, -1)
     y = jnp.einsum("gok,ngkp->ngop", filters, patches.reshape(len(x), groups, filters.shape[2], -1))
     return y.reshape(len(x), outputs, *patches.shape[3:]).astype(dtype)
+
+
+def _by_slices(
+    form: Callable[..., jax.Array], x: jax.Array, weight: jax.Array, window: Window
+) -> jax.Array:
+    """Volumes as batches of images, whose channels include the taps along the first axis."""
+    whole = ((1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1))
+    first = Window(*(field[:1] + rest for field, rest in zip(window, whole, strict=True)))
+    images = jnp.moveaxis(lax.collapse(jnp.stack(first.taps(x), 2), 1, 3), 2, 1)
+    y = form(
+        lax.collapse(images, 0, 2),
+        lax.collapse(weight, 1, 3),
+        Window(*(field[1:] for field in window)),
+    )
+    return y.reshape(*images.shape[:2], *y.shape[1:]).swapaxes(1, 2)
 
 
 def turned(weight: jax.Array, window: Window, groups: int) -> tuple[jax.Array, Window]:

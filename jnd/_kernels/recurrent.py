@@ -10,6 +10,7 @@ from jax import lax
 
 from jnd._kernels import native
 from jnd._kernels.dispatch import Arrays, Kernel, Slopes
+from jnd._kernels.linear import weight_gradient
 
 # `h` and `c`. Only an LSTM's `c` has any width.
 State = tuple[jax.Array, jax.Array]
@@ -78,7 +79,7 @@ class Recurrence(Kernel):
         start = jnp.zeros_like(h), jnp.zeros_like(c)
         steps = (from_input, kept[2], before, live, given)
         first, (dinput, dhidden) = lax.scan(step, start, steps, reverse=not self.reverse)
-        return _gradients(dinput, dhidden, first, before[0])
+        return _gradients(dinput, dhidden, first, before[0], None)
 
     def native(self, *operands: jax.Array) -> Arrays | None:
         if not self._suits(operands):
@@ -103,7 +104,8 @@ class Recurrence(Kernel):
         dinput, dhidden, *first = native.call(
             "recurrence_backward", inputs, shapes, self._settings()
         )
-        return _gradients(dinput, dhidden if apart else dinput, first, self._before(h, kept[0]))
+        dhidden, before = dhidden if apart else dinput, self._before(h, kept[0])
+        return _gradients(dinput, dhidden, first, before, weight_gradient(dhidden, before))
 
     def mapped(self, operands: Arrays, axes: Sequence[int | None]) -> Arrays | None:
         if 0 in (*axes[3:5], *axes[6:]):
@@ -136,7 +138,13 @@ class Recurrence(Kernel):
         return [list(CELLS).index(self.cell), self.reverse]
 
 
-def _gradients(dinput: jax.Array, dhidden: jax.Array, first: Arrays, before: jax.Array) -> Slopes:
-    # The weight's gradient is one large product over all the steps.
-    dweight = jnp.einsum("tbg,tbh->gh", dhidden, before)
+def _gradients(
+    dinput: jax.Array,
+    dhidden: jax.Array,
+    first: Arrays,
+    before: jax.Array,
+    dweight: jax.Array | None,
+) -> Slopes:
+    if dweight is None:  # One large product over all the steps.
+        dweight = jnp.einsum("tbg,tbh->gh", dhidden, before)
     return dict(enumerate([dinput, *first, dweight, dhidden.sum((0, 1))]))

@@ -21,6 +21,18 @@ def test_few_rows(form, seed):
     check(form, F.linear, linear, x, weight.astype(jnp.bfloat16), gradients=False)
 
 
+@draws(6)
+def test_many_rows(form, seed):
+    rng = np.random.default_rng(seed)
+    x = normal(rng, 3, rng.integers(3, 100), 5)
+    check(form, F.linear, linear, x, normal(rng, rng.choice([1, 7, 130, 257]), 5))
+
+
+def test_transforms_of_many_rows(form):
+    rng = np.random.default_rng(0)
+    check_transforms(form, F.linear, linear, normal(rng, 11, 5), normal(rng, 7, 5) / 4)
+
+
 def test_transforms_nan_and_no_rows(form):
     rng = np.random.default_rng(0)
     x, weight = normal(rng, 2, 19), normal(rng, 7, 19) / 4

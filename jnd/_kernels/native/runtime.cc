@@ -43,6 +43,7 @@ constexpr std::pair<std::string_view, void (*)(const Call&)> kKernels[] = {
     JND_KERNEL(recurrence),   JND_KERNEL(recurrence_backward),
     JND_KERNEL(row_norm),     JND_KERNEL(row_norm_backward),
     JND_KERNEL(few_rows),     JND_KERNEL(resample),
+    JND_KERNEL(transposed),
 };
 
 Array as_array(const ffi::AnyBuffer& buffer) {

@@ -106,5 +106,6 @@ void recurrence_backward(const Call&);
 void resample(const Call&);
 void row_norm(const Call&);
 void row_norm_backward(const Call&);
+void transposed(const Call&);
 
 }  // namespace jnd

@@ -88,9 +88,11 @@ def _one_way(
     kind: str, x: jax.Array, start: State, cell: CellWeights, live: jax.Array | None, reverse: bool
 ) -> tuple[State, jax.Array]:
     # The input's share of every step is one large product.
-    from_input = linear(x, cell.weight_ih, cell.bias_ih).data
+    from_input = linear(x, cell.weight_ih, cell.bias_ih if kind == "gru" else None).data
     h, c = start if kind == "lstm" else (start[0], start[0][:, :0])
     bias = jnp.zeros(from_input.shape[2]) if cell.bias_hh is None else cell.bias_hh
+    if kind != "gru" and cell.bias_ih is not None:  # These cells add the shares, so one bias does.
+        bias = weights("bias", bias, x) + weights("bias", cell.bias_ih, x)
     own = [cell.weight_hh, bias, *([] if cell.weight_hr is None else [cell.weight_hr])]
     weight, bias, *projection = (weights("weight", each, x) for each in own)
     steps = jnp.ones(x.shape[:2], bool) if live is None else live[..., 0]

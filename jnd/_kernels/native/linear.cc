@@ -1,5 +1,4 @@
-// x @ weight.T for an x of few rows, as in decoding. The time goes into reading the weights, so
-// they are read once, in order, and in the precision in which they are stored.
+// The steps of a linear layer that XLA is slow at. Its products of large matrices are not.
 #include "moves.h"
 #include "runtime.h"
 
@@ -87,7 +86,9 @@ struct Product {
 
 }  // namespace
 
-// Inputs: x (..., depth), and the weight (outputs, depth) in float32 or bfloat16.
+// x @ weight.T for an x of few rows, as in decoding. The time goes into reading the weights, so
+// they are read once, in order, and in the precision in which they are stored. Inputs: x (...,
+// depth), and the weight (outputs, depth) in float32 or bfloat16.
 void few_rows(const Call& call) {
   const Array &x = call.inputs[0], &weight = call.inputs[1];
   const Index depth = weight.shape[1], rows = x.size() / depth, pitch = round_up(depth, kStep);
@@ -108,6 +109,25 @@ void few_rows(const Call& call) {
   } else {
     Product<float>{left, weight.floats(), y, rows, depth, weight.shape[0]}.run(call.threads);
   }
+}
+
+// Inputs: x (..., columns). Outputs: a matrix (columns, rows).
+void transposed(const Call& call) {
+  const Index columns = call.outputs[0].shape[0], rows = call.outputs[0].shape[1];
+  const Index tall = ceil_div(rows, 128), wide = ceil_div(columns, 128), pitch = row_pitch(128);
+  call.threads.run_range(tall * wide, 128 * 128, [&](Index begin, Index end) {
+    // Both arrays are touched in long runs, and only this square is walked across.
+    const Scratch square(128 * pitch);
+    for (Index i = begin; i < end; i++) {
+      const Range down(rows, tall, i / wide, 16), across(columns, wide, i % wide, 16);
+      transpose(square, pitch, call.inputs[0].floats() + down.begin * columns + across.begin,
+                columns, down.size, across.size);
+      for (Index j = 0; j < across.size; j++) {
+        copy(call.outputs[0].floats() + (across.begin + j) * rows + down.begin, square + j * pitch,
+             down.size);
+      }
+    }
+  });
 }
 
 }  // namespace jnd
