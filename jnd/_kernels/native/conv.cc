@@ -12,7 +12,7 @@ namespace {
 // The terms that one pass sums. A band of filters this long stays in the first cache.
 constexpr Index kDepth = 288;
 // The floats of planes, and of partial sums, that stay in the second cache together.
-constexpr Index kPlaneFloats = 48 << 10, kSumFloats = 32 << 10;
+constexpr Index kPlaneFloats = 64 << 10, kSumFloats = 48 << 10;
 
 // The transpose's filters: for each phase, a matrix of its outputs by its inputs and taps.
 void transpose_filters(const Convolution& conv, const Array& filters, float* to) {

@@ -35,6 +35,8 @@ template <int Rows, int Vectors, class A, class B, class C>
 __attribute__((noinline)) void tiles(const Sizes& sizes, const A& a, Index row, const B& b,
                                      Index column, const C& c) {
   for (; sizes.columns - column > (Vectors - 1) * kLanes; column += Vectors * kLanes) {
+    // Two narrower tiles are quicker than this one and a last of a single vector.
+    if (Vectors > 2 && ceil_div(sizes.columns - column, kLanes) == Vectors + 1) break;
     tile<Rows, Vectors>(sizes.depth, a, row, b, column, c);
   }
   if constexpr (Vectors > 1) {

@@ -51,6 +51,11 @@ JND_INLINE void scatter(float* to, Index step, const float* from, Index length) 
   for (Index i = 0; i < length; i++) to[i * step] = from[i];
 }
 
+// Asks for memory that will be read soon, in a place that the processor does not foresee.
+JND_INLINE void prefetch(const float* from, Index length) {
+  for (Index i = 0; i < length; i += 16) __builtin_prefetch(from + i, 0, 2);
+}
+
 void fill(float* to, Index length, float value);
 
 // to[j * to_pitch + i] = from[i * from_pitch + j], for `rows` values of i and `columns` of j.

@@ -201,9 +201,7 @@ void Planes::pack(float* planes, const float* source, Index channels) const {
     // The processor does not foresee the jump to the next channel.
     const float* next = from + (c + ahead < channels ? ahead * geometry_.source_size : 0);
     for (const Run run : runs_) {
-      if (run.length * step < 1024) {
-        for (Index i = 0; i < run.length * step; i += 16) __builtin_prefetch(next + run.array + i);
-      }
+      if (run.length * step < 1024) prefetch(next + run.array, run.length * step);
       gather(to + run.scratch, from + run.array, step, run.length);
     }
   }

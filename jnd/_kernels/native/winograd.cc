@@ -12,7 +12,7 @@ namespace jnd::winograd {
 namespace {
 
 // The output channels that are worked on together, and the inputs whose filters are.
-constexpr Index kPanel = std::max<Index>(32, kTileColumns), kChunk = 32;
+constexpr Index kPanel = std::max<Index>(32, kTileColumns), kChunk = 64;
 // Transformed filters of up to this many floats are made once, and shared by all jobs.
 constexpr Index kMostShared = 1 << 20;
 
@@ -265,20 +265,27 @@ bool forward(const Convolution& conv, const float* weights, const Output& output
     transform_inputs(conv, block, Range(inputs, 1, 0), transformed, left);
     const Range mine(panels, parts, job % parts);
     for (Index p = mine.begin; p < mine.end() && finite; p++) {
+      const Range outputs = panel(p);
       for (Index z = 0; z < slices; z++) {
         for (Index c = 0; c < inputs; c += chunk) {
           const Index depth = std::min(chunk, inputs - c);
-          if (!shares) transform_filters(conv, weights, z, c, depth, panel(p), own, right);
+          if (!shares) transform_filters(conv, weights, z, c, depth, outputs, own, right);
           const float* filters = shares ? shared + p * whole.room() + z * inputs * kPanel : own;
           const float* data = transformed + z * round_up(inputs, kLanes) + c;
+          // Each product overlaps with fetching some filters of the next chunk.
+          const Index next = c + depth,
+                      ahead = shares ? 0 : std::min(chunk, inputs - next) * g.taps;
           for (Index q = 0; q < 36; q++) {
-            gemm({count, panel(p).size, depth}, Strided{data + q * left.step, left.pitch},
+            for (Index o = outputs.begin + q; ahead && o < outputs.end(); o += 36) {
+              prefetch(weights + (o * inputs + next) * g.taps, ahead);
+            }
+            gemm({count, outputs.size, depth}, Strided{data + q * left.step, left.pitch},
                  Strided{filters + q * right.step, kPanel},
                  {products + q * sums.step, kPanel, z || c});
           }
         }
       }
-      if (!write_results(block, placement, tiles, panel(p), products, sums, output)) finite = false;
+      if (!write_results(block, placement, tiles, outputs, products, sums, output)) finite = false;
     }
   });
   return finite;
