@@ -22,7 +22,7 @@ def normal(*shape):
     return jnp.asarray(RNG.standard_normal(shape, np.float32))
 
 
-def race(ours, theirs, *args, rounds=7, seconds=0.04):
+def race(ours, theirs, *args, rounds=5, seconds=0.03):
     """The times of two functions, compiled, after a check that they agree."""
     forms = {
         name: lambda f=jax.jit(f): jax.block_until_ready(f(*args))  # noqa: B008

@@ -19,7 +19,7 @@ from jnd._core.naming import publish as _publish
 from jnd._core.op import op
 from jnd._core.shape import Shape
 from jnd._core.torch_spellings import FUNCTIONS as _TORCH_FUNCTIONS
-from jnd._kernels.allocator import tune_cpu
+from jnd._core.allocator import tune_cpu
 from jnd._ops.activation import relu, sigmoid
 from jnd._ops.autodiff import grad, stop_gradient, value_and_grad
 from jnd._ops.counting import bincount, digitize, histogram

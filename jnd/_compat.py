@@ -15,6 +15,7 @@ _NOW_PUBLIC = {
 }
 _MOVED = {f"{home}._{name}": home for home, names in _NOW_PUBLIC.items() for name in names.split()}
 _MOVED |= {
+    "jnd._kernels.allocator": "jnd._core.allocator",
     "jnd._kernels.conv": __name__,
     "jnd.nn.functional._packed": __name__,
     # Python looks for the packages above a module first.

@@ -76,27 +76,34 @@ def make_op(
             # Built on first use: that keeps imports quick, and lets annotations refer forward.
             if compiled is None:
                 compiled = _compile(f, name, set(static), check)
-            jitted, prepare, converters, passages, returns_array = compiled
-            if kwargs and not KEYWORDS.keys().isdisjoint(kwargs):
-                kwargs = respelled(f, kwargs)
-            if prepare is not None:
-                args = prepare(args, kwargs)
-            if len(args) > len(converters):
-                most = len(converters)
-                raise TypeError(f"takes at most {most} positional arguments, got {len(args)}")
-            for key, value in kwargs.items():
-                passage = passages.get(key, _OTHER)
-                if not passage.static or type(value) not in _PLAIN:
-                    kwargs[key] = passage.outside(value)
-            bare: list[Any] = []
-            for arg in args:
-                convert = converters[len(bare)]
-                plain = type(arg) is NDArray and convert is _array_outside
-                bare.append(arg.data if plain else convert(arg))
-            result = jitted(*bare, **kwargs)
+            # The usual call, of one array and plain settings, has nothing to convert.
+            usual = compiled.begins_with_array and len(args) == 1 and type(args[0]) is NDArray
+            for key in kwargs:
+                usual = usual and key in compiled.static and type(kwargs[key]) in _PLAIN
+            if usual:
+                result = compiled.jitted(args[0].data, **kwargs)
+            else:
+                jitted, prepare, converters, passages = compiled[:4]
+                if kwargs and not KEYWORDS.keys().isdisjoint(kwargs):
+                    kwargs = respelled(f, kwargs)
+                if prepare is not None:
+                    args = prepare(args, kwargs)
+                if len(args) > len(converters):
+                    most = len(converters)
+                    raise TypeError(f"takes at most {most} positional arguments, got {len(args)}")
+                for key, value in kwargs.items():
+                    passage = passages.get(key, _OTHER)
+                    if not passage.static or type(value) not in _PLAIN:
+                        kwargs[key] = passage.outside(value)
+                bare: list[Any] = []
+                for arg in args:
+                    convert = converters[len(bare)]
+                    plain = type(arg) is NDArray and convert is _array_outside
+                    bare.append(arg.data if plain else convert(arg))
+                result = jitted(*bare, **kwargs)
             if check_integers is not None and result.dtype.kind in "iu":
                 check_integers(result, call, args, kwargs)
-            return wrap(result) if returns_array else result
+            return wrap(result) if compiled.returns_array else result
         except Exception as error:
             name_op(error, name)
             raise
@@ -120,6 +127,8 @@ class _Compiled(NamedTuple):
     converters: list[Callable[[Any], Any]]
     passages: dict[str, _Passage]
     returns_array: bool
+    begins_with_array: bool
+    static: frozenset[str]
 
 
 def _compile(
@@ -166,7 +175,11 @@ def _compile(
 
     converters = [passage.outside for passage in positional]
     needed = prepare if check or variadic else None
-    return _Compiled(jitted, needed, converters, passages, returns_array)
+    begins_with_array = needed is None and converters[:1] == [_array_outside]
+    settings = frozenset(key for key, passage in passages.items() if passage.static)
+    return _Compiled(
+        jitted, needed, converters, passages, returns_array, begins_with_array, settings
+    )
 
 
 def _passage(parameter: inspect.Parameter, annotation: Any, static: bool) -> _Passage:

@@ -2,16 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jnd._kernels import native
 from jnd._kernels.dispatch import Arrays, Kernel, Slopes
-
-Matrix = np.typing.NDArray[Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,16 +40,3 @@ class Resample(Kernel):
             return None
         shape = (*x.shape[: self.axis], length, *x.shape[self.axis + 1 :])
         return native.call("resample", [x, index, weights], [shape], [transposed, self.axis])
-
-
-def nonzeros(matrix: Matrix) -> tuple[Matrix, Matrix]:
-    """The columns and the values of each row's nonzeros, with as many for each as the most.
-
-    A short row names its first column again, with value 0, so that no NaN comes from further away.
-    """
-    row, column = np.nonzero(matrix)
-    place = np.arange(len(row)) - np.searchsorted(row, row)
-    values = np.zeros((len(matrix), place.max(initial=0) + 1), matrix.dtype)
-    columns = np.zeros(values.shape, np.int32)
-    columns[row, place], values[row, place] = column, matrix[row, column]
-    return np.where(values == 0, columns[:, :1], columns), values

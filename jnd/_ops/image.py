@@ -13,9 +13,8 @@ from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
 from jnd._core.bounds import check_probability, concrete
 from jnd._core.errors import as_axis, as_int, as_ints, check_choice, check_floating, check_rank
 from jnd._core.op import op
-from jnd._kernels.resample import nonzeros
 from jnd._ops.numerics import widened
-from jnd._ops.resample import FILTERS, filter_matrix, nearest_pixels
+from jnd._ops.resample import FILTERS, filter_matrix, nearest_pixels, nonzeros
 
 R = TypeVar("R", bound=Literal[3, 4])
 

@@ -30,11 +30,17 @@ class Binary(Protocol):
 
 def unary(name: str, f: Callable[[jax.Array], jax.Array], doc: str, module: str = "jnd") -> Unary:
     """The op `name` that applies `f`."""
-    jitted = jax.jit(named(lambda x: f(jnp.asarray(x)), name, doc))
+
+    def first_call(*args: Any) -> Any:  # Replaces itself on first use, which keeps imports quick.
+        nonlocal compiled
+        compiled = jax.jit(named(lambda x: f(jnp.asarray(x)), name, doc))
+        return compiled(*args)
+
+    compiled: Callable[..., Any] = first_call
 
     def call(x: ArrayLike, /) -> NDArray:
         try:
-            return wrap(jitted(x.data if type(x) is NDArray else operand(x)))
+            return wrap(compiled(x.data if type(x) is NDArray else operand(x)))
         except Exception as error:
             name_op(error, name)
             raise
@@ -51,13 +57,21 @@ def binary(
     module: str = "jnd",
 ) -> Binary:
     """The op `name` that applies `f`. With `widen`, a Python int need not fit the other's dtype."""
-    jitted = jax.jit(named(lambda a, b: _combine(f, jnp.asarray(a), jnp.asarray(b)), name, doc))
+
+    def first_call(*args: Any) -> Any:  # Replaces itself on first use, which keeps imports quick.
+        nonlocal compiled
+        compiled = jax.jit(
+            named(lambda a, b: _combine(f, jnp.asarray(a), jnp.asarray(b)), name, doc)
+        )
+        return compiled(*args)
+
+    compiled: Callable[..., Any] = first_call
 
     def call(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
         try:
             a = x1.data if type(x1) is NDArray else beside(x1, x2, widen)
             b = x2.data if type(x2) is NDArray else beside(x2, a, widen)
-            return wrap(jitted(a, b))
+            return wrap(compiled(a, b))
         except Exception as error:
             name_op(error, name)
             raise

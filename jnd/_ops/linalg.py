@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg
 import numpy as np
 import numpy.typing as npt
 
@@ -315,11 +314,15 @@ def multi_dot(arrays: Sequence[ArrayLike]) -> NDArray:
 @op
 def matrix_exp(x: Like[R], /) -> NDArray[R]:
     """The matrix exponential."""
-    return wrap(jax.scipy.linalg.expm(inexact(_square(x))))
+    from jax.scipy import linalg  # Importing it takes a third as long as all of jnd.
+
+    return wrap(linalg.expm(inexact(_square(x))))
 
 
 @_failing("a is singular")
 @op
 def solve_triangular(a: ArrayLike, b: ArrayLike, /, *, upper: bool) -> NDArray:
     """`solve`, reading only the upper or the lower triangle of `a`."""
-    return wrap(jax.scipy.linalg.solve_triangular(_square(a), raw(b), lower=not upper))
+    from jax.scipy import linalg
+
+    return wrap(linalg.solve_triangular(_square(a), raw(b), lower=not upper))

@@ -77,3 +77,16 @@ def nearest_pixels(length_in: int, length_out: int, scale: float) -> npt.NDArray
     # Pillow adds the step up pixel by pixel, and its rounding decides the ties.
     centres = np.cumsum([scale / 2, *[scale] * (length_out - 1)])
     return np.asarray(np.minimum(centres, length_in - 1), np.int32)
+
+
+def nonzeros(matrix: npt.NDArray[Any]) -> tuple[npt.NDArray[Any], npt.NDArray[Any]]:
+    """The columns and the values of each row's nonzeros, with as many for each as the most.
+
+    A short row names its first column again, with value 0, so that no NaN comes from further away.
+    """
+    row, column = np.nonzero(matrix)
+    place = np.arange(len(row)) - np.searchsorted(row, row)
+    values = np.zeros((len(matrix), place.max(initial=0) + 1), matrix.dtype)
+    columns = np.zeros(values.shape, np.int32)
+    columns[row, place], values[row, place] = column, matrix[row, column]
+    return np.where(values == 0, columns[:, :1], columns), values

@@ -11,8 +11,8 @@ import numpy.typing as npt
 from jnd._core.array import Like, NDArray, R, raw, wrap
 from jnd._core.errors import as_ints, check_choice, check_rank
 from jnd._core.op import op
-from jnd._kernels.resample import Resample, nonzeros
-from jnd._ops.resample import filter_matrix
+from jnd._kernels.resample import Resample
+from jnd._ops.resample import filter_matrix, nonzeros
 from jnd.nn.functional._adaptive_pool import adaptive_avg_pool
 from jnd.nn.functional._arguments import Ints, floating, widened
 

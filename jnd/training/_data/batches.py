@@ -35,7 +35,8 @@ class Batch(struct.PyTreeNode):
     Attributes:
         arrays: The tuple at the full batch size. In a short last batch, other samples fill it up.
         count: The number of rows that are this batch's own.
-        short: `count` if the batch is short, and else 0. Static.
+        short: What `count` is in the short batch of this data, or 0 if there is none. Static, and
+            the same in every batch, so that they can be stacked.
     """
 
     arrays: tuple[Any, ...]
@@ -53,10 +54,15 @@ class Batch(struct.PyTreeNode):
 
 
 def unpadded(batch: Batch) -> Any:
-    """The arrays of `batch`, with its own rows alone."""
+    """The arrays of `batch`, with its own rows alone. With no `count`, `short` is their number."""
     if not batch.short:
         return batch.arrays
-    rows = batch.short if isinstance(batch.count, jax.core.Tracer) else int(batch.count)
+    if isinstance(batch.count, jax.core.Tracer):
+        raise TypeError(
+            "under jit, a batch's size is not known if its data ends in a short one. Unpack it "
+            "before the call, as in f(*batch)"
+        )
+    rows = batch.short if batch.count is None else int(batch.count)
     return map_arrays(lambda x: x[:rows], batch.arrays)
 
 
@@ -78,7 +84,7 @@ def batches(data: Samples, batch_size: int, *, key: jax.Array | None = None) -> 
             dataset, order.take(np.arange(first, first + size), mode="wrap")
         )
         arrays = jax.tree.unflatten(structure, leaves)
-        padded = Batch(arrays, np.int32(count), count % size)
+        padded = Batch(arrays, np.int32(count), length % size)
         return (
             padded
             if isinstance(arrays, tuple) and not hasattr(arrays, "_fields")

@@ -96,6 +96,12 @@ class Step:
     @users_frames_only
     def __call__(self, state: TrainState, batch: Any, /) -> tuple[TrainState, dict[str, jax.Array]]:
         """The next state, and the scores of the batch."""
+        if isinstance(batch, Batch) and batch.short and isinstance(batch.count, jax.core.Tracer):
+            # As in a scan over stacked batches, where either size may come.
+            sized = (batch.replace(count=n) for n in (batch.short, row_count(batch.arrays)))
+            branches = (functools.partial(self, state, each) for each in sized)
+            result: tuple[TrainState, Any] = jax.lax.cond(batch.count == batch.short, *branches)
+            return result
         with self.sharding.active():
             state, scores = self.compiled(*self._placed(state, batch))
         return state, dict(scores)
@@ -108,8 +114,9 @@ class Step:
 
     def _placed(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
         sharding, is_whole = self.sharding, isinstance(batch, Batch)
-        if is_whole and batch.short and not isinstance(batch.count, jax.core.Tracer):
-            batch = batch.replace(short=int(batch.count) % row_count(batch.arrays))
+        if is_whole:
+            short = batch.short and int(batch.count) % row_count(batch.arrays)
+            batch = batch.replace(count=None, short=short)
         if sharding.mesh is None:
             return state, ordered(batch)
         tree = batch.arrays if is_whole else tuple(batch) if is_list(batch) else batch
@@ -119,7 +126,7 @@ class Step:
             is_part = not is_whole and getattr(leaves[0], "is_fully_addressable", True)
             sharding.check_divides(rows * (sharding.processes if is_part else 1), self.parts)
         elif rows % sharding.devices:  # The short last batch that `batches` gives of a dict.
-            batch, is_whole = Batch((), np.int32(rows), rows), True
+            batch, is_whole = Batch((), None, rows), True
         if is_whole and (sharding.processes > 1 or rows % sharding.devices):
             leaves = take_rows(leaves, sharding.own_rows(round_up(rows, sharding.devices)) % rows)
         tree = jax.tree.unflatten(structure, sharding.place_own(leaves))

@@ -4,6 +4,7 @@ import pytest
 
 import jnd
 from jnd.training import batches
+from tests.training.runs import LABELS, ROWS, start
 
 
 @pytest.mark.parametrize("length, size", [(10, 4), (8, 4), (3, 5), (1, 1), (9, 8)])
@@ -15,11 +16,23 @@ def test_each_sample_comes_once_in_batches_of_one_shape(length, size):
     assert all((b.arrays[1]["double"] == 2 * b.arrays[0]).all() for b in epoch)
 
 
-def test_batches_unpack_at_their_true_size_under_jit_too():
+def test_batches_unpack_at_their_true_size():
     data = np.arange(10), np.arange(20).reshape(10, 2)
     assert [(x.tolist(), y.shape) for x, y in batches(data, 4)][-1] == ([8, 9], (2, 2))
     total = jax.jit(lambda batch: batch[0].sum() + len(batch))
-    assert [total(batch) for batch in batches(data, 4)] == [8, 24, 19]
+    assert [total(batch) for batch in batches(data, 5)] == [12, 37]
+    with pytest.raises(TypeError, match="Unpack it before the call"):
+        total(next(batches(data, 4)))
+
+
+def test_a_scan_over_stacked_batches_is_the_loop_over_them():
+    step, epoch = jnd.training.make_step(), list(batches((ROWS, LABELS), 8))
+    stacked = jax.tree.map(lambda *each: np.stack(each), *epoch)
+    got, _ = jax.lax.scan(step, start(), stacked)
+    want = start()
+    for batch in epoch:
+        want, _ = step(want, tuple(batch))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), got, want)
 
 
 def test_a_dict_comes_as_a_dict_in_its_order():
