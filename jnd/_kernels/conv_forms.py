@@ -65,14 +65,13 @@ def _by_slices(
     form: Callable[..., jax.Array], x: jax.Array, weight: jax.Array, window: Window
 ) -> jax.Array:
     """Volumes as batches of images, whose channels include the taps along the first axis."""
-    whole = ((1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1))
-    first = Window(*(field[:1] + rest for field, rest in zip(window, whole, strict=True)))
-    images = jnp.moveaxis(lax.collapse(jnp.stack(first.taps(x), 2), 1, 3), 2, 1)
-    y = form(
-        lax.collapse(images, 0, 2),
-        lax.collapse(weight, 1, 3),
-        Window(*(field[1:] for field in window)),
+    size, stride, padding, dilation = window
+    first = Window(
+        (size[0], 1, 1), (stride[0], 1, 1), (padding[0], (0, 0), (0, 0)), (dilation[0], 1, 1)
     )
+    others = Window(size[1:], stride[1:], padding[1:], dilation[1:])
+    images = jnp.moveaxis(lax.collapse(jnp.stack(first.taps(x), 2), 1, 3), 2, 1)
+    y = form(lax.collapse(images, 0, 2), lax.collapse(weight, 1, 3), others)
     return y.reshape(*images.shape[:2], *y.shape[1:]).swapaxes(1, 2)
 
 

@@ -30,13 +30,14 @@ class Binary(Protocol):
 
 def unary(name: str, f: Callable[[jax.Array], jax.Array], doc: str, module: str = "jnd") -> Unary:
     """The op `name` that applies `f`."""
+    compiled: Callable[..., Any]
 
     def first_call(*args: Any) -> Any:  # Replaces itself on first use, which keeps imports quick.
         nonlocal compiled
         compiled = jax.jit(named(lambda x: f(jnp.asarray(x)), name, doc))
         return compiled(*args)
 
-    compiled: Callable[..., Any] = first_call
+    compiled = first_call
 
     def call(x: ArrayLike, /) -> NDArray:
         try:
@@ -57,6 +58,7 @@ def binary(
     module: str = "jnd",
 ) -> Binary:
     """The op `name` that applies `f`. With `widen`, a Python int need not fit the other's dtype."""
+    compiled: Callable[..., Any]
 
     def first_call(*args: Any) -> Any:  # Replaces itself on first use, which keeps imports quick.
         nonlocal compiled
@@ -65,7 +67,7 @@ def binary(
         )
         return compiled(*args)
 
-    compiled: Callable[..., Any] = first_call
+    compiled = first_call
 
     def call(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
         try:
