@@ -1,11 +1,14 @@
 import jax
 import numpy as np
 import optax
-from flax import nnx
+import pytest
 
 import jnd
 import jnd.nn.functional as F
 from jnd import nn
+
+# NNX uses JAX's private names, so it may not import on a JAX that is newer than itself.
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 KEY = jnd.random.key(0)
 X = np.random.default_rng(0).standard_normal((8, 4)).astype("f")
