@@ -96,12 +96,9 @@ class Step:
     @users_frames_only
     def __call__(self, state: TrainState, batch: Any, /) -> tuple[TrainState, dict[str, jax.Array]]:
         """The next state, and the scores of the batch."""
-        if isinstance(batch, Batch) and batch.short and isinstance(batch.count, jax.core.Tracer):
-            # As in a scan over stacked batches, where either size may come.
-            sized = (batch.replace(count=n) for n in (batch.short, row_count(batch.arrays)))
-            branches = (functools.partial(self, state, each) for each in sized)
-            result: tuple[TrainState, Any] = jax.lax.cond(batch.count == batch.short, *branches)
-            return result
+        if isinstance(batch, Batch) and not isinstance(batch.count, jax.core.Tracer):
+            # The size is known here, so the program need not branch on it.
+            batch = batch.replace(count=None, short=int(batch.count) % row_count(batch.arrays))
         with self.sharding.active():
             state, scores = self.compiled(*self._placed(state, batch))
         return state, dict(scores)
@@ -114,9 +111,6 @@ class Step:
 
     def _placed(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
         sharding, is_whole = self.sharding, isinstance(batch, Batch)
-        if is_whole:
-            short = batch.short and int(batch.count) % row_count(batch.arrays)
-            batch = batch.replace(count=None, short=short)
         if sharding.mesh is None:
             return state, ordered(batch)
         tree = batch.arrays if is_whole else tuple(batch) if is_list(batch) else batch
@@ -136,6 +130,12 @@ class Step:
 @functools.lru_cache(maxsize=32)
 def _plain_step(recipe: Recipe, parts: int) -> Any:
     def train_step(state: TrainState, batch: Any) -> tuple[TrainState, InOrder]:
+        if isinstance(batch, Batch) and batch.short and batch.count is not None:
+            # In a scan over stacked batches, or compiled ahead of time, either size may come.
+            sized = (batch.replace(count=None, short=short) for short in (batch.short, 0))
+            branches = (functools.partial(train_step, state, each) for each in sized)
+            result: tuple[TrainState, InOrder] = jax.lax.cond(batch.count == batch.short, *branches)
+            return result
         tree = unpadded(batch) if isinstance(batch, Batch) else batch
         whole = batch.arrays if isinstance(batch, Batch) else batch
         rows, full = (leading_rows(jax.tree.leaves(each)) for each in (tree, whole))
