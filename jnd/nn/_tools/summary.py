@@ -10,6 +10,7 @@ import jax
 from jax.extend import core
 
 from jnd._core.errors import as_int
+from jnd._kernels.dispatch import as_called, kernel_p
 from jnd.nn._base.layer import Layer
 from jnd.nn._base.parameters import parameters
 from jnd.nn._base.pytree import arrays, follow
@@ -144,6 +145,10 @@ def _flops(jaxpr: core.Jaxpr) -> int:
             transposed = max(eqn.params["lhs_dilation"]) > 1
             sizes, spec = (shapes[0], layouts[0]) if transposed else (shapes[2], layouts[2])
             total += 2 * math.prod(sizes) // max(sizes[spec[1]], 1) * math.prod(shapes[1])
+        elif eqn.primitive is kernel_p:
+            definition = jax.make_jaxpr(eqn.params["kernel"].plain)
+            with as_called(eqn.params["precision"]):
+                total += _flops(definition(*(v.aval for v in eqn.invars)).jaxpr)
         else:
             inner = [_flops(sub) for sub in core.jaxprs_in_params(eqn.params)]
             if eqn.params.get("branches_platforms"):
