@@ -54,7 +54,8 @@ def test_a_mesh_of_one_device_or_of_two_axes_even_if_it_is_set():
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_the_data_parallel_step_gathers_nothing(accumulate):
-    whole = next(batches((X, LABELS), 8))
+    # With a short batch in the data, the program would hold a second branch for its uneven rows.
+    whole = next(batches((X[:16], LABELS[:16]), 8))
     lowered = make_step(mesh=EXPLICIT, accumulate=accumulate).lower(start(cnn), whole)
     assert collectives(lowered, "all-reduce")
     assert not collectives(lowered, "(?:all-gather|all-to-all|collective-permute)")
@@ -62,7 +63,8 @@ def test_the_data_parallel_step_gathers_nothing(accumulate):
 
 def test_the_fully_sharded_step_gathers_only_weights():
     state = start(cnn)
-    lowered = make_step(mesh=FOUR, fsdp=True).lower(state, next(batches((X, LABELS), 8)))
+    whole = next(batches((X[:16], LABELS[:16]), 8))
+    lowered = make_step(mesh=FOUR, fsdp=True).lower(state, whole)
     gathered = {math.prod(shape) for shape in collectives(lowered, "all-gather")}
     assert gathered and gathered <= {x.size for x in jax.tree.leaves(state.model)}
     assert not collectives(lowered, "all-to-all")
