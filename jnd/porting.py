@@ -72,6 +72,9 @@ def check(
 ) -> Report:
     """Run `model` in inference, and compare each layer's output with the one torch recorded.
 
+    Products are taken in full float32: the default of a GPU or a TPU rounds their operands, which
+    would make a correct port look wrong. Record on a CPU, or with torch's TF32 turned off.
+
     Args:
         model: The port, with the same weights and the same layer names.
         x: The input that torch was given, or a tuple of several.
@@ -95,7 +98,7 @@ def check(
             calls[path] += 1
         return output
 
-    with watching(model, compare):
+    with watching(model, compare), jax.default_matmul_precision("highest"):
         model(*x) if isinstance(x, tuple) else model(x)
     if not compared:
         raise ValueError(

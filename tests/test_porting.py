@@ -1,5 +1,6 @@
 import re
 
+import jax
 import numpy as np
 import pytest
 
@@ -56,3 +57,13 @@ def test_shapes_and_nans(recorded):
 def test_nothing_to_compare_is_an_error():
     with pytest.raises(ValueError, match="no layer has a recorded name"):
         porting.check(nn.ReLU(), X, {"features.0": X})
+
+
+def test_a_device_that_rounds_its_products_does_not_fail_a_right_port():
+    def rounded_by_default(x):
+        is_full = jax.config.jax_default_matmul_precision == "highest"
+        return x if is_full else jax.lax.reduce_precision(x, 8, 7)
+
+    with jax.default_matmul_precision("default"):
+        report = porting.check(nn.Sequential(rounded_by_default), X, {"": X}, tolerance=1e-6)
+    assert report.first is None
