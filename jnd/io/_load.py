@@ -10,11 +10,12 @@ from jnd._core.errors import as_int
 from jnd._core.shape import Shape
 from jnd.io._base.byte_reader import File, open_source
 from jnd.io._base.errors import LoadError, listing
-from jnd.io._base.fill_template import restore, restore_model
+from jnd.io._base.fill_template import places_of, restore, restore_model
 from jnd.io._base.lazy_array import Stored
 from jnd.io._base.limits import DEFAULT_LIMITS, Limits
 from jnd.io._base.materialize import materialise
 from jnd.io._base.nested_containers import Key, leaves, select
+from jnd.io._base.placement import Placement
 from jnd.io._formats import detection
 from jnd.nn import Layer
 
@@ -37,6 +38,7 @@ def load(
     dtype: DTypeLike | None = None,
     like: None = None,
     limits: Limits = ...,
+    device: Placement = None,
 ) -> Any: ...
 @overload
 def load(path: File, *, key: Key | None = None, like: T, limits: Limits = ...) -> T: ...
@@ -48,6 +50,7 @@ def load(
     dtype: DTypeLike | None = None,
     like: Any = None,
     limits: Limits = DEFAULT_LIMITS,
+    device: Placement = None,
 ) -> Any:
     """Read an array, or nested containers of them. The format is told from the content.
 
@@ -64,6 +67,10 @@ def load(
         like: A model, train state or other pytree. The result is a copy of it that holds the file's
             values, in its dtypes and on its devices.
         limits: How much the file may ask for.
+        device: Where the arrays go, in place of JAX's default device: a device, a sharding, or
+            "cpu" for host memory. Or a function that returns one of these, or None, from an array's
+            name and shape. The name is the one that `inspect` lists, less the `key`. A device
+            receives only its own shards, so the arrays need not fit on any one.
 
     Raises:
         LoadError: The file is damaged, is in no known format, or lacks what was asked for.
@@ -73,9 +80,21 @@ def load(
     3
     >>> io.load("run.pt", key="model.bias", rank=1).shape
     (2,)
+    >>> io.load("run.pt", device="cpu")["model"]["bias"].device.platform
+    'cpu'
+    >>> mesh = jax.make_mesh((1,), ("x",))
+    >>> def by_rows(name, shape):
+    ...     return jax.NamedSharding(mesh, jax.P("x") if shape else jax.P())
+    >>> io.load("run.pt", key="model", device=by_rows)["bias"].data.sharding.spec == jax.P("x")
+    True
     """
     if like is not None and (rank is not None or dtype is not None):
         raise ValueError("like= already gives ranks and dtypes: leave out rank= and dtype=")
+    if like is not None and device is not None:
+        raise ValueError(
+            "like= already gives devices: leave out device=, or else call "
+            "nn.load_state_dict(model, io.load(path, device=...))"
+        )
     target = None if dtype is None else as_dtype(dtype)
     with open_source(path, limits) as source:
         tree = detection.read(source)
@@ -85,7 +104,7 @@ def load(
             _check_rank(tree, as_int("rank", rank, 0), "it" if key is None else f"{key!r}")
         if like is not None and not isinstance(like, Layer):
             return restore(like, tree, source)
-        value = materialise(tree, source, target)
+        value = materialise(tree, source, target, device if like is None else places_of(like))
         return value if like is None else restore_model(like, value)
 
 

@@ -208,3 +208,20 @@ def test_a_batch_that_does_not_divide():
         make_step(mesh=FOUR)(start(), in_batches(6)[0])
     with pytest.raises(ValueError, match="among 4 devices and into accumulate=4 parts"):
         run(mesh=FOUR, accumulate=4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_file_is_read_straight_into_shards(dtype, tmp_path, monkeypatch):
+    model, rows = start(linear).model, NamedSharding(FOUR, PartitionSpec("batch"))
+    saved = {name: np.asarray(x, dtype) for name, x in nn.state_dict(model).items()}
+    io.save(path := tmp_path / "model.safetensors", saved)
+    like, put, places = jax.device_put(model, rows), jax.device_put, []
+    monkeypatch.setattr(jax, "device_put", lambda x, to, **k: places.append(to) or put(x, to, **k))
+    by_name = nn.load_state_dict(jax.eval_shape(linear), io.load(path, device=rows))
+    for loaded in (by_name, io.load(path, like=like)):
+        for name, x in nn.state_dict(loaded).items():
+            assert x.data.sharding == rows and x.dtype == np.float32
+            np.testing.assert_array_equal(x, saved[name])
+    assert set(jax.tree.leaves(places, is_leaf=lambda to: to is None)) == {rows}
+    with pytest.raises(ValueError, match=r"has shape \(4,\), which cannot be split"):
+        io.load(path, device=NamedSharding(FOUR, PartitionSpec(None, "batch")))

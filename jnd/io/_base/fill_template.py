@@ -14,7 +14,15 @@ from jnd.io._base.lazy_array import Host, Stored, is_numeric
 from jnd.io._base.leaf_names import NUMBERS, is_array, is_key, named_leaves, unpack
 from jnd.io._base.materialize import cast, read_all
 from jnd.io._base.nested_containers import join, leaves
+from jnd.io._base.placement import Placement
 from jnd.nn import Layer, load_state_dict, state_dict
+
+
+def places_of(like: Layer) -> Placement:
+    """Where to read a state dict to, so that a sharded model never lies whole on one device."""
+    arrays = {name: unwrapped(x) for name, x in state_dict(like).items()}
+    places = {(name, tuple(x.shape)): _place_of(x) for name, x in arrays.items()}
+    return lambda name, shape: places.get((name, shape))
 
 
 def restore_model(like: Layer, state: Any) -> Any:
@@ -95,6 +103,9 @@ def _as(entry: Any, dtype: DType) -> Host:
 
 
 def _placed(new: Any, old: Any) -> Any:
-    """`new` on the devices of `old`, if that was put there on purpose."""
-    sharding = getattr(old, "sharding", None) if getattr(old, "committed", True) else None
-    return jax.device_put(new, sharding, may_alias=True)
+    return jax.device_put(new, _place_of(old), may_alias=True)
+
+
+def _place_of(x: Any) -> Any:
+    """The sharding of `x`, if it was put there on purpose."""
+    return getattr(x, "sharding", None) if getattr(x, "committed", True) else None

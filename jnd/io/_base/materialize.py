@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,14 +14,16 @@ from jnd._core.dtypes import ENABLE_X64, DType, cast_exactly, is_floating, narro
 from jnd.io._base.byte_reader import Source
 from jnd.io._base.errors import LoadError, LoadOverflowError
 from jnd.io._base.lazy_array import Host, Stored, allocate, is_numeric
-from jnd.io._base.nested_containers import rebuild
+from jnd.io._base.nested_containers import leaves, rebuild
+from jnd.io._base.placement import Placement, place_for, put
 
 THREADS = min(8, os.cpu_count() or 1)
 _WORTH_THREADS = 2**17  # The mean bytes an array from which threads gain more than they cost.
+_HELD_BYTES = 2**30  # About so much is read into host memory before it goes to its devices.
 
 
-def materialise(tree: Any, source: Source, dtype: DType | None) -> Any:
-    """`tree` with each `Stored` read, and cast if `dtype` is given.
+def materialise(tree: Any, source: Source, dtype: DType | None, device: Placement = None) -> Any:
+    """`tree` with each `Stored` read, cast if `dtype` is given, and put where `device` says.
 
     An array that JAX cannot hold is an error when it is all that was asked for. Among others it is
     kept exactly, as a NumPy array, so that it does not stand in their way.
@@ -36,6 +38,7 @@ def materialise(tree: Any, source: Source, dtype: DType | None) -> Any:
     # Decided here, because JAX's 64-bit setting can differ from thread to thread.
     asked = {s: dtype for s in stored if dtype is not None and (alone or _casts(s.dtype, dtype))}
     targets = {s: asked.get(s, narrow_dtype(s.dtype)) for s in stored if is_numeric(s.dtype)}
+    places = {} if device is None else _places(tree, source, targets, device)
     too_wide: list[str] = []
 
     def read(one: Stored) -> Host:
@@ -53,11 +56,15 @@ def materialise(tree: Any, source: Source, dtype: DType | None) -> Any:
             del targets[one]
             return values
 
-    arrays: dict[Stored, Any] = dict(zip(stored, read_all(read, stored, source), strict=True))
+    source.check_expansion(sum(s.cost for s in stored))
+    arrays: dict[Stored, Any] = {}
+    for group in _groups(stored):
+        arrays |= zip(group, read_all(read, group, source), strict=True)
+        held = [s for s in group if s in targets]
+        placed = put([arrays[s] for s in held], [places.get(s) for s in held])
+        arrays |= zip(held, map(wrap, jax.block_until_ready(placed)), strict=True)
     rounded = sum(s not in asked and _rounds(s.dtype, to) for s, to in targets.items())
     _warn(source.name, rounded, too_wide)
-    placed = jax.device_put([arrays[s] for s in targets], may_alias=True)
-    arrays |= dict(zip(targets, map(wrap, placed), strict=True))
     return rebuild(tree, lambda n: arrays[n] if isinstance(n, Stored) else n, source.limits)
 
 
@@ -90,6 +97,26 @@ def _find(tree: Any, source: Source) -> list[Stored]:
 
     rebuild(tree, note, source.limits)
     return found
+
+
+def _places(
+    tree: Any, source: Source, wanted: Container[Stored], device: Placement
+) -> dict[Stored, Any]:
+    """Where each array goes. One that has several names is asked for under the first."""
+    places = {}
+    for name, leaf in leaves(tree, source):
+        if isinstance(leaf, Stored) and leaf in wanted and leaf not in places:
+            places[leaf] = place_for(device, name, leaf.shape)
+    return places
+
+
+def _groups(stored: list[Stored]) -> Iterator[list[Stored]]:
+    first = size = 0
+    for end, one in enumerate(stored, 1):
+        size += one.cost
+        if size >= _HELD_BYTES or end == len(stored):
+            yield stored[first:end]
+            first, size = end, 0
 
 
 def read_all(read: Callable[[Stored], Host], stored: list[Stored], source: Source) -> list[Host]:

@@ -131,12 +131,15 @@ def _converted(value: Any, old: Any) -> jax.Array:
         hint = ". It looks transposed" if value.shape[::-1] == tuple(old.shape) else ""
         raise ValueError(f"the model has shape {tuple(old.shape)}, got {value.shape}{hint}")
     if value.dtype != old.dtype and not isinstance(value, jax.core.Tracer):
-        host = np.asarray(value)
+        host, place = np.asarray(value), value.sharding if getattr(value, "committed", 0) else None
         if host.dtype.kind == "c" != old.dtype.kind:
             raise TypeError(f"the model has dtype {old.dtype}, got {host.dtype}")
         value = cast_exactly(host, old.dtype, "the model's dtype is too narrow")
         if not jnp.issubdtype(old.dtype, jnp.inexact) and (value != host).any():
             raise TypeError(f"the model has dtype {old.dtype}, which cannot hold these values")
+        if place is not None:  # Shards stay where they are, and never meet on one device.
+            cast: jax.Array = jax.device_put(value, place)
+            return cast
     # Host arrays are copied: JAX could otherwise share memory that torch goes on changing.
     return (jnp.array if isinstance(value, np.ndarray) else jnp.asarray)(value, old.dtype)
 
