@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jnd._kernels import native
+from jnd._kernels import cudnn_attention, native
 from jnd._kernels.dispatch import Arrays, Kernel, Slopes
 
 # XLA's form takes this many queries at a time, once a head has more scores than the second number.
@@ -82,6 +82,23 @@ class Attention(Kernel):
         inputs = [q, k, v, masks[0] if masks else None, *kept, slopes[0], scale]
         dq, dk, dv = native.call("attention_backward", inputs, shapes, [self.causal])
         return {0: dq, 1: functools.reduce(jnp.add, dk), 2: functools.reduce(jnp.add, dv)}
+
+    def cuda(self, devices: int, *operands: jax.Array) -> Arrays | None:
+        if (fused := cudnn_attention.attend(devices, self.causal, operands)) is None:
+            return None
+        # Off a CPU, all that is read of the statistics is which queries see nothing.
+        total = jnp.ones(operands[0].shape[:3], jnp.float32)
+        for mask in operands[4:]:
+            total *= cudnn_attention.sees_a_key(self.causal, total.shape[2], mask)
+        return [*fused, jnp.zeros_like(total), total]
+
+    def cuda_backward(
+        self, devices: int, operands: Arrays, slopes: Slopes, wanted: Sequence[int]
+    ) -> Slopes | None:
+        if list(slopes) != [0] or max(wanted) > 2:
+            return None
+        found = cudnn_attention.attend(devices, self.causal, operands, slopes[0])
+        return None if found is None else dict(enumerate(found))
 
     def _suits(self, q: jax.Array, k: jax.Array, v: jax.Array) -> bool:
         work = math.prod(q.shape[:3]) * k.shape[2] * (q.shape[3] + v.shape[3])

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -38,6 +38,10 @@ class Kernel:
         """Calls into the native library, or None where that does not apply."""
         return None
 
+    def cuda(self, devices: int, *operands: Any) -> Arrays | None:
+        """Calls into NVIDIA's libraries, in a program for so many GPUs, or None."""
+        return None
+
     def outline(self, *operands: Any) -> Arrays:
         """Anything with the outputs' shapes, dtypes and shardings, if it is quicker to trace."""
         return self.plain(*operands)
@@ -52,14 +56,19 @@ class Kernel:
         """The gradients of at least the `wanted` operands from the native library, or None."""
         return None
 
+    def cuda_backward(
+        self, devices: int, operands: Arrays, slopes: Slopes, wanted: Sequence[int]
+    ) -> Slopes | None:
+        """The gradients of at least the `wanted` operands from NVIDIA's libraries, or None."""
+        return None
+
     def mapped(self, operands: Arrays, axes: Sequence[int | None]) -> Arrays | None:
         """The outputs under `vmap` over axis 0, if there is a better way than item by item."""
         return None
 
     def __call__(self, *operands: jax.Array) -> Arrays:
-        types = [jax.typeof(x) for x in operands]
         # Forms are chosen by size, which an exported symbolic axis does not have.
-        if any(jax.export.is_symbolic_dim(n) for x in types for n in x.shape):
+        if any(jax.export.is_symbolic_dim(n) for x in operands for n in jax.typeof(x).shape):
             return self.plain(*operands)
         # In `shard_map`, autodiff has to see the steps in order to place its collectives.
         if jax.sharding.get_abstract_mesh().manual_axes:
@@ -67,12 +76,19 @@ class Kernel:
             outputs: Arrays = lax.platform_dependent(*operands, **forms)
             return outputs
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        bind: Any = functools.partial(kernel_p.bind, kernel=self, precision=precision)
-        # A mesh's explicit axes refuse reshapes and weight gradients, so here the compiler decides.
-        if any(any(x.sharding.spec) for x in types):
-            shardings = [y.sharding for y in jax.eval_shape(self.outline, *operands)]
-            bind = jax.sharding.auto_axes(bind, out_sharding=shardings)
-        return list(bind(*operands))
+        bind = functools.partial(kernel_p.bind, kernel=self, precision=precision)
+        return list(with_auto_axes(bind, self.outline, *operands))
+
+
+def with_auto_axes(f: Callable[..., Any], outline: Callable[..., Any], *arrays: jax.Array) -> Any:
+    """`f(*arrays)`, sharded as `outline(*arrays)` would be.
+
+    A mesh's explicit axes refuse reshapes and weight gradients, so inside `f` the compiler decides.
+    """
+    if any(any(jax.typeof(x).sharding.spec) for x in arrays):
+        shardings = jax.tree.map(lambda y: y.sharding, jax.eval_shape(outline, *arrays))
+        f = jax.sharding.auto_axes(f, out_sharding=shardings)
+    return f(*arrays)
 
 
 @contextlib.contextmanager
@@ -103,29 +119,38 @@ def _run(*operands: jax.Array, **settings: Any) -> Any:
         return _compiled(*operands, **settings)
 
 
-def _lower(ctx: Any, *values: Any, kernel: Kernel, precision: str | None, cpu: bool) -> Any:
+def _lower(platform: str | None, ctx: Any, *values: Any, kernel: Kernel, precision: Any) -> Any:
     def form(*operands: jax.Array) -> Arrays:
         with as_called(precision):
-            return _on_cpu(ctx, kernel, operands) if cpu else kernel.plain(*operands)
+            if platform == "cpu":
+                return _on_cpu(ctx, kernel, operands)
+            return _on_cuda(ctx, kernel, operands) if platform else kernel.plain(*operands)
 
     return mlir.lower_fun(form)(ctx, *values)
 
 
 def _on_cpu(ctx: Any, kernel: Kernel, operands: Arrays) -> Arrays:
-    outputs = kernel.native(*operands) if _may_call_native(ctx.module_context) else None
+    # A native call cannot be split among devices.
+    outputs = kernel.native(*operands) if _devices(ctx.module_context) == 1 else None
     if outputs is None:
         return kernel.portable(*operands)
     return [y.astype(want.dtype) for y, want in zip(outputs, ctx.avals_out, strict=True)]
 
 
-def _may_call_native(module: Any) -> bool:
-    """A native call cannot be split among devices, nor travel in an exported file."""
+def _on_cuda(ctx: Any, kernel: Kernel, operands: Arrays) -> Arrays:
+    devices = _devices(ctx.module_context)
+    outputs = kernel.cuda(devices, *operands) if devices else None
+    return kernel.plain(*operands) if outputs is None else outputs
+
+
+def _devices(module: Any) -> int:
+    """How many devices the program is for; 0 for an exported one, which may call no library."""
     axes = module.axis_context
-    on_one_device = isinstance(axes, mlir.ShardingContext) and axes.num_devices == 1
-    return on_one_device and not module.lowering_parameters.for_export
+    is_plain_jit = isinstance(axes, mlir.ShardingContext)
+    return axes.num_devices if is_plain_jit and not module.lowering_parameters.for_export else 0
 
 
 kernel_p.def_abstract_eval(_types)
 kernel_p.def_impl(_run)
-mlir.register_lowering(kernel_p, functools.partial(_lower, cpu=False))
-mlir.register_lowering(kernel_p, functools.partial(_lower, cpu=True), platform="cpu")
+for _platform in (None, "cpu", "cuda"):
+    mlir.register_lowering(kernel_p, functools.partial(_lower, _platform), platform=_platform)

@@ -97,6 +97,12 @@ class _Gradient(_Derivative):
         found = self.inner.native_backward(operands, kept, by_result, self.varied)
         return None if found is None else [found[i] for i in self.varied]
 
+    def cuda(self, devices: int, *given: Any) -> Arrays | None:
+        operands, _, slopes = self.split(given)
+        by_result = dict(zip(self.results, slopes, strict=True))
+        found = self.inner.cuda_backward(devices, operands, by_result, self.varied)
+        return None if found is None else [found[i] for i in self.varied]
+
     def outline(self, *given: Any) -> Arrays:
         return [given[i] for i in self.varied]
 

@@ -11,6 +11,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jnd
 from jnd import io, nn
 from jnd.training import Checkpoints, batches, evaluate, make_step, predict
+from tests.kernels import test_cudnn_attention as cudnn
+from tests.kernels.test_cudnn_attention import imitated, with_cudnn  # noqa: F401
 from tests.training import research
 from tests.training.runs import (
     KEY,
@@ -225,3 +227,23 @@ def test_a_file_is_read_straight_into_shards(dtype, tmp_path, monkeypatch):
     assert set(jax.tree.leaves(places, is_leaf=lambda to: to is None)) == {rows}
     with pytest.raises(ValueError, match=r"has shape \(4,\), which cannot be split"):
         io.load(path, device=NamedSharding(FOUR, PartitionSpec(None, "batch")))
+
+
+@pytest.mark.parametrize(
+    "names, shard", [(("batch", "model"), (2, 32, 2)), (("x", "y"), (1, 32, 4))]
+)
+def test_each_device_fuses_its_own_part_of_attention(imitated, names, shard):  # noqa: F811
+    mesh = Mesh(FOUR.devices.reshape(2, 2), tuple(names))
+    spec = PartitionSpec(*names) if "model" in names else PartitionSpec(tuple(names))
+    arrays = jax.device_put(cudnn.operands(batch=4), NamedSharding(mesh, spec))
+    cudnn.assert_follows_the_definition(arrays, is_causal=True, mask=np.arange(32) > 2)
+    assert {shape[:3] for shape in imitated} == {shard}
+    lowered = jax.jit(cudnn.with_gradients(cudnn.attend)).lower(*arrays)
+    assert not collectives(lowered, "(?:all-gather|all-to-all|all-reduce)")
+
+
+@pytest.mark.parametrize("mesh", [FOUR, EXPLICIT])
+def test_cudnn_is_called_in_a_sharded_program(with_cudnn, mesh):  # noqa: F811
+    arrays = jax.device_put(cudnn.operands(batch=4), NamedSharding(mesh, PartitionSpec("batch")))
+    with jax.set_mesh(mesh if mesh is EXPLICIT else None):
+        assert "SoftmaxBackward" in cudnn.cudnn_calls(cudnn.with_gradients(cudnn.attend), *arrays)

@@ -13,6 +13,7 @@ from jnd._core.bounds import check_concrete, check_probability, concrete, in_ran
 from jnd._core.dtypes import is_floating
 from jnd._core.errors import check_choice
 from jnd._core.op import op
+from jnd._kernels.dispatch import with_auto_axes
 from jnd._ops.activation import log_softmax, logsigmoid
 from jnd._ops.numerics import at_least
 from jnd.nn.functional._arguments import (
@@ -173,11 +174,8 @@ def _in_pieces(f: Callable[..., jax.Array], pieces: int, *arrays: jax.Array) -> 
         results = jax.lax.map(jax.checkpoint(lambda each: f(*each)), list(map(cut, arrays)))
         return jax.lax.collapse(results.swapaxes(0, 1), 0, 2)[:rows]
 
-    if any(any(jax.typeof(x).sharding.spec) for x in arrays):
-        sharding = jax.eval_shape(f, *arrays).sharding
-        walked: jax.Array = jax.sharding.auto_axes(walk, out_sharding=sharding)(*arrays)
-        return walked
-    return walk(*arrays)
+    walked: jax.Array = with_auto_axes(walk, f, *arrays)
+    return walked
 
 
 @op(check=_check_probabilities)
