@@ -82,6 +82,12 @@ def is_half(dtype: DType) -> bool:
     return dtype.itemsize < 4 and is_floating(dtype)
 
 
+def as_keys(data: jax.Array, dtype: Any) -> jax.Array:
+    """Random keys of this dtype, from their `key_data`."""
+    keys: jax.Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(jnp.zeros((), dtype)))
+    return keys
+
+
 def _check_numeric(dtype: DType) -> None:
     if dtype != np.bool_ and (dtype.kind in "mM" or not jnp.issubdtype(dtype, jnp.number)):
         raise TypeError(f"expected numbers or booleans, got dtype {dtype}")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import NDArray, unwrapped, wrap
-from jnd._core.dtypes import DType
+from jnd._core.dtypes import DType, as_keys
 from jnd.io._base.byte_reader import Source
 from jnd.io._base.errors import LoadError, listing, naming
 from jnd.io._base.lazy_array import Host, Stored, is_numeric
@@ -87,7 +87,7 @@ def _converted(entry: Any, like: Any) -> Any:
         return entry.item() if isinstance(entry, np.ndarray) else entry
     if is_key(like):
         data = jnp.asarray(_as(entry, np.dtype(np.uint32)))
-        return _placed(jax.random.wrap_key_data(data, dtype=like.dtype), unwrapped(like))
+        return _placed(as_keys(data, like.dtype), unwrapped(like))
     values = _as(entry, like.dtype)
     if isinstance(like, np.ndarray | np.generic):
         return values if isinstance(like, np.ndarray) else values[()]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import NDArray, wrap
-from jnd._core.dtypes import cast_exactly
+from jnd._core.dtypes import as_keys, cast_exactly
 from jnd._core.host import to_numpy
 from jnd.nn._base.layer import L, Layer
 from jnd.nn._base.pytree import children, join, path_of, segment, with_children
@@ -153,8 +153,7 @@ def _as_key(value: Any, old: Any) -> jax.Array:
     typed = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
     like = jax.eval_shape(jax.random.key_data, old)
     data = _converted(jax.random.key_data(value) if typed else value, like)
-    key: jax.Array = jax.random.wrap_key_data(data, dtype=old.dtype)
-    return key
+    return as_keys(data, old.dtype)
 
 
 def _older_key(key: str) -> str:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jnd._core.dtypes import as_keys
 from jnd.io._base.leaf_names import is_key
 
 
@@ -16,7 +17,7 @@ def plain(x: Any) -> Any:
 
 def from_plain(x: jax.Array, like: Any) -> Any:
     """The inverse of `plain`, for a leaf of the dtype of `like`."""
-    return jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if is_key(like) else x
+    return as_keys(x, like.dtype) if is_key(like) else x
 
 
 def by_position(state: Any) -> dict[str, jax.Array]:
