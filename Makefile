@@ -2,11 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+VISION := .venv-vision
 CORE := tests/core tests/kernels tests/nn tests/training/loop/test_fit.py tests/test_public_api.py
 NATIVE := jnd/_kernels/native
 WARNINGS := -Wall -Wextra -Werror
 
-.PHONY: demo test test-core test-native test-slow lint docs parity aten bench
+.PHONY: demo test test-core test-native test-slow test-vision architectures lint docs parity aten bench
 
 demo: $(VENV)/.examples  ## Train a CNN on the digits, or with DATA=folder on IDX files
 	$(BIN)/python examples/train_cnn.py $(if $(DATA),"$(DATA)") $(ARGS)
@@ -19,6 +20,14 @@ test-core: $(VENV)/.test  ## The tests that need no torch, for any Python and JA
 
 test-slow: $(VENV)/.slow  ## Long runs, and large models against transformers
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+test-vision:  ## torchvision's ops and detectors
+	$(MAKE) VENV=$(VISION) $(VISION)/.vision
+	$(VISION)/bin/python -m pytest -m slow tests/porting/test_torchvision.py $(ARGS)
+
+architectures:  ## Run many architectures through from_torch, and rewrite docs/torch-models.md
+	$(MAKE) VENV=$(VISION) $(VISION)/.vision
+	$(VISION)/bin/python -m tests.porting.table $(ARGS)
 
 # Vectors wider than the processor's are split by the compiler, so any machine runs every width.
 test-native: $(VENV)/.dev  ## The C++ kernels at each vector width, under ASan and UBSan (needs GCC)

@@ -1,6 +1,7 @@
-"""Preparing, augmenting and drawing images, which are `(C, H, W)` or `(N, C, H, W)`."""
+"""Preparing, augmenting and drawing images, `(C, H, W)` or `(N, C, H, W)`; and ops on boxes."""
 
 from jnd._ops.augment import color_jitter, random_affine, random_erasing, random_resized_crop
+from jnd._ops.boxes import nms, roi_align
 from jnd._ops.image import (
     center_crop,
     imagenet_normalize,
@@ -18,6 +19,7 @@ __all__ = [
     "cutmix",
     "imagenet_normalize",
     "mixup",
+    "nms",
     "normalize",
     "random_affine",
     "random_crop",
@@ -25,5 +27,6 @@ __all__ = [
     "random_flip",
     "random_resized_crop",
     "resize",
+    "roi_align",
     "show",
 ]

@@ -85,6 +85,15 @@ def overflow_text(dtype: DType) -> str:
     return f"the result {_OVERFLOW} {dtype}: use floats, or {remedy}"
 
 
+def check_overflow(name: str, wrapped: Any, dtype: DType) -> bool:
+    """Under `checked`, make it an error if `wrapped` holds. Says whether that is in force."""
+    if _checking.value:
+        from jax.experimental import checkify
+
+        checkify.check(~wrapped, f"{name}: {overflow_text(dtype)}")
+    return bool(_checking.value)
+
+
 def watching_overflow(
     name: str, f: Callable[..., jax.Array], in_floats: Callable[..., jax.Array] | None = None
 ) -> Callable[..., jax.Array]:
@@ -96,10 +105,8 @@ def watching_overflow(
     def call(*operands: jax.Array) -> jax.Array:
         y = f(*operands)
         if _checking.value and y.dtype.kind in "iu":
-            from jax.experimental import checkify
-
             estimate = (in_floats or f)(*(x.astype(float) for x in operands))
-            checkify.check(~has_wrapped(y, estimate), f"{name}: {overflow_text(y.dtype)}")
+            check_overflow(name, has_wrapped(y, estimate), y.dtype)
         return y
 
     return call

@@ -3,16 +3,20 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from jnd.io._base import zip_archive
-from jnd.io._base.byte_reader import File, open_source
+from jnd.io._base.byte_reader import File, Source, open_source
 from jnd.io._base.errors import LoadError, parsing
 from jnd.io._base.limits import DEFAULT_LIMITS, Limits
 from jnd.io._formats.torch.checkpoint import find_root, refuse_2019_layout
 from jnd.io._formats.wrong_files import refuse_impostor
 from jnd.io._programs import chai
 from jnd.nn import Layer
+
+if TYPE_CHECKING:
+    from jnd.io._programs.saved_model import Program
+    from jnd.io._programs.weights import Weights
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,37 +39,47 @@ def load_model(path: File, *, method: str = "forward", limits: Limits = DEFAULT_
         UnsupportedOps: The model uses ops that jnd lacks. It lists them all.
         LoadError: The file is damaged, or is not a model.
     """
-    # Imported here, so that only those who open a model wait for the table of ops.
-    from jnd.io._programs.pt2.reader import read_export
-    from jnd.io._programs.script.reader import read_script
+    from jnd.io._programs.weights import Weights
 
     if isinstance(path, str | os.PathLike) and chai.matches(Path(path).expanduser()):
         _check_forward(method)
         return chai.read(Path(path).expanduser(), limits)
     with open_source(path, limits) as source:
-        if source.peek(0, 4) in zip_archive.MAGICS:
-            archive = zip_archive.Archive(source)
-            root = find_root(archive) or ""
-            if root + "archive_format" in archive:
-                _check_forward(method)
-                with parsing("the exported program"):
-                    return read_export(archive, root)
-            if root + "constants.pkl" in archive:
-                with parsing("the TorchScript archive"):
-                    return read_script(archive, root, method)
-            if root + "model.json" in archive:
-                refuse_2019_layout()
-            if any(name.endswith("serialized_exported_program.json") for name in archive):
-                raise LoadError("it is a .pt2 in the layout of an early torch: export it again")
-            # A .pt2 holds a zip of its own, which is found in its place once the end is lost.
-            if zip_archive.MAGICS[1] not in source.peek(source.size - _END_RECORD, 4):
-                raise LoadError("the zip archive is cut off or damaged. Download or copy it again")
-        refuse_impostor(source)
-        raise LoadError(
-            "it is not a saved model: that is a .pt2 from torch.export.save, TorchScript from "
-            "torch.jit.save, or a ChAI folder. A checkpoint holds weights but no code: read it "
-            "with io.load, and put it in a model with nn.load_state_dict"
-        )
+        weights = Weights(source)
+        program = read_program(source, weights, method)
+        with parsing("the saved model"):
+            return weights.build(program)
+
+
+def read_program(source: Source, weights: "Weights", method: str = "forward") -> "Program":
+    """The code in a .pt2 or TorchScript file. Its tensors are added to `weights`."""
+    # Imported here, so that only those who open a model wait for the table of ops.
+    from jnd.io._programs.pt2.reader import read_export
+    from jnd.io._programs.script.reader import read_script
+
+    if source.peek(0, 4) in zip_archive.MAGICS:
+        archive = zip_archive.Archive(source)
+        root = find_root(archive) or ""
+        if root + "archive_format" in archive:
+            _check_forward(method)
+            with parsing("the exported program"):
+                return read_export(archive, root, weights)
+        if root + "constants.pkl" in archive:
+            with parsing("the TorchScript archive"):
+                return read_script(archive, root, weights, method)
+        if root + "model.json" in archive:
+            refuse_2019_layout()
+        if any(name.endswith("serialized_exported_program.json") for name in archive):
+            raise LoadError("it is a .pt2 in the layout of an early torch: export it again")
+        # A .pt2 holds a zip of its own, which is found in its place once the end is lost.
+        if zip_archive.MAGICS[1] not in source.peek(source.size - _END_RECORD, 4):
+            raise LoadError("the zip archive is cut off or damaged. Download or copy it again")
+    refuse_impostor(source)
+    raise LoadError(
+        "it is not a saved model: that is a .pt2 from torch.export.save, TorchScript from "
+        "torch.jit.save, or a ChAI folder. A checkpoint holds weights but no code: read it "
+        "with io.load, and put it in a model with nn.load_state_dict"
+    )
 
 
 @overload
@@ -76,7 +90,7 @@ def register_op(name: str, function: Callable[..., Any] | None = None) -> Any:
     """Give saved models an op that jnd lacks, or replace one. It also works as a decorator.
 
     Args:
-        name: As `UnsupportedOps` lists it: `"mylib::swish"`, or `"aten::histc"` or just `"histc"`.
+        name: As `UnsupportedOps` lists it: `"mylib::swish"`, or `"aten::mode"` or just `"mode"`.
             One function serves every overload, and the in-place form too.
         function: Takes the arguments of the op's schema, with an `NDArray` for each tensor and
             trailing defaults left out. Returns an array, or a tuple or list of them.

@@ -68,6 +68,7 @@ ARGUMENTS = {
     "image.center_crop image.resize": (IMAGE, (3, 2)),
     "image.imagenet_normalize": (IMAGE,),
     "image.normalize": (IMAGE, V, V),
+    "image.roi_align": (IMAGE[None], [[0.0, 0.5, 0, 3, 2]], 2),
     "image.random_crop": (KEY, IMAGE, 3),
     "image.random_erasing image.random_flip": (KEY, IMAGE),
     "image.color_jitter": (KEY, IMAGE, 0.4, 0.4, 0.4, 0.1),
@@ -90,7 +91,7 @@ CONSTANTS = {
 VALUE_SHAPED = {"nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"}
 NOT_ARRAY_OPS = """__array_namespace_info__ broadcast_shapes can_cast checked finfo from_dlpack grad
 iinfo isdtype op result_type tune_cpu value_and_grad random.fold_in random.key random.split
-image.show"""
+image.nms image.show"""
 
 
 def public(name):

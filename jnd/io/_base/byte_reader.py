@@ -45,6 +45,10 @@ class Source:
         self._size_with_siblings += other.size
         return other
 
+    def within(self, contents: IO[bytes]) -> "Source":
+        """A source for bytes that were read from this one, under the same limits."""
+        return Source(contents, self.limits, self._stack)
+
     def check_range(self, offset: int, count: int, what: str) -> None:
         """Raise unless the file has `count` bytes at `offset`."""
         if offset < 0 or count < 0 or offset + count > self.size:

@@ -22,7 +22,7 @@ class UnsupportedOps(LoadError):
     """A saved model uses ops that jnd does not have. `io.register_op` adds one.
 
     Attributes:
-        ops: Their names, such as `"aten::histc"`, sorted.
+        ops: Their names, such as `"aten::mode"`, sorted.
     """
 
     def __init__(self, ops: Iterable[str], remedy: str = _REGISTER) -> None:

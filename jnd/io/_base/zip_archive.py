@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from typing import IO
 
 from jnd.io._base.byte_reader import Source, drain
@@ -91,6 +92,10 @@ class Archive:
         if checkable and zlib.crc32(data.data, zlib.crc32(header)) != info.CRC:
             raise LoadError(f"it is damaged: the record {name!r:.120} fails its CRC checksum")
         return data
+
+    def part(self, name: str) -> Source:
+        """A record that is a file in its own right, such as another archive."""
+        return self.source.within(BytesIO(self.buffer(name, 0, self.size(name)).data))
 
     def _start(self, name: str) -> int:
         offset = self._records[name].header_offset

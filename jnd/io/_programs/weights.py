@@ -13,10 +13,11 @@ from jnd.io._base.errors import LoadError, LoadOverflowError
 from jnd.io._base.lazy_array import Stored
 from jnd.io._base.materialize import cast, materialise
 from jnd.io._programs.aten.promotion import keep_extreme
-from jnd.io._programs.saved_model import Program, SavedModel, Slot
+from jnd.io._programs.saved_model import Program, SavedModel
+from jnd.io._programs.state import WRITTEN, Slot
 from jnd.nn._base.sealing import buffer
 
-_RESERVED = ("", "_structure", "_marked", "_once_sealed", "_program", "_tied_keys")
+_RESERVED = ("", "_structure", "_marked", "_once_sealed", "_program", "_tied_keys", WRITTEN)
 _MAX_STATIC_SIZE = 2**16
 
 
@@ -34,6 +35,8 @@ class Weights:
 
     def __init__(self, source: Source) -> None:
         self.source = source
+        # Ends the keys of constants, where a second program shares the first's other tensors.
+        self.suffix = ""
         self._slots: dict[Stored, Slot] = {}
         self._roles: dict[str, tuple[Stored, Role]] = {}
         self._tied: dict[str, str] = {}
@@ -55,6 +58,7 @@ class Weights:
         whole = stored.dtype.kind in "iub" and np.prod(stored.shape) <= _MAX_STATIC_SIZE
         if stored in self._slots:
             return self._slots[stored]
+        key += self.suffix
         if stored.shape and not whole:
             self._unnamed.add(key)
             return self.add(key, stored, role)

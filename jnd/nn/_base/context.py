@@ -78,6 +78,10 @@ class Context:
         for name, child in children(layer).items():
             if isinstance(child, Node) and (updated := self.current(child)) is not child:
                 changes[name] = updated
+        structure = layer._structure
+        if added := tuple(name for name in changes if name not in structure.children):
+            grown = {"names": structure.names + added, "children": structure.children + added}
+            return with_children(layer, changes, **grown)
         return with_children(layer, changes) if changes else layer
 
     def __repr__(self) -> str:
@@ -179,6 +183,12 @@ def train_from(
                 "made during the call, or pass ctx.inference()"
             )
     return output, ctx.current(model), ctx._draws
+
+
+def set_state(ctx: Context, layer: Node, name: str, value: Any) -> None:
+    """`ctx.update` unchecked, for a saved model, whose state may change its shape or be new."""
+    ctx._check_usable("update")
+    ctx._updates.setdefault(id(layer), (layer, {}))[1][name] = value
 
 
 def adopt_buffers(ctx: Context, layer: Node, trained: Node) -> None:

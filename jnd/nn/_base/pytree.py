@@ -41,7 +41,8 @@ def as_class(cls: type[N], layer: Node) -> N:
 def with_children(layer: N, changes: Mapping[str, Any], **structure: Any) -> N:
     """A copy with other values in the places of some children, unchecked. Ties are kept."""
     kept = dataclasses.replace(layer._structure, **structure) if structure else layer._structure
-    return _assemble(type(layer), kept, [changes.get(k, v) for k, v in children(layer).items()])
+    values = vars(layer) | dict(changes)
+    return _assemble(type(layer), kept, [values[name] for name in kept.children])
 
 
 def walk(model: Node) -> Iterator[tuple[str, Any]]:

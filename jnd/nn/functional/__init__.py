@@ -59,6 +59,7 @@ from jnd.nn.functional._conv import (
     conv_transpose3d,
 )
 from jnd.nn.functional._ctc_loss import ctc_loss
+from jnd.nn.functional._deform_conv import deform_conv2d
 from jnd.nn.functional._distance import cosine_similarity, normalize, pairwise_distance, pdist
 from jnd.nn.functional._dropout import (
     alpha_dropout,
@@ -146,6 +147,7 @@ __all__ = [
     "cosine_similarity",
     "cross_entropy",
     "ctc_loss",
+    "deform_conv2d",
     "dropout",
     "dropout1d",
     "dropout2d",

@@ -230,3 +230,27 @@ def test_int64_arithmetic_does_not_wrap_unseen():
             call(ids.numpy())
     with jax.enable_x64():
         assert model(ids.numpy()).tolist() == module(ids).tolist()
+
+
+def rebuilt(x):
+    """Each factor has a free choice of signs, which these products do not depend on."""
+    u, s, vh = torch.linalg.svd(x, full_matrices=False)
+    old_u, _, v = torch.svd(x)
+    q, r = torch.linalg.qr(x)
+    values, vectors = torch.linalg.eigh(x[:, :3], UPLO="U")
+    return s, u @ vh, old_u @ v.mT, q @ r, r.abs(), values, vectors * values[:, None] @ vectors.mT
+
+
+def grouped(x):
+    ends = torch.histc(x[0].flatten()[:8], 2, -9, 9).cumsum(0).int() - 1
+    rows, stack = x.flatten().repeat(3)[:64].view(8, 8), x.flatten().repeat(6)[:128].view(2, 8, 8)
+    by_rows = torch._grouped_mm(rows, stack, ends)[:7]
+    return by_rows, torch._grouped_mm(stack, stack), torch._grouped_mm(rows, rows.t(), ends * 0 + 4)
+
+
+@pytest.mark.parametrize(
+    "function", [rebuilt, grouped, lambda x: (torch.histc(x, 5), torch.histc(x * 0, 3))]
+)
+def test_factors_histograms_and_grouped_products(function):
+    x = torch.tensor(randn(2, 4, 3))
+    assert_same_outputs(run(reopen(Call(function), [x], "trace"), x), function(x))

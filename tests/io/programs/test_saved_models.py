@@ -254,19 +254,44 @@ def test_torch_cond_runs_under_jit():
 @pytest.mark.parametrize("form", ["export", "trace"])
 def test_unsupported_ops_are_all_listed_and_can_be_registered(form):
     def function(x):
-        return torch.special.airy_ai(x), torch.histc(x, 2, 0, 1)
+        return torch.special.airy_ai(x), torch.special.bessel_j0(x)
 
     x = torch.tensor([0.1, 0.2, 0.9])
     data = save(Call(function), [x], form)
-    with pytest.raises(io.UnsupportedOps, match=r"histc.*airy_ai.*register_op") as refusal:
+    with pytest.raises(io.UnsupportedOps, match=r"airy_ai.*bessel_j0.*register_op") as refusal:
         io.load_model(BytesIO(data))
-    assert refusal.value.ops == ("aten::histc", "aten::special_airy_ai")
+    assert refusal.value.ops == ("aten::special_airy_ai", "aten::special_bessel_j0")
     try:
-        io.register_op("histc", lambda x, bins, *span: jax.numpy.histogram(x.data, bins, span)[0])
+        io.register_op("special_bessel_j0", lambda x: 1 - x**2 / 4 + x**4 / 64 - x**6 / 2304)
         io.register_op("torch.ops.aten.special_airy_ai.default")(lambda x: x * 0)
-        assert run(io.load_model(BytesIO(data)), x)[1].tolist() == function(x)[1].tolist()
+        assert_close(run(io.load_model(BytesIO(data)), x)[1], function(x)[1])
     finally:
-        del TABLE["aten::histc"], TABLE["aten::special_airy_ai"]
+        del TABLE["aten::special_bessel_j0"], TABLE["aten::special_airy_ai"]
+
+
+class Airy(T.Module):
+    def forward(self, x):
+        return torch.special.airy_ai(x)
+
+
+class Seldom(T.Module):
+    def __init__(self):
+        super().__init__()
+        self.rare = Airy()
+
+    def forward(self, x):
+        return self.rare(x) if x.dim() > 1 else x + 1
+
+
+def test_an_op_in_a_branch_is_refused_only_when_it_is_reached():
+    model = reopen(Seldom(), [], "script")
+    assert model(jnd.ones(1)).item() == 2
+    with pytest.raises(io.UnsupportedOps, match="airy_ai"):
+        model(jnd.ones((1, 1)))
+    with pytest.raises(io.UnsupportedOps, match="airy_ai"):
+        reopen(T.Sequential(T.ReLU(), Airy()), [], "script")
+    branch = Call(lambda x: torch.cond(x.sum() < 0, Airy(), lambda x: x + 1, (x,)))
+    assert reopen(branch, [torch.ones(1)], "export")(jnd.ones(1)).item() == 2
 
 
 def with_code(*lines):

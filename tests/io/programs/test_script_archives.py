@@ -62,19 +62,3 @@ def test_run_keeps_the_state_of_a_streaming_model():
     for x in np.float32([[1], [5], [3]]):
         y, model = jax.jit(nn.run)(model, x)
         assert y.item() == module(torch.tensor(x)).item()
-
-
-class Growing(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.past, self.calls = torch.zeros(1), 0
-
-    def forward(self, x):
-        self.past, self.calls = torch.cat([self.past, x]), self.calls + 1
-        return self.past
-
-
-def test_state_that_cannot_be_kept_is_named():
-    with pytest.warns(UserWarning) as seen:
-        nn.run(io.load_model(BytesIO(save(Growing(), (), "script"))), np.ones(1, "f"))
-    assert [str(each.message).split("'")[1] for each in seen] == ["past", "calls"]

@@ -23,6 +23,7 @@ CASES = {
     **dict.fromkeys(["cross_entropy", "nll_loss", "multi_margin_loss"], (ROWS, LABELS)),
     **dict.fromkeys(["pixel_shuffle", "pixel_unshuffle", "channel_shuffle"], (IMAGES, 2)),
     **dict.fromkeys(["unfold", "group_norm", "local_response_norm"], (IMAGES, 2)),
+    "deform_conv2d": (randn(2, 4, 3, 3), randn(2, 8, 2, 2), randn(3, 4, 2, 2)),
     **dict.fromkeys(["layer_norm", "rms_norm"], (ROWS, (4,))),
     **dict.fromkeys(["dropout", "alpha_dropout", "feature_alpha_dropout"], (IMAGES, 0.5, True)),
     **{
@@ -89,8 +90,8 @@ def test_transforms(name):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_empty_batches_have_torchs_shapes():
     compared = 0
-    # torch forgets to reshape an empty batch in pixel_unshuffle.
-    for name in sorted(CASES.keys() - RANDOM - {"batch_norm", "pixel_unshuffle"}):
+    # torch forgets to reshape an empty batch in pixel_unshuffle; deform_conv2d is torchvision's.
+    for name in sorted(CASES.keys() - RANDOM - {"batch_norm", "pixel_unshuffle", "deform_conv2d"}):
         args = [x[:0] if isinstance(x, np.ndarray) and len(x) == 2 else x for x in CASES[name]]
         tensors = [torch.tensor(x) if isinstance(x, np.ndarray) else x for x in args]
         try:

@@ -9,7 +9,7 @@ import numpy as np
 from jnd._core.array import raw
 from jnd._core.errors import has_plain_message
 from jnd.io._base.errors import LoadError, UnsupportedOps
-from jnd.io._programs.aten import plain
+from jnd.io._programs.aten import overflow, plain
 from jnd.io._programs.aten.run import TRACED_ERRORS, Run, depends_on_values
 from jnd.io._programs.aten.table import TABLE, Function, Kind, Op
 from jnd.io._programs.aten.tensor import Tensor, bare, held, map_nested, tensors
@@ -24,6 +24,18 @@ _MAX_STATIC_SIZE = 2**16
 def is_supported(name: str) -> bool:
     """Whether `apply` knows this qualified name."""
     return name in plain.OPS or _find(name) is not None
+
+
+def may_alias(name: str) -> bool:
+    """Whether the result of an op may share memory with its first argument."""
+    op, suffix = _find(name) or (None, "_copy")
+    return suffix == "_" or (op is not None and not suffix and op.kind in (Kind.VIEW, Kind.DIRECT))
+
+
+def writes(name: str) -> bool:
+    """Whether an op changes the contents of its first argument."""
+    op, suffix = _find(name) or (None, "")
+    return op is not None and suffix == "_" and op.kind not in (Kind.VIEW, Kind.DIRECT)
 
 
 def apply(run: Run, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -47,13 +59,15 @@ def _apply(run: Run, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         raise UnsupportedOps([name])
     run.spend(_STEPS_AN_OP)
     op, suffix = found
+    if run.autocast is not None:
+        args, kwargs = run.autocast.cast(name, (args, kwargs))
     kwargs = {k: v for k, v in kwargs.items() if k not in _IGNORED}
     target = args[0] if suffix == "_" else kwargs.pop("out", None)
     if op.kind is not Kind.DIRECT:
         kwargs.pop("memory_format", None)
     if op.kind in (Kind.DIRECT, Kind.VIEW):
         return _alias(run, op, suffix, args, kwargs)
-    return _compute(run, op, target, args, kwargs)
+    return _compute(run, name.removesuffix(suffix), op, target, args, kwargs)
 
 
 def _find(name: str) -> tuple[Op, str] | None:
@@ -65,7 +79,9 @@ def _find(name: str) -> tuple[Op, str] | None:
     return None
 
 
-def _compute(run: Run, op: Op, target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _compute(
+    run: Run, name: str, op: Op, target: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     inputs = _tensors_in((args, kwargs))
     args, kwargs = (held if op.kind is Kind.HELD else bare)((args, kwargs))
     if op.kind is Kind.RANDOM:
@@ -73,7 +89,7 @@ def _compute(run: Run, op: Op, target: Any, args: Sequence[Any], kwargs: dict[st
     strides = max(inputs, key=lambda t: t.layout.size).order if inputs else ()
 
     def compute(static: bool) -> Any:
-        result = op.function(*args, **kwargs)
+        result = overflow.guarded(name, op.function, op.function(*args, **kwargs), args, kwargs)
         if not run.grad_enabled:
             result = map_nested(_without_gradient, result)
         if target is None:

@@ -9,6 +9,7 @@ from jax import Array
 
 from jnd._core.array import wrap
 from jnd._ops import counting, elements, scattering, sorting
+from jnd._ops.numerics import widened
 from jnd.io._programs.aten.promotion import cast, dtype_of, floating, long, promote
 from jnd.io._programs.aten.table import aten, define
 from jnd.io._programs.aten.views import along, span
@@ -135,6 +136,17 @@ def _searchsorted(
 def _bincount(self: Array, weights: Array | None = None, minlength: int = 0) -> Any:
     amounts = weights if weights is None else floating(weights)
     return counting.bincount(np.asarray(self), amounts, minlength)
+
+
+@aten("histc")
+def _histc(self: Array, bins: int = 100, min: float = 0, max: float = 0) -> Array:
+    """A value's bin is worked out as torch does it, so that those near an edge agree."""
+    x = widened(floating(self)).ravel()
+    low, high = (x.min(), x.max()) if min == max and x.size else (min, max)
+    low, high = low - (low == high), high + (low == high)
+    places = jnp.minimum(((x - low) * bins / (high - low)).astype(int), bins - 1)
+    places = jnp.where((x >= low) & (x <= high), places, bins)
+    return jnp.zeros(bins, int).at[places].add(1, mode="drop").astype(self.dtype)
 
 
 @aten("_unique2")

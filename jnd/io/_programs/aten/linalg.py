@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import jax.scipy.linalg
-from jax import Array
+from jax import Array, lax
 
 from jnd._core.array import raw
 from jnd._ops import linalg, products
@@ -76,6 +76,49 @@ def _trilinear(*args: Any) -> Array:
     return (a * b * c).sum(tuple(args[6]))
 
 
+@aten("linalg_svd _linalg_svd")
+def _svd(a: Array, full_matrices: bool = True, compute_uv: bool = True, driver: Any = None) -> Any:
+    if compute_uv:
+        return tuple(linalg.svd(a, full_matrices=full_matrices))
+    return jnp.zeros(0, a.dtype), linalg.svdvals(a), jnp.zeros(0, a.dtype)
+
+
+@aten("svd")
+def _older_svd(self: Array, some: bool = True, compute_uv: bool = True) -> Any:
+    u, s, vh = map(raw, _svd(self, not (some and compute_uv)))
+    return (u, s, vh.mT.conj()) if compute_uv else (jnp.zeros_like(u), s, jnp.zeros_like(vh))
+
+
+@aten("linalg_eigh _linalg_eigh")
+def _eigh(self: Array, UPLO: str = "L", compute_v: bool = True) -> Any:
+    return tuple(linalg.eigh(self if UPLO.upper() == "L" else self.mT.conj()))
+
+
+@aten("linalg_qr")
+def _qr(a: Array, mode: str = "reduced") -> Any:
+    q, r = linalg.qr(a, mode="reduced" if mode == "r" else mode)
+    return jnp.zeros(0, a.dtype) if mode == "r" else q, r
+
+
+@aten("_grouped_mm transformers::grouped_mm_fallback")
+def _grouped_product(
+    self: Array, mat2: Array, offs: Array | None = None, bias: Any = None, out_dtype: Any = None
+) -> Array:
+    """`offs` has the end of each group, along the axis of a matrix that meets a stack of them."""
+    if offs is None:
+        y = raw(products.matmul(self, mat2))
+    elif self.ndim == 3:
+        y = _grouped_product(mat2.T, self.mT, offs).T
+    elif mat2.ndim == 3:
+        y = lax.ragged_dot(self, mat2, jnp.diff(offs, prepend=0).astype(jnp.int32))
+    else:  # The groups divide the axis that is summed over, and each gives a matrix.
+        groups = jnp.searchsorted(offs, jnp.arange(len(mat2)), side="right")
+        y = jnp.where(groups == jnp.arange(len(offs))[:, None, None], self, 0) @ mat2
+    if bias is not None:
+        raise ValueError("a grouped product takes no bias, in torch as here")
+    return cast(y, dtype_of(out_dtype))
+
+
 define({"matmul linalg_matmul mm bmm mv dot": products.matmul}, Kind.HELD)
 define(
     {
@@ -108,6 +151,8 @@ define(
         "linalg_cholesky": lambda a, upper=False: linalg.cholesky(a, upper=upper),
         "linalg_multi_dot": jnp.linalg.multi_dot,
         "linalg_svdvals": lambda a, driver=None: linalg.svdvals(a),
+        "linalg_eigvalsh": lambda self, UPLO="L": _eigh(self, UPLO)[0],
+        "qr": lambda self, some=True: _qr(self, "reduced" if some else "complete"),
         "linalg_matrix_exp matrix_exp": jax.scipy.linalg.expm,
         "dist": lambda self, other, p=2: vector_norm(self - other, p),
         "_weight_norm": with_norm,

@@ -150,6 +150,7 @@ _FUNCTIONS: dict[str, Function] = {
     "prim::is_meta prim::is_mps prim::is_xpu": lambda *args: False,
     "is_scripting prim::is_cpu": lambda *args: True,
     "prim::device": lambda x: "cpu",
+    "get_autocast_dtype": lambda device: 15 if device == "cpu" else 5,  # bfloat16 or float16
     "prim::layout": lambda x: 0,
     "warn prim::Print _print _assert_tensor_metadata _assert_async sym_constrain_range "
     "sym_constrain_range_for_size": lambda *args, **kwargs: None,

@@ -4,16 +4,14 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.scipy import special
 
 from jnd._core.array import raw
-from jnd._core.bounds import concrete, has_wrapped, overflow_text
 from jnd._core.dtypes import is_half
 from jnd._ops import elementwise, scattering
 from jnd._ops.special import digamma
-from jnd.io._programs.aten.promotion import cast, dtype_of, floating, promote, result_type
+from jnd.io._programs.aten.promotion import cast, floating, promote, result_type
 from jnd.io._programs.aten.table import Function, Kind, aten, define
 from jnd.nn import functional as F
 
@@ -32,21 +30,6 @@ def _rounding(f: Function) -> Function:
     return lambda x, **options: x if x.dtype.kind in "iub" else f(x, **options)
 
 
-def _in_64_bits(f: Function, in_floats: Function | None = None) -> Function:
-    """`f` of two operands, promoted. Known integers must not wrap where torch has 64 bits."""
-
-    def call(self: Any, other: Any) -> Array:
-        a, b = promote(self, other)
-        y = raw(f(a, b))
-        if y.dtype == np.int32 == dtype_of(np.int64) and (known := concrete(a, b, y)):
-            estimate = raw((in_floats or f)(*(x.astype(np.float32) for x in known[:2])))
-            if has_wrapped(known[2], np.asarray(estimate)):
-                raise OverflowError(overflow_text(y.dtype))
-        return y
-
-    return call
-
-
 def _scaled(f: Function) -> Function:
     """A number meets a half-precision tensor without being rounded to that first."""
 
@@ -59,9 +42,8 @@ def _scaled(f: Function) -> Function:
     return call
 
 
-mul = _scaled(_in_64_bits(elementwise.multiply))
+mul = _scaled(lambda a, b: raw(elementwise.multiply(*promote(a, b))))
 _divide = _scaled(_on_floats(jnp.divide))
-_add, _subtract = _in_64_bits(elementwise.add), _in_64_bits(elementwise.subtract)
 
 
 @pointwise("add")
@@ -69,13 +51,13 @@ def add(self: Any, other: Any, alpha: Any = 1) -> Array:
     """`self + alpha * other`."""
     a, b = promote(self, other)
     b = b if alpha == 1 else mul(b, cast(alpha, b.dtype))
-    return raw(_add(a, b))
+    return raw(elementwise.add(a, b))
 
 
 @pointwise("sub subtract")
 def _sub(self: Any, other: Any, alpha: Any = 1) -> Any:
     a, b = promote(self, other)
-    return _subtract(a, b if alpha == 1 else b * alpha)
+    return raw(elementwise.subtract(a, b if alpha == 1 else b * alpha))
 
 
 @pointwise("div divide true_divide truediv")
@@ -92,8 +74,8 @@ def _div(self: Any, other: Any, rounding_mode: str | None = None) -> Any:
 def _pow(self: Any, exponent: Any) -> Any:
     a, b = promote(self, exponent)
     if type(exponent) in (int, float) and abs(exponent) <= 64 and exponent == int(exponent):
-        return _in_64_bits(lambda a, _: a ** int(exponent))(a, b)
-    return _in_64_bits(elementwise.pow)(a, b)
+        return a ** int(exponent)
+    return raw(elementwise.pow(a, b))
 
 
 @pointwise("clamp clip")
@@ -169,9 +151,7 @@ _PROMOTING: dict[str, Function] = {
     "bitwise_and __and__ and_": jnp.bitwise_and,
     "bitwise_or __or__ or_": jnp.bitwise_or,
     "bitwise_xor __xor__": jnp.bitwise_xor,
-    "bitwise_left_shift __lshift__": _in_64_bits(
-        elementwise.bitwise_left_shift, lambda a, b: a * 2**b
-    ),
+    "bitwise_left_shift __lshift__": elementwise.bitwise_left_shift,
     "bitwise_right_shift __rshift__": jnp.right_shift,
     **{name: getattr(jnp, name) for name in ("maximum", "minimum", "fmax", "fmin", "fmod")},
     "gcd": jnp.gcd,

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import jax
 
 from jnd.io._base.limits import Limits, check_limit
+from jnd.io._programs.aten.autocast import Autocast
 from jnd.nn._base.context import Context, in_training
 
 # What JAX raises when it needs a value that is traced.
@@ -17,12 +18,17 @@ TRACED_ERRORS = (
 )
 
 
+class NeedsValues(ValueError):
+    """A step of the model cannot be traced."""
+
+
 class Run:
-    """Counts the work done, and knows the modes of training and of gradients."""
+    """Counts the work done, and knows the modes of training, gradients and autocast."""
 
     def __init__(self, ctx: Context | None, limits: Limits) -> None:
         self.ctx, self.limits = ctx, limits
         self.grad_enabled = True
+        self.autocast: Autocast | None = None
         self._steps = self._depth = 0
 
     @property
@@ -39,6 +45,14 @@ class Run:
             )
         return ctx.key()
 
+    @contextmanager
+    def autocasting(self, applies: bool, region: Autocast | None) -> Iterator[None]:
+        """Turn autocast on, or for None off. A region for another device does not apply."""
+        before = self.autocast
+        self.autocast = region if applies else before
+        yield
+        self.autocast = before
+
     def spend(self, steps: int) -> None:
         """Count work towards the limit."""
         self._steps += steps
@@ -54,9 +68,9 @@ class Run:
         self._depth -= 1
 
 
-def depends_on_values(what: str) -> ValueError:
+def depends_on_values(what: str) -> NeedsValues:
     """The error for something that has to be known while tracing, and is not."""
-    return ValueError(
+    return NeedsValues(
         f"{what} depends on the values in a tensor, which are traced under jit and vmap, where "
         "control flow and shapes must not be data-dependent. Call the model outside them, or write "
         "that step with torch.where or torch.cond and save the model again"

@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
+from jnd.io._programs.aten.autocast import Autocast
+from jnd.io._programs.aten.promotion import dtype_of
 from jnd.io._programs.aten.run import Run
 from jnd.io._programs.aten.table import Function, Kind, aten
 from jnd.io._programs.aten.tensor import Tensor, bare, held, tensors
@@ -65,6 +68,9 @@ def _with_grad_mode(run: Run, enabled: bool, body: Graph, *inputs: Any) -> Any:
 
 
 @aten("higher_order::wrap_with_autocast", Kind.DIRECT)
-def _without_autocast(run: Run, *args: Any) -> Any:
-    body, *inputs = args[4:]
-    return body(run, inputs)
+def _autocast(run: Run, device: str, dtype: Any, enabled: bool, cached: Any, *rest: Any) -> Any:
+    body, *inputs = rest
+    default = jnp.bfloat16 if device == "cpu" else jnp.float16
+    region = Autocast(device, dtype_of(dtype, default)) if enabled else None
+    with run.autocasting(device in body.devices, region):
+        return body(run, inputs)

@@ -1,6 +1,6 @@
 """The graph of an exported program: reading it from JSON, and running it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,6 +53,9 @@ class Node(NamedTuple):
 class Graph:
     """Nodes in order, and what the export recorded of each tensor."""
 
+    # Where the tensors were during the export. Graphs from older pickles do not say.
+    devices: Collection[str] = ("cpu", "cuda")
+
     def __init__(self, graph: dict[str, Any]) -> None:
         self.inputs = [argument(value) for value in graph["inputs"]]
         self.outputs = [argument(value) for value in graph["outputs"]]
@@ -60,17 +63,29 @@ class Graph:
         described = graph["tensor_values"].items()
         self.shapes = {name: [n.get("as_int") for n in meta["sizes"]] for name, meta in described}
         self.strides = {name: list(map(_hint, meta["strides"])) for name, meta in described}
+        self.devices = sorted({meta["device"]["type"] for _, meta in described})
 
     def __repr__(self) -> str:
         return repr(vars(self))
 
-    def ops(self) -> Iterator[str]:
-        """The name of each op, here and in the graphs of branches and loops."""
+    def ops(self, branches: bool = True) -> Iterator[str]:
+        """The name of each op, here and in inner graphs; those of branches only if asked for."""
         for node in self.nodes:
             yield node.op
             for arg in node.args:
-                if isinstance(arg, Graph):
-                    yield from arg.ops()
+                if isinstance(arg, Graph) and (branches or node.op != "higher_order::cond"):
+                    yield from arg.ops(branches)
+
+    def written_inputs(self) -> set[int]:
+        """The positions of the inputs that an op writes to, directly or through a view."""
+        origins = {name: i for i, name in enumerate(self.inputs) if isinstance(name, Name)}
+        written = set()
+        for node in self.nodes:
+            first = node.args[0] if node.args else None
+            if isinstance(first, Name) and first in origins and aten.may_alias(node.op):
+                origins |= {out: origins[first] for out in node.outputs if isinstance(out, Name)}
+                written |= {origins[first]} if aten.writes(node.op) else set()
+        return written
 
     def __call__(self, run: Run, inputs: Sequence[Any]) -> list[Any]:
         values: dict[str, Any] = {}
@@ -180,8 +195,6 @@ def _node(node: dict[str, Any]) -> Node:
     if not op.startswith("torch.ops.") and op.startswith(("_operator.", "math.", "torch.sym_")):
         op = {"_operator.pow": "sym_pow"}.get(op, op.partition(".")[2])
     op = aten.qualified(op)
-    if op == "higher_order::wrap_with_autocast" and args[2]:
-        op = "higher_order::autocast"  # Only a region that turns it off can be run.
     modules = node.get("metadata", {}).get("nn_module_stack", "").rpartition(";")[2].split(",")
     outputs = [argument(value) for value in node["outputs"]]
     return Node(op, args, kwargs, outputs, modules[1] if len(modules) > 1 else "")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jnd._core.array import NDArray
-from jnd._core.dtypes import DType
+from jnd._core.dtypes import DType, narrow_dtype
 from jnd.io._programs.aten.tensor import Tensor, record
 from jnd.io._programs.pt2.graph import Name, argument, dtype_numbered, fits
 from jnd.io._programs.pt2.symbols import evaluate, symbols_in
@@ -15,7 +15,8 @@ from jnd.io._programs.pt2.symbols import evaluate, symbols_in
 _ABSENT = object()
 _REMEDY = (
     "An export fixes every size that was not marked dynamic. Export it again with "
-    "dynamic_shapes=, or for more samples use jax.vmap over inputs of the exported shape"
+    "dynamic_shapes=, or give porting.from_torch an example of this size; or for more samples "
+    "use jax.vmap over inputs of the exported shape"
 )
 
 
@@ -119,7 +120,7 @@ class Signature:
         for path, (shape, _) in shapes.items():
             name, bracket, rest = path.partition("[")
             stem, _, position = name.rpartition("_")  # As `args_0`, for `*args`.
-            for source in (f"L[{name!r}]", f"L[{stem!r}][{position}]"):
+            for source in (f"L[{name!r}]", f"L[{stem!r}][{position}]", f"L['kwargs'][{name!r}]"):
                 sizes |= {f"{source}{bracket}{rest}.size()[{i}]": n for i, n in enumerate(shape)}
         yield from (f"it needs {guard}" for guard in self.guards if evaluate(guard, sizes) is False)
 
@@ -190,4 +191,7 @@ def _accepted(path: str, value: Any, expected: Any) -> Any:
             raise TypeError(
                 f"the input {path} has dtype {tensor.dtype}, but was exported as {expected.dtype}"
             )
+    wanted = narrow_dtype(expected.dtype)
+    if wanted.kind == "i" and tensor.dtype.itemsize < wanted.itemsize:  # It would wrap too soon.
+        return Tensor.of(tensor.value.astype(wanted))
     return tensor

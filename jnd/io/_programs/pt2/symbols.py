@@ -13,6 +13,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
+    ast.Pow: math.pow,  # In floats, so that a file cannot ask for a huge integer.
     ast.Mod: operator.mod,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -35,6 +36,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Max": max,
     "Min": min,
     "max": max,
+    "torch.sym_max": max,
+    "torch.sym_min": min,
+    "torch.sym_float": float,
+    "torch.sym_int": int,
+    "torch._sym_sqrt": math.sqrt,
+    "math.sqrt": math.sqrt,
+    "math.log2": math.log2,
+    "round": round,
     "min": min,
     "abs": abs,
     "math.floor": math.floor,
@@ -52,7 +61,7 @@ def evaluate(expression: str, known: Mapping[str, int]) -> Any:
     """The value of `expression`, or None if it uses anything that is not known here."""
     try:
         return _value(ast.parse(expression, mode="eval").body, known)
-    except (KeyError, SyntaxError, ArithmeticError, TypeError):
+    except (KeyError, SyntaxError, ArithmeticError, TypeError, ValueError):
         return None
 
 
@@ -70,4 +79,6 @@ def _value(node: ast.expr, known: Mapping[str, int]) -> Any:
             return _OPERATORS[type(op)](_value(operand, known))
         case ast.BoolOp(op, values):
             return _OPERATORS[type(op)](_value(value, known) for value in values)
+        case ast.IfExp(test, chosen, otherwise):
+            return _value(chosen if _value(test, known) else otherwise, known)
     return known[ast.unparse(node)]

@@ -6,9 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jnd.io._base.errors import LoadError
-from jnd.io._programs import aten
-
-_TORCH_ITSELF = "__torch__.torch."
 
 
 @dataclass(eq=False)
@@ -69,6 +66,8 @@ def _class(name: str, node: ast.ClassDef) -> Class:
                 cls.methods[item.name] = Function(f"{name}.{item.name}", item)
             case ast.AnnAssign(ast.Name(attribute), annotation, None):
                 cls.fields[attribute] = ast.unparse(annotation)
+            case ast.Assign([ast.Subscript(_, ast.Constant(str(attribute)))], annotation):
+                cls.fields[attribute] = ast.unparse(annotation)  # `__annotations__["0"] = ...`
             case ast.AnnAssign(ast.Name(attribute), _, ast.expr() as value) | ast.Assign(
                 [ast.Name(attribute)], value
             ):
@@ -102,22 +101,3 @@ def functions(definitions: Definitions) -> Iterator[Function]:
     """Every function and method."""
     for definition in definitions.values():
         yield from definition.methods.values() if isinstance(definition, Class) else [definition]
-
-
-def unsupported_ops(definitions: Definitions) -> Iterator[str]:
-    """The ops that the code needs and jnd lacks.
-
-    torch's own functions are saved whole, with branches for settings that the model does not use.
-    Ops in those are refused only if a call reaches them.
-    """
-    for function in functions(definitions):
-        pending: list[ast.AST] = list(function.tree.body)
-        while pending:
-            node = pending.pop()
-            if isinstance(node, ast.If) and function.name.startswith(_TORCH_ITSELF):
-                pending.append(node.test)
-                continue
-            pending += ast.iter_child_nodes(node)
-            op = op_called(dotted(node.func)) if isinstance(node, ast.Call) else None
-            if op and not aten.is_supported(op):
-                yield op

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from jnd.io._base.errors import LoadError
 from jnd.io._programs import aten
+from jnd.io._programs.aten.autocast import Autocast
+from jnd.io._programs.aten.promotion import dtype_of
 from jnd.io._programs.aten.run import TRACED_ERRORS, Run, depends_on_values
 from jnd.io._programs.aten.tensor import Tensor, record
-from jnd.io._programs.saved_model import Slot, State
 from jnd.io._programs.script.code import (
     Class,
     Definitions,
@@ -20,6 +21,7 @@ from jnd.io._programs.script.code import (
     op_called,
     unsupported_syntax,
 )
+from jnd.io._programs.state import Slot, State
 
 Scope = dict[str, Any]
 
@@ -136,7 +138,8 @@ class Interpreter:
                 entered = self._method(context, "__enter__", [], {})
                 if target:
                     self._assign(target, entered, scope)
-                returned = self._block(body, scope)
+                with self._run.autocasting(*_autocast_settings(context)):
+                    returned = self._block(body, scope)
                 self._method(context, "__exit__", [None] * 3, {})
                 return returned
             case ast.Delete([ast.Subscript(container, key)]):
@@ -159,11 +162,6 @@ class Interpreter:
             case ast.Attribute(owner, name) if isinstance(
                 it := self._value(owner, scope), Instance
             ):
-                old = it.attributes.get(name)
-                if name in it.cls.listed("__buffers__") and isinstance(old, Tensor):
-                    self._state.replace(old, value)
-                elif it.cls.base == "Module" and value is not old:
-                    self._state.assign(name, old, value)
                 it.attributes[name] = value
             case _:
                 raise unsupported_syntax(target)
@@ -302,6 +300,15 @@ class Interpreter:
         if isinstance(value, Instance):
             return value.cls.name == dotted(kind)
         return (tuple if isinstance(value, tuple) else type(value)) is _TYPES.get(dotted(kind))
+
+
+def _autocast_settings(context: Instance) -> tuple[bool, Any]:
+    """Whether this is autocast for the CPU, where a script runs, and its region if it is on."""
+    settings = context.attributes
+    if not context.cls.name.startswith("__torch__.torch.") or "fast_dtype" not in settings:
+        return False, None
+    region = Autocast("cpu", dtype_of(settings["fast_dtype"])) if settings["_enabled"] else None
+    return settings["device"] == "cpu", region
 
 
 def _as_key(key: Any) -> Any:

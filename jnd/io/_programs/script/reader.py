@@ -1,6 +1,5 @@
 """Reading a TorchScript archive."""
 
-import ast
 from typing import Any
 
 from jnd._core.array import NDArray
@@ -10,12 +9,15 @@ from jnd.io._base.limits import check_limit
 from jnd.io._base.placeholder import Placeholder
 from jnd.io._base.zip_archive import Archive
 from jnd.io._formats.torch.checkpoint import BUILDERS, unpickle_record
+from jnd.io._programs import aten
 from jnd.io._programs.aten.run import Run
 from jnd.io._programs.aten.tensor import Tensor, map_nested
-from jnd.io._programs.saved_model import Program, SavedModel, State
-from jnd.io._programs.script import code
+from jnd.io._programs.saved_model import Program
+from jnd.io._programs.script import analysis, code
+from jnd.io._programs.script.attributes import Attributes
 from jnd.io._programs.script.code import Class, Definitions, Instance
 from jnd.io._programs.script.interpreter import Interpreter
+from jnd.io._programs.state import State
 from jnd.io._programs.weights import Role, Weights
 from jnd.nn._base.pytree import join
 
@@ -24,12 +26,7 @@ _BUILDERS = BUILDERS | {
     f"torch.jit._pickle.{name}": lambda u, value, tag=None: value
     for name in (*_TAGGED, "restore_type_tag")
 }
-# The arguments that a frozen model's constants fill without being weights to train.
-_NOT_TRAINED = {
-    "torch.batch_norm": (3, 4),
-    "torch.instance_norm": (3, 4),
-    "torch.scaled_dot_product_attention": (3,),
-}
+_PACKED_LINEAR = "__torch__.torch.classes.quantized.LinearPackedParamsBase"
 
 
 class Script(Program):
@@ -50,6 +47,7 @@ class Script(Program):
     def __call__(self, run: Run, state: State, args: Any, kwargs: dict[str, Any]) -> Any:
         interpreter = Interpreter(run, state, self.definitions, self.constants)
         module = interpreter.instantiate(self.root)
+        attributes = Attributes(module, state, self.definitions)
         _, *given = interpreter.bind(self.method, [module, *args], kwargs).values()
         kinds = [
             code.dotted(p.annotation) if p.annotation else "" for p in self.method.tree.args.args
@@ -68,6 +66,7 @@ class Script(Program):
         for hook in self._hooks("__forward_hooks__"):
             if (changed := interpreter.call(hook, [module, inputs, output], {})) is not None:
                 output = changed
+        attributes.note_changes()
         return map_nested(_as_data, output)
 
     def _hooks(self, kind: str) -> list[code.Function]:
@@ -80,36 +79,37 @@ def _as_data(value: Any) -> Any:
     return map_nested(_as_data, value.attributes) if isinstance(value, Instance) else value
 
 
-def read_script(archive: Archive, root: str, method: str) -> SavedModel:
-    """The model of an archive from `torch.jit.save`."""
-    weights = Weights(archive.source)
+def read_script(archive: Archive, root: str, weights: Weights, method: str) -> Program:
+    """The program of an archive from `torch.jit.save`."""
     definitions: Definitions = {}
     folder = f"{root}code/"
     for name in sorted(n for n in archive if n.startswith(folder) and n.endswith(".py")):
         source = archive.read(name)
         weights.note(name.removeprefix(folder), source)
         definitions |= code.parse(name[len(folder) : -3].replace("/", "."), source)
-    if unknown := list(code.unsupported_ops(definitions)):
-        if "prim::ConstantMKLDNNTensor" in unknown:
-            raise UnsupportedOps(
-                unknown,
-                "optimize_for_inference left its weights out of the file, so torch cannot load it "
-                "either. Save the model after torch.jit.freeze alone",
-            )
-        raise UnsupportedOps(unknown)
-
+    unknown = list(analysis.unsupported_ops(definitions))
+    if "prim::ConstantMKLDNNTensor" in unknown:
+        raise UnsupportedOps(
+            unknown,
+            "optimize_for_inference left its weights out of the file, so torch cannot load it "
+            "either. Save the model after torch.jit.freeze alone",
+        )
     module = unpickle_record(archive, root, "data", _BUILDERS)
     objects = _Objects(definitions, weights)
     if method not in (methods := objects.class_of(module).methods):
         if not methods:
             raise LoadError("it holds tensors but no forward method: read them with io.load")
         raise LoadError(f"it has no method {method!r}: pass method= one of {listing(methods)}")
+    if unknown and not all(
+        map(aten.is_supported, analysis.certain_ops(definitions, methods[method]))
+    ):
+        raise UnsupportedOps(unknown)
     objects.add_weights(module, "")
     instance = objects.convert(module, "")
     saved = unpickle_record(archive, root, "constants", _BUILDERS)
     # Freezing takes away `training`, and turns the weights into constants.
     frozen = "training" not in module.state
-    statistics = _not_trained(definitions) if frozen else set()
+    statistics = analysis.not_trained(definitions) if frozen else set()
     constants = {}
     for i, value in enumerate(saved):
         role = Role.BUFFER if f"CONSTANTS.c{i}" in statistics else Role.PARAMETER
@@ -117,24 +117,7 @@ def read_script(archive: Archive, root: str, method: str) -> SavedModel:
             value, f"CONSTANTS.c{i}", role if frozen else Role.TRANSIENT
         )
     weights.note(method, module.name)
-    return weights.build(Script(definitions, instance, constants, method, weights))
-
-
-def _not_trained(definitions: Definitions) -> set[str]:
-    nodes = (node for function in code.functions(definitions) for node in ast.walk(function.tree))
-    return {
-        code.dotted(node.args[i])
-        for node in nodes
-        if isinstance(node, ast.Call)
-        for i in _NOT_TRAINED.get(code.dotted(node.func), ())
-        if i < len(node.args)
-    }
-
-
-def _assigned_attributes(definitions: Definitions) -> set[str]:
-    """A tensor under one of these names may be state, so it cannot be built into the program."""
-    nodes = (node for function in code.functions(definitions) for node in ast.walk(function.tree))
-    return {n.attr for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)}
+    return Script(definitions, instance, constants, method, weights)
 
 
 class _Objects:
@@ -144,7 +127,7 @@ class _Objects:
         self._definitions, self._weights = definitions, weights
         self._converted: dict[int, Any] = {}
         self._visits = 0
-        self._written = _assigned_attributes(definitions)
+        self._written = analysis.written_attributes(definitions)
 
     def class_of(self, node: Any) -> Class:
         """The class of a saved object."""
@@ -164,14 +147,16 @@ class _Objects:
                 if module.state.get(name) is not None:
                     self._weights.add(join(path, name), module.state[name], role)
         for name, value in module.state.items():
-            if isinstance(value, Placeholder):
+            if isinstance(value, Placeholder) and value.name != _PACKED_LINEAR:
                 self.add_weights(value, join(path, name))
 
     def convert(self, value: Any, path: str, role: Role = Role.TRANSIENT) -> Any:
         """The form in which the program keeps `value`."""
         self._visit(path)
+        if isinstance(value, Placeholder) and value.name == _PACKED_LINEAR:
+            return self.convert(value.state, path)  # Its weight and its bias.
         if isinstance(value, Stored):
-            is_state = path.rpartition(".")[2] in self._written
+            is_state = not self._written.isdisjoint(path.split("."))
             slot = (self._weights.add if is_state else self._weights.add_constant)(
                 path, value, role
             )

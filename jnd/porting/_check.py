@@ -13,8 +13,6 @@ import numpy as np
 from jnd import io, nn
 from jnd.nn._tools.watch_calls import watching
 
-__all__ = ["Difference", "Report", "check"]
-
 
 class Difference(NamedTuple):
     """How far one call of one layer is from torch's.

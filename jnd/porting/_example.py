@@ -1,0 +1,150 @@
+"""A torch module with its example inputs, and what running it in torch shows."""
+
+import copy
+import dataclasses
+import inspect
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from jnd._core.array import NDArray
+from jnd.io._programs.aten.tensor import map_nested
+from jnd.io._programs.outline import Outline, take_apart
+from jnd.porting._to_torch import as_tensor
+
+_PLAIN = (bool, int, float, complex, str, type(None))
+_NUMBERS = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+
+
+@dataclasses.dataclass
+class Example:
+    """A call of a module. The module itself is never run or changed: its copies are."""
+
+    module: torch.nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Example":
+        """With arrays as tensors, and keywords in the order of the module's signature."""
+        if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+            module = module.module
+        module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
+        device = next((p.device for p in module.parameters()), None)
+
+        def convert(x: Any) -> Any:
+            if not isinstance(x, NDArray | jax.Array | np.ndarray):
+                return x
+            # JAX's int32 stands for the int64 that torch needs of indices and labels.
+            narrowed = x.dtype == np.int32 and not isinstance(x, np.ndarray)
+            return as_tensor(x).to(device, torch.int64 if narrowed else None)
+
+        order = {name: i for i, name in enumerate(_parameter_names(module))}
+        kwargs = dict(sorted(kwargs.items(), key=lambda item: order.get(item[0], len(order))))
+        return cls(module, *map_nested(convert, (args, kwargs)))
+
+    def fresh_module(self, training: bool) -> Any:
+        """A copy in that mode. It shares the parameters, which may be large, and nothing else."""
+        shared: dict[int, Any] = {id(p): p for p in self.module.parameters()}
+        for part in self.module.modules():  # A tensor that autograd tracks cannot be deep-copied.
+            for x in take_apart([vars(part), part._buffers], torch.is_tensor)[1]:
+                if not x.is_leaf:
+                    shared[id(x)] = x.detach().clone()
+        module = copy.deepcopy(self.module, shared)
+        return module.train(training) if hasattr(module, "training") else module
+
+    def inputs(self, batch: int = 1) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Copies of the arguments. With `batch`, those that have one sample get that many."""
+
+        def convert(x: Any) -> Any:
+            if not torch.is_tensor(x):
+                return x
+            return torch.cat([x.detach()] * batch) if x.shape[:1] == (1,) else x.detach().clone()
+
+        return map_nested(convert, (self.args, self.kwargs))  # type: ignore[no-any-return]
+
+    def by_name(self) -> dict[str, Any]:
+        """Copies of all the arguments, in order. One that has no name is `arg0` or the like."""
+        (args, kwargs), names = self.inputs(), _parameter_names(self.module)
+        return {names[i] if i < len(names) else f"arg{i}": x for i, x in enumerate(args)} | kwargs
+
+    def run(self, module: Any) -> list[Any]:
+        """The tensors that a module gives for the example."""
+        args, kwargs = self.inputs()
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return [x.clone() for x in flatten(module(*args, **kwargs))[1]]
+
+    def observe(self) -> tuple[list[Any], dict[str, bool]]:
+        """The output in inference, and the attributes that carry state to the next call.
+
+        Each attribute comes with whether it is a tensor that keeps its shape, as a buffer does.
+        """
+        module = self.fresh_module(training=False)
+        before = _attributes(module)
+        output = self.run(module)
+        after = _attributes(module)
+        changed = [key for key, value in after.items() if not _same(before.get(key), value)]
+        # What is only recorded, or cached, does not change the next result.
+        if not changed or agree(output, self.run(module)):
+            return output, {}
+        return output, {key: _could_be_buffer(before.get(key), after[key]) for key in changed}
+
+
+def flatten(output: Any) -> tuple[Outline, list[Any]]:
+    """A module's result, taken apart. An object in it counts as the dict of its attributes."""
+    return take_apart(_as_data(output, ()), lambda x: isinstance(x, _NUMBERS))
+
+
+def agree(ours: list[Any], theirs: list[Any]) -> bool:
+    """Whether two lists of tensors are the same, but for rounding."""
+    try:
+        torch.testing.assert_close(ours, theirs, equal_nan=True)
+    except AssertionError:
+        return False
+    return True
+
+
+def _as_data(value: Any, inside: tuple[int, ...]) -> Any:
+    def convert(x: Any) -> Any:
+        if isinstance(x, (*_PLAIN, *_NUMBERS)):
+            return x
+        if isinstance(x, type | torch.nn.Module) or id(x) in inside:
+            return None
+        if dataclasses.is_dataclass(x):
+            return _as_data({f.name: getattr(x, f.name) for f in dataclasses.fields(x)}, inside)
+        # Of any other object, such as a cache, only the parts that hold tensors are of use.
+        parts = _as_data(getattr(x, "__dict__", {}), (*inside, id(x)))
+        return {k: v for k, v in parts.items() if take_apart(v, torch.is_tensor)[1]} or None
+
+    return map_nested(convert, value)
+
+
+def _parameter_names(module: Any) -> list[str]:
+    if isinstance(module, torch.jit.ScriptModule):
+        return []
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+def _attributes(module: Any) -> dict[str, tuple[Outline, list[Any]]]:
+    """Each attribute, taken apart, with its tensors."""
+    return {
+        f"{path}.{name}".lstrip("."): flatten(value)
+        for path, part in module.named_modules()
+        for name, value in (vars(part) | part._buffers).items()
+        if name not in _BOOKKEEPING
+    }
+
+
+def _same(before: Any, after: Any) -> bool:
+    alike = before is not None and before[0] == after[0]
+    return alike and all(a is b for a, b in zip(before[1], after[1], strict=True))
+
+
+def _could_be_buffer(before: Any, after: Any) -> bool:
+    lone = before is not None and before[0].kind == after[0].kind == "tensor"
+    return lone and before[1][0].shape == after[1][0].shape

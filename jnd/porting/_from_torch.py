@@ -1,0 +1,165 @@
+"""A live torch module as a layer."""
+
+import contextlib
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from io import StringIO
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+
+from jnd import io, nn
+from jnd._core.array import NDArray
+from jnd._core.host import is_torch_module, is_torch_tensor
+
+if TYPE_CHECKING:
+    from jnd.porting._example import Example
+
+# The limits guard against files from strangers, and these files are our own.
+_LIMITS = io.Limits(expanded_bytes=2**62, steps=10**9, depth=256)
+
+
+class _Way(NamedTuple):
+    """One way to capture a module, and what the user must be told if it is the one that works."""
+
+    name: str
+    save: Callable[["Example", bool, Path], Any]
+    caveat: str = ""
+
+
+def from_torch(module: Any, /, *args: Any, training: bool = False, **kwargs: Any) -> nn.Layer:
+    """A torch module as a layer, from an example of its inputs.
+
+    The layer is called as the module is, and has a copy of its weights under the same keys. It
+    needs no torch from then on, and works with `jit`, `vmap`, `grad`, `nn.run` and `training.fit`.
+    Parameters that do not require a gradient are frozen. The module is not changed.
+
+    It tries `torch.export` first, with every size of the inputs dynamic where torch can do that.
+    If it has to fix the sizes, or to script or trace the module, a warning says so and why.
+
+    Args:
+        module: A `torch.nn.Module`, in either mode. A scripted one needs no example.
+        *args: Example inputs: tensors or arrays, containers of them, and settings. The layer
+            takes the same arguments, and settings keep the values that they have here.
+        training: Whether to capture the training mode too, so that `nn.train` applies dropout and
+            updates batch norm. Otherwise it runs the code for inference.
+        **kwargs: Further example inputs.
+
+    Raises:
+        ValueError: No way worked. It gives the reason for each.
+
+    >>> import torch
+    >>> module = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.ReLU())
+    >>> model = jnd.porting.from_torch(module, torch.ones(1, 3))
+    >>> list(nn.state_dict(model)), model(jnd.ones((5, 3))).shape
+    (['0.weight', '0.bias'], (5, 2))
+    """
+    if not is_torch_module(module):
+        hint = ". Open a file with io.load_model" if isinstance(module, str | Path) else ""
+        raise TypeError(
+            f"porting.from_torch takes a torch.nn.Module, got {type(module).__name__}{hint}"
+        )
+    from jnd.porting._example import Example
+
+    example = Example.of(module, args, kwargs)
+    failures: dict[str, Exception] = {}
+    for way in _ways(example, failures):
+        try:
+            # torch prints and warns at length of what is only a failed attempt here.
+            with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(StringIO()):
+                model = _convert(example, way, training)
+        except Exception as error:
+            failures[way.name] = error
+            continue
+        if way.caveat:
+            reason = "".join(f" {text}" for text in _reasons(failures)[-1:])
+            warnings.warn(f"porting.from_torch: {way.caveat}.{reason}", stacklevel=2)
+        frozen = [key for key, p in example.module.named_parameters() if not p.requires_grad]
+        held = nn.state_dict(model).keys() & frozen
+        return nn.set_trainable(model, False, *held, buffers=False) if held else model
+    title = f"porting.from_torch: this {type(example.module).__name__} could not be converted"
+    raise ValueError("\n  ".join([title, *_reasons(failures)])) from next(iter(failures.values()))
+
+
+def _ways(example: "Example", failures: dict[str, Exception]) -> Iterator[_Way]:
+    """The ways to try, best first. It looks at the `failures` so far."""
+    import torch
+
+    from jnd.porting import _capture
+
+    if isinstance(example.module, torch.jit.ScriptModule):
+        yield _Way("Saving", _capture.script)
+        return
+    try:
+        expected, state = example.observe()
+    except Exception as error:
+        error.add_note("porting.from_torch: torch raised this, running the module on the example")
+        raise
+    scripting = _Way("Scripting", _capture.script, "the module was scripted, not exported")
+    lost = [key for key, fits_a_buffer in state.items() if not fits_a_buffer]
+    if lost:
+        failures["Export"] = ValueError(f"it would drop the writes to {lost[0]!r}")
+        yield scripting
+        return
+    export = partial(_capture.export, state=state, expected=expected)
+    for name, dynamic, caveat in (
+        ("Export with dynamic sizes", "all", ""),
+        ("Export with a dynamic batch", "batch", "only the batch size may vary"),
+        ("Export", "none", "the inputs must have the shapes of the example"),
+    ):
+        yield _Way(name, partial(export, dynamic=dynamic), caveat)
+        if isinstance(failures[name], io.UnsupportedOps):
+            yield _Way(name, partial(export, dynamic=dynamic, decompose=True), caveat)
+            break
+    yield scripting
+    if not state:
+        yield _Way(
+            "Tracing",
+            _capture.trace,
+            "the module was traced, so for any input it takes the branches that the example took",
+        )
+
+
+def _convert(example: "Example", way: _Way, training: bool) -> nn.Layer:
+    # Imported here, so that only those who convert a model wait for the table of ops.
+    from jnd.io._base.byte_reader import open_source
+    from jnd.io._load_model import read_program
+    from jnd.io._programs.weights import Weights
+    from jnd.porting._program import Captured
+
+    weights, modes = None, []
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as files:
+        for mode in (False, True)[: 1 + training]:
+            calling = way.save(example, mode, path := Path(folder, f"{mode}.pt2"))
+            source = files.enter_context(open_source(files.enter_context(path.open("rb")), _LIMITS))
+            weights = weights or Weights(source)
+            weights.suffix = "_in_training" if mode else ""
+            modes.append((read_program(source, weights), calling))
+        assert weights is not None
+        model = weights.build(Captured(modes, weights))
+    if example.args or example.kwargs:
+        _try_out(model, example)
+    return model
+
+
+def _try_out(model: nn.Layer, example: "Example") -> None:
+    """Raise if the layer refuses the example, as far as that shows without computing anything."""
+    from jnd.io._programs.aten.run import NeedsValues
+    from jnd.io._programs.aten.tensor import map_nested
+
+    def call(model: nn.Layer) -> Any:
+        arrays = map_nested(lambda x: NDArray(x) if is_torch_tensor(x) else x, example.inputs())
+        return model(*arrays[0], **arrays[1])
+
+    with contextlib.suppress(NeedsValues):
+        jax.eval_shape(call, model)
+
+
+def _reasons(failures: dict[str, Exception]) -> list[str]:
+    def first_line(error: Exception) -> str:
+        return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+    return [f"{name} failed: {first_line(error)}" for name, error in failures.items()]

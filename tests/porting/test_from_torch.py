@@ -1,0 +1,164 @@
+"""A live module becomes a layer, and takes its trained weights back."""
+
+import pickle
+import subprocess
+import sys
+import warnings
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jnd
+from jnd import nn, porting, training
+from tests.io.programs.saving import arrays, assert_same_outputs, run
+from tests.io.programs.test_state import Diary, in_torch, scanned, streamed
+from tests.support.reference import assert_close, randn, torch
+
+T = torch.nn
+KEY = jax.random.key(0)
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+class Pair(NamedTuple):
+    first: torch.Tensor
+    nothing: None
+
+
+class Cache:
+    def __init__(self, keys):
+        self.keys, self.kind = keys, torch.float32
+
+
+class Reader(T.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = T.Embedding(7, 4), T.Linear(4, 7)
+        self.head.weight = self.embed.weight
+
+    def forward(self, ids, mask=None, *, scale=1):
+        y = self.head(self.embed(ids) * mask[..., None]) * scale
+        return {"pair": Pair(y, None), "cache": Cache(y[:, -1])}
+
+
+def test_one_sample_gives_a_dynamic_batch_and_length():
+    module = Reader()
+    model = porting.from_torch(module, scale=2, mask=jnd.ones((1, 3)), ids=jnd.array([[1, 2, 3]]))
+    assert module.training
+    assert nn.state_dict(model).keys() == module.state_dict().keys()
+    assert len(jax.tree.leaves(model)) == 2
+    ids, mask = torch.arange(15).view(3, 5) % 7, torch.rand(3, 5)
+    ours, theirs = run(pickle.loads(pickle.dumps(model)), ids, mask), module(ids, mask, scale=2)
+    assert_close(ours["pair"].first, theirs["pair"].first)
+    assert ours["pair"].nothing is None
+    assert list(ours["cache"]) == ["keys"]
+
+
+def test_both_modes_and_the_way_back():
+    torch.manual_seed(0)
+    module = T.Sequential(T.Linear(3, 8), T.BatchNorm1d(8), T.Dropout(0.5), T.Linear(8, 2)).eval()
+    module[0].bias.requires_grad_(False)
+    x, labels, bias = torch.tensor(randn(6, 3)), np.arange(6) % 2, module[0].bias.clone()
+    model = porting.from_torch(module, x[:1], training=True)
+    assert_close(model(arrays(x)), module(x))
+    (y, after), (other, _) = (nn.train(model, arrays(x), key=k) for k in jax.random.split(KEY))
+    assert not np.allclose(y, other)
+    assert module[1].num_batches_tracked == 0
+    module.train()(x)
+    assert_close(nn.state_dict(after)["1.running_var"], module[1].running_var)
+
+    state = training.TrainState.create(model, optax.sgd(0.1), key=KEY)
+    tuned = training.fit(state, (arrays(x), labels), epochs=3, progress=False)[0].model
+    weight = module[0].weight
+    assert porting.to_torch(tuned, module) is module
+    assert module[0].weight is weight and module[1].num_batches_tracked == 3
+    assert_close(tuned(arrays(x)), module.eval()(x))
+    assert_close(nn.state_dict(tuned)["0.bias"], bias, 0)
+
+
+def test_to_torch_changes_nothing_unless_all_fits():
+    module = T.Sequential(T.Linear(2, 2), T.Linear(2, 2)).bfloat16()
+    before = module[0].weight.clone()
+    wrong = nn.Sequential(nn.Linear(2, 2, key=KEY), nn.Linear(2, 3, bias=False, key=KEY))
+    with pytest.raises(ValueError, match=r"(?s)1.bias: the model lacks.*1.weight: .*\(3, 2\)"):
+        porting.to_torch(wrong, module)
+    assert torch.equal(module[0].weight, before)
+    layer = nn.Linear(2, 2, dtype=jnd.bfloat16, key=KEY)
+    porting.to_torch(layer, T.DataParallel(module[0]))
+    assert module[0].weight.tolist() == layer.weight.tolist()
+    with pytest.raises(TypeError, match="a jnd layer and then a torch module"):
+        porting.to_torch(module, layer)
+
+
+class Single(T.Module):
+    def forward(self, x):
+        return x + 1 if x.shape[0] == 1 else x
+
+
+class Branch(T.Module):
+    def forward(self, x):
+        return x * 2 if x.sum() > 0 else -x
+
+
+class Unscriptable(T.Linear):
+    def forward(self, x, **options):
+        return [super().forward(x) * options["scale"] if x.sum() > 0 else x, None]
+
+
+def test_it_falls_back_and_says_so():
+    x = torch.ones(1, 2)
+    with pytest.warns(UserWarning, match="shapes of the example.*single sample"):
+        assert_close(porting.from_torch(Single(), x)(arrays(x)), x + 1)
+    with pytest.warns(UserWarning, match="scripted.*Export failed"):
+        assert_close(porting.from_torch(Branch(), x)(-arrays(x)), x)
+    module = Unscriptable(2, 3)
+    with pytest.warns(UserWarning, match="traced.*Scripting failed"):
+        model = porting.from_torch(module, x, scale=3)
+    assert list(nn.state_dict(model)) == ["weight", "bias"]
+    assert_close(run(model, x=x)[0], module(x, scale=3)[0])
+    with pytest.raises(ValueError, match="scale at 3"):
+        model(arrays(x), scale=4)
+
+
+class Total(T.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = torch.zeros(2)
+
+    def forward(self, x):
+        self.total = self.total + x
+        return self.total
+
+
+def test_state_in_attributes_is_kept():
+    chunks, module = randn(3, 2), Total()
+    assert_close(scanned(porting.from_torch(module, chunks[0]), chunks), in_torch(module, chunks))
+    with pytest.warns(UserWarning, match="scripted.*drop the writes"):
+        model = porting.from_torch(module := Diary(), chunks[0])
+    assert_close(streamed(model, chunks)[0], in_torch(module, chunks))
+
+
+def test_a_scripted_module_needs_no_example():
+    with warnings.catch_warnings(action="ignore"):
+        module = torch.jit.script(T.Linear(2, 2))
+    assert_same_outputs(porting.from_torch(module)(jnd.ones(2)), module(torch.ones(2)))
+
+
+def test_refusals():
+    class Airy(T.Module):
+        def forward(self, x):
+            return torch.special.airy_ai(x)
+
+    with pytest.raises(ValueError, match=r"(?s)Export.*airy_ai.*register_op.*Tracing"):
+        porting.from_torch(Airy(), torch.ones(2))
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        porting.from_torch(T.Linear(3, 2), torch.ones(2))
+    with pytest.raises(TypeError, match=r"io\.load_model"):
+        porting.from_torch("model.pt")
+
+
+def test_importing_porting_leaves_torch_alone():
+    code = "import sys, jnd.porting; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
