@@ -57,6 +57,8 @@ from jnd.nn._layers.dropout import (
     FeatureAlphaDropout,
 )
 from jnd.nn._layers.embedding import Embedding, EmbeddingBag
+from jnd.nn._layers.gated_mlp import GatedMLP
+from jnd.nn._layers.kv_cache import KVCache
 from jnd.nn._layers.linear import Bilinear, Linear
 from jnd.nn._layers.loss import (
     BCELoss,
@@ -69,6 +71,7 @@ from jnd.nn._layers.loss import (
     HuberLoss,
     KLDivLoss,
     L1Loss,
+    LinearCrossEntropyLoss,
     MarginRankingLoss,
     MSELoss,
     MultiLabelMarginLoss,
@@ -121,6 +124,8 @@ from jnd.nn._layers.pool import (
     AvgPool1d,
     AvgPool2d,
     AvgPool3d,
+    FractionalMaxPool2d,
+    FractionalMaxPool3d,
     LPPool1d,
     LPPool2d,
     LPPool3d,
@@ -143,8 +148,17 @@ from jnd.nn._layers.rearrange import (
     Unfold,
     Upsample,
 )
-from jnd.nn._layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell
+from jnd.nn._layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from jnd.nn._layers.rotary import RotaryEmbedding
 from jnd.nn._layers.scan_remat import Remat, Scan
+from jnd.nn._layers.self_attention import GroupedQueryAttention
+from jnd.nn._layers.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 from jnd.nn._tools.capture import capture, capture_grad
 from jnd.nn._tools.editing import (
     get_at,
@@ -157,6 +171,7 @@ from jnd.nn._tools.editing import (
 )
 from jnd.nn._tools.freeze import freeze
 from jnd.nn._tools.from_flax import from_nnx
+from jnd.nn._tools.lora import lora, merge_lora
 from jnd.nn._tools.state_dict import load_state_dict, state_dict
 from jnd.nn._tools.summary import Summary, summary
 from jnd.nn._tools.to_flax import to_nnx
@@ -213,9 +228,13 @@ __all__ = [
     "FeatureAlphaDropout",
     "Flatten",
     "Fold",
+    "FractionalMaxPool2d",
+    "FractionalMaxPool3d",
     "GRUCell",
+    "GatedMLP",
     "GaussianNLLLoss",
     "GroupNorm",
+    "GroupedQueryAttention",
     "Hardshrink",
     "Hardsigmoid",
     "Hardswish",
@@ -227,6 +246,7 @@ __all__ = [
     "InstanceNorm2d",
     "InstanceNorm3d",
     "KLDivLoss",
+    "KVCache",
     "L1Loss",
     "LPPool1d",
     "LPPool2d",
@@ -236,6 +256,7 @@ __all__ = [
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "LinearCrossEntropyLoss",
     "LocalResponseNorm",
     "LogSigmoid",
     "LogSoftmax",
@@ -263,6 +284,7 @@ __all__ = [
     "PixelUnshuffle",
     "PoissonNLLLoss",
     "RMSNorm",
+    "RNNCell",
     "RReLU",
     "ReLU",
     "ReLU6",
@@ -273,6 +295,7 @@ __all__ = [
     "ReplicationPad1d",
     "ReplicationPad2d",
     "ReplicationPad3d",
+    "RotaryEmbedding",
     "Scan",
     "Sequential",
     "SiLU",
@@ -289,6 +312,11 @@ __all__ = [
     "Tanh",
     "Tanhshrink",
     "Threshold",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "TripletMarginLoss",
     "TripletMarginWithDistanceLoss",
     "Unflatten",
@@ -307,10 +335,12 @@ __all__ = [
     "get_at",
     "init",
     "load_state_dict",
+    "lora",
     "map_layers",
     "map_parameters",
     "mask",
     "merge",
+    "merge_lora",
     "named_layers",
     "parameters",
     "run",

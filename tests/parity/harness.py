@@ -13,9 +13,10 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 import jnd
+from tests.parity import layers
 from tests.parity.entries import FUNCTIONAL, VIEWS, counterpart
 
-ENTRIES = {entry.full_name: entry for entry in op_db}
+ENTRIES = {entry.full_name: entry for entry in [*op_db, *layers.ENTRIES]}
 PASS, REFUSED, MISSING, DIFFERENT = "pass", "refused", "missing", "different"
 TOLERANCE = 1e-4
 # Where torch updates running statistics in place, jnd returns them after its result.
@@ -40,15 +41,15 @@ class Different(Exception):
 
 
 def is_listed(entry):
-    """Whether the entry belongs in the report: all of `nn.functional`, and what else jnd offers."""
-    offered = entry.name.startswith(FUNCTIONAL) or counterpart(entry) is not None
+    """Whether the entry belongs in the report: all of `torch.nn`, and what else jnd offers."""
+    offered = entry.name.startswith((FUNCTIONAL, layers.LAYER)) or counterpart(entry) is not None
     return offered and bool(entry.supported_dtypes("cpu"))
 
 
 def judge(name, limit=None, ours=None):
     """Run the samples of an entry, or a seeded choice of `limit` of them."""
     entry = ENTRIES[name]
-    ours = ours or counterpart(entry)
+    ours = ours or (entry.ours if name.startswith(layers.LAYER) else counterpart(entry))
     reasons = {REFUSED: [], DIFFERENT: []}
     drew = False
     with warnings.catch_warnings():

@@ -9,13 +9,15 @@ import torch
 
 from tests.parity.entries import FUNCTIONAL
 from tests.parity.harness import DIFFERENT, ENTRIES, MISSING, PASS, REFUSED, TOLERANCE
+from tests.parity.layers import LAYER
 
 INTRODUCTION = f"""\
 # Parity with torch
 
-jnd is run on the samples with which torch tests its own operators (`op_db`), and must give the
-same shapes, dtypes, values and gradients. `make parity` runs them all and writes this page;
-`python -m tests.parity conv pool` runs the entries whose names contain one of those words.
+jnd is run on the samples with which torch tests its own operators (`op_db`) and layers
+(`module_db`, without the lazy ones), and must give the same shapes, dtypes, values, gradients and
+buffers. `make parity` runs them all and writes this page; `python -m tests.parity conv pool`
+runs the entries whose names contain one of those words.
 
 These results are for torch {torch.__version__} and JAX {jax.__version__} on a CPU. Samples are
 float32 where the entry takes it. The tolerance is {TOLERANCE:g} of the value, plus as much of 1 or
@@ -35,10 +37,12 @@ STATUSES = (PASS, REFUSED, MISSING, DIFFERENT)
 
 def groups(verdicts):
     functional = [v for v in verdicts if v.name.startswith(FUNCTIONAL)]
+    layers = [v for v in verdicts if v.name.startswith(LAYER)]
     return {
+        "Layers": layers,
         "`nn.functional`, deterministic": [v for v in functional if not v.random],
         "`nn.functional`, random": [v for v in functional if v.random],
-        "The `jnd` namespace": [v for v in verdicts if v not in functional],
+        "The `jnd` namespace": [v for v in verdicts if v not in functional + layers],
     }
 
 
@@ -75,13 +79,17 @@ def page(verdicts):
     return "\n".join(parts)
 
 
+def _short(name):
+    return name.removeprefix(FUNCTIONAL).removeprefix(LAYER)
+
+
 def _names(lead, names):
-    listed = ", ".join(f"`{name.removeprefix(FUNCTIONAL)}`" for name in names) or "none"
+    listed = ", ".join(f"`{_short(name)}`" for name in names) or "none"
     return textwrap.fill(f"{lead}: {listed}.", 100, break_on_hyphens=False) + "\n"
 
 
 def _row(verdict):
     reason = re.sub(r"^sample \d+: ", "", verdict.reason.partition("\n")[0])
     reason = textwrap.shorten(reason, 140, placeholder=" ...").replace("|", r"\|").replace("`", "'")
-    name, counts = verdict.name.removeprefix(FUNCTIONAL), f"{verdict.passed} of {verdict.samples}"
+    name, counts = _short(verdict.name), f"{verdict.passed} of {verdict.samples}"
     return f"| `{name}` | {verdict.status} | {counts} | {reason and f'`{reason}`'} |"

@@ -18,7 +18,7 @@ from jnd.nn._base.sealing import Marked, check_unsealed, seal
 class _LayerType(abc.ABCMeta):
     if not TYPE_CHECKING:  # A checker would take this for the signature of every constructor.
 
-        def __call__(cls, *args, **kwargs):
+        def __call__(cls, /, *args, **kwargs):
             tell_flax()
             layer = super().__call__(*args, **kwargs)
             edits = vars(layer).pop("_once_sealed", ())

@@ -1,14 +1,21 @@
 """Losses as layers. Class weights are buffers, as in torch."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from jnd._core.array import ArrayLike
+from jnd._core.dtypes import DTypeLike
 from jnd.nn import functional as F
 from jnd.nn._base.context import Context
 from jnd.nn._base.function_layer import Applied
+from jnd.nn._base.layer import Layer
 from jnd.nn._base.sealing import buffer
+from jnd.nn._layers.linear import Linear
 from jnd.nn.functional._reduction import Loss
 
 
@@ -197,3 +204,61 @@ class CTCLoss(_Loss, function=F.ctc_loss):
     blank: int = 0
     reduction: str = "mean"
     zero_infinity: bool = False
+
+
+class LinearCrossEntropyLoss(Layer):
+    """A linear layer and the cross entropy of its logits, which are never all held at once.
+
+    Call it on input `(N, in_features)` and labels `(N, *out_features)`, or probabilities in the
+    shape of the logits. With a large vocabulary it needs far less memory than the two apart.
+
+    Args:
+        in_features: The width of the input.
+        num_classes: The number of classes, `C`.
+        out_features: Further axes of the logits, which are `(N, C, *out_features)`.
+        bias: Whether the linear layer has one.
+        reduction: "mean", "sum", or "none" for the loss of each sample.
+        weight: `(C,)`: how much each class counts.
+        ignore_index: A label that counts for nothing: -100 by default.
+        label_smoothing: The share of each label's probability that is spread over all classes.
+        key: Draws the weights.
+        dtype: That of the weights.
+
+    >>> loss = nn.LinearCrossEntropyLoss(8, 1000, key=jax.random.key(0))
+    >>> round(float(loss(jnd.zeros((4, 8)), jnd.array([7, 0, 999, 5]))), 2)  # log(1000)
+    6.91
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        out_features: Sequence[int] = (),
+        bias: bool = False,
+        reduction: str = "mean",
+        weight: ArrayLike | None = None,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        key: jax.Array,
+        dtype: DTypeLike = jnp.float32,
+    ) -> None:
+        self.weight = None if weight is None else buffer(weight)
+        self.num_classes, self.out_features = num_classes, tuple(out_features)
+        self.reduction, self.ignore_index = reduction, ignore_index
+        self.label_smoothing = label_smoothing
+        outputs = num_classes * math.prod(out_features)
+        self.linear = Linear(in_features, outputs, bias, key=key, dtype=dtype)
+
+    def __call__(self, input: ArrayLike, target: ArrayLike, ctx: Context | None = None) -> Loss:
+        shape = (self.num_classes, *self.out_features, self.linear.in_features)
+        return F.linear_cross_entropy(
+            input,
+            self.linear.weight.reshape(shape),
+            target,
+            linear_bias=self.linear.bias,
+            weight=self.weight,
+            reduction=self.reduction,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+        )

@@ -1,12 +1,14 @@
 """Pools as layers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from jnd._core.array import ArrayLike, Like, NDArray, R
 from jnd.nn import functional as F
 from jnd.nn._base.context import Context
 from jnd.nn._base.function_layer import AnyResult, Applied, SameRank
-from jnd.nn.functional._adaptive_pool import OutputSize
+from jnd.nn._base.sealing import buffer
+from jnd.nn.functional._adaptive_pool import OutputSize, Ratios
 from jnd.nn.functional._arguments import Ints
 
 
@@ -32,6 +34,31 @@ class _LPPool(SameRank):
     kernel_size: Ints
     stride: Ints | None = None
     ceil_mode: bool = False
+
+
+class _FractionalMaxPool(Applied):
+    kernel_size: Ints
+    output_size: Ints | None = None
+    output_ratio: Ratios = None
+    return_indices: bool = False
+    _random_samples: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        if (self.output_size is None) == (self.output_ratio is None):
+            raise ValueError("give exactly one of output_size and output_ratio")
+        if self._random_samples is not None:
+            self._random_samples = buffer(self._random_samples)
+
+    def __call__(self, x: ArrayLike, ctx: Context | None = None) -> Any:
+        if self._random_samples is not None:
+            return self._apply(x)
+        if ctx is None or not ctx.stateful:
+            raise ValueError(
+                "its windows are random in inference too, as in torch, so it needs a key: call "
+                "nn.run(model, x, key=key) or nn.train, and pass ctx on. To fix the windows, give "
+                "the layer _random_samples"
+            )
+        return self._apply(x, key=ctx.key())
 
 
 class _AdaptiveAvgPool(SameRank):
@@ -121,6 +148,14 @@ class AdaptiveMaxPool2d(_AdaptiveMaxPool, function=F.adaptive_max_pool2d):
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPool, function=F.adaptive_max_pool3d):
     """`F.adaptive_max_pool3d` as a layer."""
+
+
+class FractionalMaxPool2d(_FractionalMaxPool, function=F.fractional_max_pool2d):
+    """`F.fractional_max_pool2d` as a layer. It draws from the key of `nn.train` or `nn.run`."""
+
+
+class FractionalMaxPool3d(_FractionalMaxPool, function=F.fractional_max_pool3d):
+    """`F.fractional_max_pool3d` as a layer. It draws from the key of `nn.train` or `nn.run`."""
 
 
 class MaxUnpool1d(_MaxUnpool, function=F.max_unpool1d):

@@ -214,3 +214,21 @@ class GRUCell(_Cell):
     """One step of `GRU`."""
 
     _kind = "gru"
+
+
+class RNNCell(_Cell):
+    """One step of `RNN`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        *,
+        key: jax.Array,
+        dtype: DTypeLike = jnp.float32,
+    ) -> None:
+        check_choice("nonlinearity", nonlinearity, ("tanh", "relu"))
+        self._kind = nonlinearity
+        super().__init__(input_size, hidden_size, bias, key=key, dtype=dtype)

@@ -117,6 +117,7 @@ from jnd.nn.functional._regression_loss import (
     poisson_nll_loss,
     smooth_l1_loss,
 )
+from jnd.nn.functional._rotary import rotary_embedding
 from jnd.nn.functional._unpool import max_unpool1d, max_unpool2d, max_unpool3d
 
 __all__ = [
@@ -210,6 +211,7 @@ __all__ = [
     "relu",
     "relu6",
     "rms_norm",
+    "rotary_embedding",
     "rrelu",
     "scaled_dot_product_attention",
     "selu",

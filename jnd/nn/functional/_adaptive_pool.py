@@ -21,6 +21,7 @@ from jnd.nn.functional._arguments import (
     as_given,
     batched,
     floating,
+    shaped_weights,
     widened,
 )
 
@@ -84,14 +85,17 @@ def fractional_max_pool2d(
     output_size: Ints | None = None,
     output_ratio: Ratios = None,
     return_indices: bool = False,
+    _random_samples: ArrayLike | None = None,
     *,
-    key: jax.Array,
+    key: jax.Array | None = None,
 ) -> Any:
     """Maxima over windows at random uneven steps, drawn anew for each channel of each image.
 
     Give either `output_size`, or `output_ratio` as a fraction of the input's size.
     """
-    return _fractional(2, input, kernel_size, output_size, output_ratio, return_indices, key)
+    return _fractional(
+        2, input, kernel_size, output_size, output_ratio, return_indices, _random_samples, key
+    )
 
 
 @op(static_argnames="output_ratio")
@@ -101,11 +105,14 @@ def fractional_max_pool3d(
     output_size: Ints | None = None,
     output_ratio: Ratios = None,
     return_indices: bool = False,
+    _random_samples: ArrayLike | None = None,
     *,
-    key: jax.Array,
+    key: jax.Array | None = None,
 ) -> Any:
     """`fractional_max_pool2d` over three axes."""
-    return _fractional(3, input, kernel_size, output_size, output_ratio, return_indices, key)
+    return _fractional(
+        3, input, kernel_size, output_size, output_ratio, return_indices, _random_samples, key
+    )
 
 
 def adaptive_avg_pool(dims: int, input: ArrayLike, output_size: OutputSize) -> NDArray:
@@ -143,7 +150,8 @@ def _fractional(
     output_size: Ints | None,
     output_ratio: Ratios,
     return_indices: bool,
-    key: jax.Array,
+    samples: ArrayLike | None,
+    key: jax.Array | None,
 ) -> Any:
     given = floating("input", input)
     x = batched(given, dims)
@@ -154,7 +162,14 @@ def _fractional(
         output_size = [int(n * ratio) for n, ratio in zip(x.shape[2:], ratios, strict=True)]
     kernel = as_ints("kernel_size", kernel_size, dims, 1)
     sizes = as_ints("output_size", output_size, dims, 1)
-    offsets = jax.random.uniform(key, (dims, *x.shape[:2], 1), jnp.float32)
+    if samples is not None:
+        offsets = shaped_weights("_random_samples", samples, widened(x), (*x.shape[:2], dims))
+        # torch lists the width first in two dimensions, and last in three.
+        offsets = jnp.moveaxis(offsets, 2, 0)[:: -1 if dims == 2 else 1, ..., None]
+    elif key is None:
+        raise TypeError("the windows are random: pass key=, or torch's _random_samples")
+    else:
+        offsets = jax.random.uniform(key, (dims, *x.shape[:2], 1), jnp.float32)
     windows = []
     for n, k, m, u in zip(x.shape[2:], kernel, sizes, offsets, strict=True):
         if m + k - 1 > n:

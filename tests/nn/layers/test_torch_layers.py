@@ -21,6 +21,7 @@ PROBABILITIES = 1 / (1 + np.exp(ROWS))
 STEPS = randn(5, 3, 4)
 HIDDEN = np.triu(np.ones((5, 5), bool), 1)
 PADDED = np.arange(5) >= np.array([[5], [3], [4]])
+SAMPLES = np.random.default_rng(0).random((2, 4, 3), np.float32)
 
 
 def case(name, *args, on, call=None, **kwargs):
@@ -123,6 +124,28 @@ WEIGHTED = [
     case("GRU", 4, 6, 2, False, on=(ROWS, randn(2, 6))),
     case("GRU", 4, 6, bidirectional=True, on=STEPS),
     case("RNN", 4, 6, 2, "relu", on=STEPS),
+    case("RNNCell", 4, 6, False, "relu", on=(ROWS, randn(5, 6))),
+    case("LinearCrossEntropyLoss", 4, 5, bias=True, label_smoothing=0.1, on=(ROWS, LABELS)),
+    case("FractionalMaxPool2d", 2, (4, 5), _random_samples=SAMPLES[..., :2], on=X2),
+    case("FractionalMaxPool3d", 2, None, 0.7, True, _random_samples=SAMPLES, on=X3),
+    case(
+        "TransformerEncoderLayer",
+        *(4, 2, 6, 0.0, "gelu", 0.1, False, True, False),
+        on=(STEPS, HIDDEN, PADDED),
+    ),
+    case(
+        "TransformerDecoderLayer",
+        *(4, 2, 6, 0.0),
+        batch_first=True,
+        on=(randn(3, 2, 4), randn(3, 5, 4)),
+        call={"memory_key_padding_mask": PADDED},
+    ),
+    case(
+        "Transformer",
+        *(4, 2, 2, 2, 6, 0.0),
+        on=(STEPS, 2 * STEPS),
+        call={"tgt_mask": HIDDEN, "src_key_padding_mask": PADDED, "tgt_key_padding_mask": PADDED},
+    ),
     case("LSTMCell", 4, 6, on=ROWS),
     case("GRUCell", 4, 6, on=(ROWS[0], randn(6))),
 ]
@@ -148,7 +171,13 @@ def test_every_layer_has_a_case():
     layers = {name for name in nn.__all__ if inspect.isclass(getattr(nn, name))}
     tested = {c.id for c in WEIGHTLESS + WEIGHTED + INFERENCE}
     containers = {"Context", "Layer", "ModuleDict", "ModuleList", "Remat", "Scan", "Sequential"}
-    assert layers - tested == containers | {"ParameterDict", "ParameterList", "Summary"}
+    tested |= {"TransformerEncoder", "TransformerDecoder"}  # Inside Transformer.
+    not_in_torch = {"GatedMLP", "GroupedQueryAttention", "KVCache", "RotaryEmbedding"}
+    assert layers - tested == containers | not_in_torch | {
+        "ParameterDict",
+        "ParameterList",
+        "Summary",
+    }
 
 
 @pytest.mark.parametrize(
@@ -160,6 +189,7 @@ def test_every_layer_has_a_case():
         ("Embedding", (100, 50)),
         ("MultiheadAttention", (512, 2, 0.0, True, True)),
         ("GRU", (20, 200)),
+        ("Transformer", (512, 2, 1, 1, 512)),
         ("BatchNorm2d", (3,)),
     ],
 )

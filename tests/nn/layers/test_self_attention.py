@@ -1,0 +1,93 @@
+"""Rotary embedding, the cache and grouped-query attention. tests/models holds them to Llama's."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jnd
+import jnd.nn.functional as F
+from jnd import nn
+
+KEY = jnd.random.key(0)
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_embedding_multiplies_pairs_as_complex_numbers(interleaved):
+    x, positions = RNG.normal(size=(2, 3, 5, 8)).astype("f"), RNG.integers(99, size=(2, 5))
+    first, second = ([0, 2, 4], [1, 3, 5]) if interleaved else ([0, 1, 2], [3, 4, 5])
+    angles = positions[:, None, :, None] * 100.0 ** -np.array([[[[0, 1 / 3, 2 / 3]]]])
+    turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles)
+    want = x.copy()
+    want[..., first], want[..., second] = turned.real, turned.imag
+    np.testing.assert_allclose(
+        nn.RotaryEmbedding(6, 100, interleaved)(x, positions), want, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("groups, window", [(4, None), (2, 3), (1, 1)])
+def test_pieces_through_a_cache_give_what_the_whole_gives(groups, window):
+    rotary = nn.RotaryEmbedding(2)
+    layer = nn.GroupedQueryAttention(8, 4, groups, window=window, rotary=rotary, key=KEY)
+    x, mask = RNG.normal(size=(2, 7, 8)).astype("f"), np.array([[1] * 9, [1, 0] + [1] * 7])
+
+    @jax.jit
+    def both(layer, x):
+        cache, pieces = layer.init_cache(2, 9), []
+        for start, end in [(0, 3), (3, 4), (4, 7)]:
+            y, cache = layer(x[:, start:end], mask, np.arange(start, end), cache)
+            pieces.append(y)
+        return jnd.concat(pieces, axis=1), layer(x, mask[:, :7])[0]
+
+    np.testing.assert_allclose(*both(layer, x), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnd.float32])
+def test_a_donated_cache_is_written_in_place(dtype):
+    @functools.partial(jax.jit, donate_argnames="cache")
+    def write(cache, new, positions):
+        return cache.write(new, new, positions)
+
+    cache, new = nn.KVCache(2, 2, 512, 8, dtype=dtype), jnd.ones((2, 2, 1, 8), dtype=dtype)
+    positions = np.array([[3], [9]])
+    memory = write.lower(cache, new, positions).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < cache.keys.data.nbytes / 8
+    place = cache.keys.data.unsafe_buffer_pointer()
+    keys = write(cache, new, positions).keys.data
+    assert keys.unsafe_buffer_pointer() == place
+    assert np.argwhere(np.asarray(keys, "f").any((1, 3))).tolist() == [[0, 3], [1, 9]]
+
+
+def test_a_position_beyond_the_cache_is_an_error_or_nan():
+    layer = nn.GroupedQueryAttention(4, 2, key=KEY)
+    x, cache = np.ones((3, 1, 4), "f"), layer.init_cache(3, 5)
+    with pytest.raises(IndexError, match="cache position 5"):
+        layer(x, None, np.array([5]), cache)
+    y, cache = jax.jit(lambda at: layer(x, None, at, cache))(np.array([[4], [5], [-1]]))
+    assert np.isnan(y).all((1, 2)).tolist() == [False, True, True]
+    assert not np.asarray(cache.keys)[1:].any()
+
+
+@pytest.mark.parametrize(
+    "mistake, message",
+    [
+        (lambda: nn.RotaryEmbedding(5), "must be even"),
+        (lambda: nn.RotaryEmbedding(8)(jnd.ones((3, 4))), "one entry for each pair"),
+        (
+            lambda: F.rotary_embedding(jnd.ones((3, 2)), jnd.arange(4), jnd.ones(1)),
+            "(T,) or (N, T)",
+        ),
+        (lambda: nn.GroupedQueryAttention(9, 2, key=KEY), "must divide the width"),
+        (lambda: nn.GroupedQueryAttention(8, 2, causal=False, window=2, key=KEY), "causal=True"),
+        (
+            lambda: nn.KVCache(1, 2, 4, 3).write(*[jnd.ones((1, 1, 1, 3))] * 2, [0]),
+            "to fit a cache",
+        ),
+    ],
+)
+def test_mistakes(mistake, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        mistake()
