@@ -1,4 +1,4 @@
-"""Classify photos, look inside checkpoints and saved models, and convert between formats."""
+"""Classify photos, generate text, look inside checkpoints and saved models, and convert them."""
 
 import argparse
 import math
@@ -12,10 +12,12 @@ import jax
 
 import jnd
 from jnd import io, models, nn
+from jnd._core.extras import text_library
 from jnd.models._repository import Repository
 
 # It comes with the names of ImageNet's classes, which timm's repositories lack.
 _DEFAULT_MODEL = "microsoft/resnet-50"
+_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,7 +29,10 @@ def _classify(args: argparse.Namespace) -> int:
     for photo in args.photos:  # Before a download, rather than after.
         open(photo, "rb").close()
     model = models.pretrained(args.model)
-    labels = model.labels or _borrowed_labels(nn.get_at(model, "fc").out_features)
+    head = "fc" if isinstance(model, models.Classifier) else "classifier"
+    if not hasattr(model, head) or not hasattr(model, "preprocess"):
+        raise ValueError(f"{args.model} is a {type(model).__name__} that does not classify images")
+    labels = model.labels or _borrowed_labels(nn.get_at(model, head).out_features)
     predict = jax.jit(lambda model, x: model(x)[0].softmax().topk(min(args.top, len(labels))))
     failed = False
     for photo in args.photos:
@@ -48,6 +53,34 @@ def _borrowed_labels(classes: int) -> Sequence[str]:
         return [f"class {i}" for i in range(classes)]
     names = Repository(_DEFAULT_MODEL).config()["id2label"]
     return [names[str(i)] for i in range(classes)]
+
+
+def _generate(args: argparse.Namespace) -> int:
+    pieces = text_library("tokenizers.decoders").DecodeStream(skip_special_tokens=True)
+    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
+    model = models.pretrained(args.model, dtype=args.dtype)
+    if not isinstance(model, models.LanguageModel):
+        raise ValueError(f"{args.model} is a {type(model).__name__}, which does not write text")
+    if args.raw or model._files.chat_template() is None:
+        if args.system is not None:
+            raise ValueError("--system needs a model with a chat template, and no --raw")
+        ids = model.tokenizer.encode(prompt).ids
+        for token in ids:  # How a token is spelt can depend on the one before it.
+            pieces.step(model.tokenizer, token)
+        print(_printable(prompt, "\n\t"), end="")
+    else:
+        system = [] if args.system is None else [{"role": "system", "content": args.system}]
+        ids = model.chat_ids([*system, {"role": "user", "content": prompt}])
+    settings = {name: vars(args)[name] for name in ("temperature", "top_k", "top_p")}
+    key = jnd.random.key(args.seed or 0)
+    sampled = args.seed is not None or any(settings.values())
+    most = args.max_new_tokens
+    for (token,) in models.stream(model, ids, most, **settings, key=key if sampled else None):
+        print(
+            _printable(pieces.step(model.tokenizer, int(token)) or "", "\n\t"), end="", flush=True
+        )
+    print()
+    return 0
 
 
 def _inspect(args: argparse.Namespace) -> int:
@@ -94,9 +127,9 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _printable(text: object) -> str:
+def _printable(text: object, allowed: str = "") -> str:
     """Text from a file, with whatever could steer a terminal spelt out."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+    return "".join(c if c.isprintable() or c in allowed else repr(c)[1:-1] for c in str(text))
 
 
 def _complain(problem: object) -> None:
@@ -117,6 +150,25 @@ def _parser() -> argparse.ArgumentParser:
     )
     classify.add_argument("--top", type=_positive, default=5, help="how many labels (%(default)s)")
     classify.set_defaults(run=_classify)
+
+    generate = commands.add_parser("generate", help="print a language model's reply as it comes")
+    generate.add_argument("prompt", metavar="PROMPT", help='the text, or "-" for standard input')
+    generate.add_argument(
+        "--model", default=_CHAT_MODEL, help="a Hugging Face repository or a folder (%(default)s)"
+    )
+    generate.add_argument("--system", help="a system message")
+    generate.add_argument(
+        "--raw", action="store_true", help="continue the text, with no chat template"
+    )
+    generate.add_argument(
+        "--max-new-tokens", type=_positive, default=200, help="at most (%(default)s)"
+    )
+    generate.add_argument("--temperature", type=float, help="sample, with this temperature")
+    generate.add_argument("--top-k", type=_positive, help="sample among this many tokens")
+    generate.add_argument("--top-p", type=float, help="sample within this much probability")
+    generate.add_argument("--seed", type=int, help="sample, from this seed (0)")
+    generate.add_argument("--dtype", choices=["float32", "bfloat16"], help="by default the file's")
+    generate.set_defaults(run=_generate)
 
     inspect = commands.add_parser("inspect", help="list a file's arrays, or its unsupported ops")
     inspect.add_argument("file", metavar="FILE")

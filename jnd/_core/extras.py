@@ -13,3 +13,14 @@ def pyplot() -> Any:
             "drawing needs Matplotlib: run `pip install matplotlib`, "
             'or in a clone of jnd `pip install ".[plot]"`'
         ) from error
+
+
+def text_library(name: str) -> Any:
+    """A module of `tokenizers` or Jinja, or an error that says how to get it."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(
+            "working with text needs two more packages: run `pip install tokenizers jinja2`, "
+            'or in a clone of jnd `pip install ".[text]"`'
+        ) from error

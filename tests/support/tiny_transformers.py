@@ -1,0 +1,30 @@
+"""Small models of transformers, with every weight random, saved as users save them."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
+TEXT = SMALL | {"vocab_size": 37, "intermediate_size": 24, "max_position_embeddings": 40}
+SIZES = {
+    "GPT2": {"vocab_size": 37, "n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 40},
+    "Dinov2": SMALL | {"image_size": 12, "patch_size": 4},
+    "Mistral": TEXT | {"num_key_value_heads": 2},
+    "Qwen2": TEXT | {"num_key_value_heads": 2},
+    "Qwen3": TEXT | {"num_key_value_heads": 1, "head_dim": 6},
+}
+
+
+def saved(folder, architecture, **settings):
+    """The model of this class, such as "BertModel", which is also written to `folder`."""
+    cls = getattr(transformers, architecture)
+    sizes = SIZES.get(cls.config_class.__name__.removesuffix("Config"), TEXT)
+    stops = {} if "Dinov2" in architecture else {"bos_token_id": None, "eos_token_id": None}
+    torch.manual_seed(0)
+    model = cls(cls.config_class(**sizes | stops | settings)).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.3 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    return model
