@@ -75,9 +75,7 @@ class _Linear(Kernel):
         few = math.prod(x.shape[:-1]) <= _FEW_ROWS
         if not (exact and few and native.suits(weight.size * _WEIGHT_WORK, x, weight)):
             return None
-        if weight.dtype == jnp.bfloat16:  # XLA's CPU backend would widen it on the way in.
-            weight = lax.bitcast_convert_type(weight, jnp.uint16)
-        return native.call("few_rows", [x, weight], [(*x.shape[:-1], len(weight))])
+        return native.call("few_rows", [x, weight], [(*x.shape[:-1], len(weight))], as_stored=[1])
 
     def native_backward(
         self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]

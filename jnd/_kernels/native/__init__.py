@@ -1,5 +1,6 @@
 """Calling the C++ kernels in this folder. They work in float32, on row-major arrays."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -32,17 +33,24 @@ def call(
     shapes: Sequence[Sequence[int]],
     ints: Sequence[int] = (),
     reals: Sequence[float] = (),
+    as_stored: Sequence[int] = (),
 ) -> list[jax.Array]:
-    """Run the kernel `name`, whose outputs have `shapes`. An input may be None."""
+    """Run the kernel `name`, whose outputs have `shapes`. An input may be None.
 
-    def prepared(x: Any) -> Any:
+    Floats are cast to float32, but for the inputs at the positions `as_stored`. With no `shapes`,
+    the kernel changes its first input, and that is the output.
+    """
+
+    def prepared(i: int, x: Any) -> Any:
         if x is None:
             return jnp.zeros(0, jnp.float32)
-        return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
+        cast = i not in as_stored and jnp.issubdtype(x.dtype, jnp.floating)
+        return x.astype(jnp.float32) if cast else x
 
     outputs = [jax.ShapeDtypeStruct(tuple(shape), jnp.float32) for shape in shapes]
     # XLA takes no empty list of settings.
     settings = {"ints": np.array([*ints, 0], np.int64), "reals": np.array([*reals, 0], np.float32)}
-    return list(
-        jax.ffi.ffi_call(build.TARGET, outputs)(*map(prepared, inputs), name=name, **settings)
+    run = jax.ffi.ffi_call(
+        build.TARGET, outputs or inputs[:1], input_output_aliases=None if outputs else {0: 0}
     )
+    return list(run(*itertools.starmap(prepared, enumerate(inputs)), name=name, **settings))

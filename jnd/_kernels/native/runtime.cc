@@ -43,7 +43,8 @@ constexpr std::pair<std::string_view, void (*)(const Call&)> kKernels[] = {
     JND_KERNEL(recurrence),   JND_KERNEL(recurrence_backward),
     JND_KERNEL(row_norm),     JND_KERNEL(row_norm_backward),
     JND_KERNEL(few_rows),     JND_KERNEL(resample),
-    JND_KERNEL(transposed),
+    JND_KERNEL(transposed),   JND_KERNEL(cache_attention),
+    JND_KERNEL(cache_write),
 };
 
 Array as_array(const ffi::AnyBuffer& buffer) {

@@ -94,6 +94,8 @@ struct Range {
 
 void attention(const Call&);
 void attention_backward(const Call&);
+void cache_attention(const Call&);
+void cache_write(const Call&);
 void channel_norm(const Call&);
 void channel_norm_backward(const Call&);
 void conv(const Call&);

@@ -9,12 +9,13 @@ from jnd._core.array import ArrayLike, NDArray, Rank4, raw, wrap
 from jnd._core.bounds import check_concrete, in_range
 from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import as_int, check_rank
+from jnd._kernels.cache import CacheAttention, CacheWrite
 from jnd.nn import functional as F
 from jnd.nn._base import fresh_weights
 from jnd.nn._base.layer import Layer
 from jnd.nn._base.pytree import with_children
 from jnd.nn._base.sealing import buffer
-from jnd.nn.functional._arguments import integers
+from jnd.nn.functional._arguments import floating, integers, widened
 
 
 class KVCache(Layer):
@@ -71,9 +72,9 @@ class KVCache(Layer):
                     f"{name} must have shape {(batch, heads, at.shape[1], width)} to fit a cache "
                     f"of shape {self.keys.shape}, got {x.shape}"
                 )
-        return with_children(
-            self, {k: wrap(_put(vars(self)[k].data, at, x)) for k, x in new.items()}
-        )
+        old = {name: raw(vars(self)[name]) for name in new}
+        written = {k: CacheWrite()(old[k], at, x.astype(old[k].dtype))[0] for k, x in new.items()}
+        return with_children(self, {name: wrap(x) for name, x in written.items()})
 
     def attend(
         self,
@@ -96,16 +97,28 @@ class KVCache(Layer):
         Returns:
             `(N, H, T, E)`.
         """
-        q = raw(query)
+        q = floating("query", query)
         at = self._positions(positions, "query", q)
         batch, groups, length, width = self.keys.shape
         seen = visible(at, length, window) & present(mask, (batch, length))
-        if q.shape[2] == 1 and q.shape[1] % groups == 0:
+        if q.shape[1] % groups or q.shape[3] != width:
+            raise ValueError(
+                f"query must have a multiple of {groups} heads, of width {width}, to fit a cache "
+                f"of shape {self.keys.shape}, got {q.shape}"
+            )
+        if q.shape[2] == 1:
             # The heads of a group act as so many queries, and the cache is read once for them all.
-            q = q.reshape(batch, groups, -1, width)
-        y = F.scaled_dot_product_attention(
-            q, self.keys, self.values, seen, scale=scale, enable_gqa=True
-        ).data.reshape(raw(query).shape)
+            factor = jnp.asarray(width**-0.5 if scale is None else scale, widened(q).dtype)
+            grouped, stored = (
+                q.reshape(batch, groups, -1, width),
+                (raw(self.keys), raw(self.values)),
+            )
+            y = CacheAttention(False)(grouped, *stored, factor, seen)[0].astype(q.dtype)
+            y = y.reshape(q.shape)
+        else:
+            y = F.scaled_dot_product_attention(
+                q, self.keys, self.values, seen, scale=scale, enable_gqa=True
+            ).data
         return wrap(jnp.where(in_range("position", at, 0, length)[:, None, :, None], y, jnp.nan))
 
     def _positions(self, positions: ArrayLike, name: str, x: jax.Array) -> jax.Array:
@@ -138,11 +151,3 @@ def present(mask: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array:
             f"got shape {given.shape}"
         )
     return (given != 0)[:, None, None]
-
-
-@jax.jit
-def _put(slots: jax.Array, at: jax.Array, new: jax.Array) -> jax.Array:
-    def row(slots: jax.Array, at: jax.Array, new: jax.Array) -> jax.Array:
-        return slots.at[:, at].set(new, mode="drop", wrap_negative_indices=False)
-
-    return jax.vmap(row)(slots, at, new.astype(slots.dtype))

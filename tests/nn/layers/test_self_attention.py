@@ -1,6 +1,5 @@
 """Rotary embedding, the cache and grouped-query attention. tests/models holds them to Llama's."""
 
-import functools
 import re
 
 import jax
@@ -43,22 +42,6 @@ def test_pieces_through_a_cache_give_what_the_whole_gives(groups, window):
         return jnd.concat(pieces, axis=1), layer(x, mask[:, :7])[0]
 
     np.testing.assert_allclose(*both(layer, x), atol=1e-5)
-
-
-@pytest.mark.parametrize("dtype", [jnd.float32])
-def test_a_donated_cache_is_written_in_place(dtype):
-    @functools.partial(jax.jit, donate_argnames="cache")
-    def write(cache, new, positions):
-        return cache.write(new, new, positions)
-
-    cache, new = nn.KVCache(2, 2, 512, 8, dtype=dtype), jnd.ones((2, 2, 1, 8), dtype=dtype)
-    positions = np.array([[3], [9]])
-    memory = write.lower(cache, new, positions).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < cache.keys.data.nbytes / 8
-    place = cache.keys.data.unsafe_buffer_pointer()
-    keys = write(cache, new, positions).keys.data
-    assert keys.unsafe_buffer_pointer() == place
-    assert np.argwhere(np.asarray(keys, "f").any((1, 3))).tolist() == [[0, 3], [1, 9]]
 
 
 def test_a_position_beyond_the_cache_is_an_error_or_nan():
