@@ -58,6 +58,7 @@ aten: $(VENV)/.dev  ## Save and run torch's operator samples, and fail on a mism
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(BIN)/python -m benchmarks.ops
+	$(BIN)/python -m benchmarks.decoding
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

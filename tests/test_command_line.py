@@ -83,3 +83,30 @@ def test_an_error_is_one_line(arguments, capsys):
 def test_as_a_module():
     run = subprocess.run([sys.executable, "-m", "jnd", "sing"], capture_output=True, text=True)
     assert run.returncode == 2 and len(run.stderr.splitlines()) == 1
+
+
+def test_generate_follows_the_chat_template_and_spells_out_control_characters(capsys):
+    from tokenizers import Tokenizer, pre_tokenizers
+    from tokenizers.models import WordLevel
+
+    from tests.support.tiny_transformers import saved, transformers
+
+    theirs = saved("model", "LlamaForCausalLM")
+    words = Tokenizer(WordLevel({f"w{i}" + "\x1b" * (i > 9): i for i in range(37)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="w1")
+    tokenizer.chat_template = (
+        "{{ bos_token }}{% for m in messages %} {{ 'w2' if m.role == 'user' else 'w3' }} "
+        "{{ m.content }}{% endfor %}{{ ' w4' if add_generation_prompt }}"
+    )
+    tokenizer.save_pretrained("model")
+    messages = [{"role": "system", "content": "w5"}, {"role": "user", "content": "w6 w7"}]
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    reply = theirs.generate(inputs.input_ids, max_new_tokens=6)[0, -6:]
+    assert main(["generate", "w6 w7", "--system=w5", "--model=model", "--max-new-tokens=6"]) == 0
+    want = tokenizer.decode(reply, skip_special_tokens=True)
+    assert "\x1b" in want and capsys.readouterr().out == want.replace("\x1b", r"\x1b") + "\n"
+    assert main(["classify", __file__, "--model=model"]) == 1
+    assert "does not classify images" in capsys.readouterr().err

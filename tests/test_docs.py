@@ -23,15 +23,26 @@ def test_page(page, tmp_path, monkeypatch):
         exec(compile(code, str(page), "exec"), scope)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebook(path, tmp_path, monkeypatch):
+def outputs_of(path, folder, monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")  # The kernel trains, so it needs optimised code.
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    if "timm/" in path.read_text():
-        downloaded("timm/resnet18.a1_in1k")
+    for repository in re.findall(r"(?:timm|HuggingFaceTB)/[\w.-]+", path.read_text()):
+        downloaded(repository)
     notebook = nbformat.read(path, as_version=4)
+    nbclient.execute(notebook, str(folder), skip_cells_with_tag="install", timeout=600)
+    nbformat.write(notebook, folder / path.name)
+    return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 
-    nbclient.execute(notebook, str(tmp_path), skip_cells_with_tag="install", timeout=600)
-    nbformat.write(notebook, tmp_path / path.name)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("notebooks/[1-4]*.ipynb")), ids=lambda path: path.stem
+)
+def test_notebook(path, tmp_path, monkeypatch):
+    outputs = outputs_of(path, tmp_path, monkeypatch)
     assert sum("image/png" in output.get("data", ()) for output in outputs) >= 3
+
+
+@pytest.mark.slow
+def test_the_lora_notebook_teaches_the_model_its_task(tmp_path, monkeypatch):
+    last = outputs_of(ROOT / "notebooks/5-lora.ipynb", tmp_path, monkeypatch)[-1]
+    assert '{"city": "Nairobi", "item": "lanterns", "n": 8}' in last["data"]["text/plain"]

@@ -66,3 +66,11 @@ def test_generative_models(name, steps, picture, tmp_path):
 def test_a_folder_with_no_images(tmp_path):
     run = train_cnn(tmp_path)
     assert run.returncode and "no file named like" in run.stderr and "Traceback" not in run.stderr
+
+
+@pytest.mark.slow
+def test_gpt():
+    run = example("train_gpt")
+    assert run.returncode == 0, run.stderr
+    # xz compresses the same text to about 1.7 bits a character, with the help of long repeats.
+    assert float(re.search(r"held out: ([\d.]+) bits", run.stdout)[1]) < 2.2
