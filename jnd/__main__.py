@@ -12,6 +12,7 @@ import jax
 
 import jnd
 from jnd import io, models, nn
+from jnd._core.errors import printable
 from jnd._core.extras import text_library
 from jnd.models._repository import Repository
 
@@ -22,7 +23,7 @@ _CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {_printable(message)} (see {self.prog} --help)\n")
+        self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
 
 
 def _classify(args: argparse.Namespace) -> int:
@@ -42,9 +43,9 @@ def _classify(args: argparse.Namespace) -> int:
             _complain(error)
             failed = True
             continue
-        print(_printable(photo))
+        print(printable(photo))
         for chance, index in zip(chances.tolist(), classes.tolist(), strict=True):
-            print(f"{chance:8.1%}  {_printable(labels[index])}")
+            print(f"{chance:8.1%}  {printable(labels[index])}")
     return failed
 
 
@@ -67,7 +68,7 @@ def _generate(args: argparse.Namespace) -> int:
         ids = model.tokenizer.encode(prompt).ids
         for token in ids:  # How a token is spelt can depend on the one before it.
             pieces.step(model.tokenizer, token)
-        print(_printable(prompt, "\n\t"), end="")
+        print(printable(prompt, "\n\t"), end="")
     else:
         system = [] if args.system is None else [{"role": "system", "content": args.system}]
         ids = model.chat_ids([*system, {"role": "user", "content": prompt}])
@@ -76,9 +77,7 @@ def _generate(args: argparse.Namespace) -> int:
     sampled = args.seed is not None or any(settings.values())
     most = args.max_new_tokens
     for (token,) in models.stream(model, ids, most, **settings, key=key if sampled else None):
-        print(
-            _printable(pieces.step(model.tokenizer, int(token)) or "", "\n\t"), end="", flush=True
-        )
+        print(printable(pieces.step(model.tokenizer, int(token)) or "", "\n\t"), end="", flush=True)
     print()
     return 0
 
@@ -92,11 +91,11 @@ def _inspect(args: argparse.Namespace) -> int:
         try:
             state = nn.state_dict(io.load_model(args.file))
         except io.UnsupportedOps as refusal:
-            print("unsupported ops:", *map(_printable, refusal.ops), sep="\n  ")
+            print("unsupported ops:", *map(printable, refusal.ops), sep="\n  ")
             return 1
-        print("a saved model, all of whose ops are supported")
+        print("a saved model, all of whose ops outside branches are supported")
         entries = {name: io.ArrayInfo(x.shape, x.dtype) for name, x in state.items()}
-    rows = [(_printable(k) or "(array)", str(v.dtype), str(v.shape)) for k, v in entries.items()]
+    rows = [(printable(k) or "(array)", str(v.dtype), str(v.shape)) for k, v in entries.items()]
     width = max((len(name) for name, _, _ in rows), default=0)
     for name, dtype, shape in rows:
         print(f"{name:{width}}  {dtype:9} {shape}")
@@ -127,13 +126,8 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _printable(text: object, allowed: str = "") -> str:
-    """Text from a file, with whatever could steer a terminal spelt out."""
-    return "".join(c if c.isprintable() or c in allowed else repr(c)[1:-1] for c in str(text))
-
-
 def _complain(problem: object) -> None:
-    print("jnd:", _printable(" ".join(str(problem).split())), file=sys.stderr)
+    print("jnd:", printable(" ".join(str(problem).split())), file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -26,6 +26,11 @@ def has_plain_message(error: Exception) -> bool:
     return type(error) in _PLAIN_ERRORS and len(error.args) == 1 and isinstance(error.args[0], str)
 
 
+def printable(text: object, allowed: str = "") -> str:
+    """Text from a file, with whatever could steer a terminal spelt out."""
+    return "".join(c if c.isprintable() or c in allowed else repr(c)[1:-1] for c in str(text))
+
+
 def name_op(error: Exception, name: str) -> None:
     """Start the message of `error` with the name of the op that it came from."""
     if not has_plain_message(error):

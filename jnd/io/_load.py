@@ -39,9 +39,12 @@ def load(
     like: None = None,
     limits: Limits = ...,
     device: Placement = None,
+    verify: bool = True,
 ) -> Any: ...
 @overload
-def load(path: File, *, key: Key | None = None, like: T, limits: Limits = ...) -> T: ...
+def load(
+    path: File, *, key: Key | None = None, like: T, limits: Limits = ..., verify: bool = True
+) -> T: ...
 def load(
     path: File,
     *,
@@ -51,11 +54,12 @@ def load(
     like: Any = None,
     limits: Limits = DEFAULT_LIMITS,
     device: Placement = None,
+    verify: bool = True,
 ) -> Any:
     """Read an array, or nested containers of them. The format is told from the content.
 
-    It reads PyTorch checkpoints, safetensors and their shard indexes, .npy, .npz, .chdata, IDX and
-    images. Nothing that a file names is imported or called.
+    It reads PyTorch checkpoints and the folders of distributed ones, safetensors and their shard
+    indexes, .npy, .npz, .chdata, IDX and images. Nothing that a file names is imported or called.
 
     Args:
         path: A path, or a binary file, which is read from its position to its end.
@@ -71,6 +75,7 @@ def load(
             "cpu" for host memory. Or a function that returns one of these, or None, from an array's
             name and shape. The name is the one that `inspect` lists, less the `key`. A device
             receives only its own shards, so the arrays need not fit on any one.
+        verify: Whether to check the checksums of a zip file, such as a PyTorch checkpoint.
 
     Raises:
         LoadError: The file is damaged, is in no known format, or lacks what was asked for.
@@ -96,7 +101,7 @@ def load(
             "nn.load_state_dict(model, io.load(path, device=...))"
         )
     target = None if dtype is None else as_dtype(dtype)
-    with open_source(path, limits) as source:
+    with open_source(detection.entry_point(path), limits, verify) as source:
         tree = detection.read(source)
         if key is not None:
             tree = select(tree, key)
@@ -117,7 +122,7 @@ def inspect(path: File, *, limits: Limits = DEFAULT_LIMITS) -> dict[str, ArrayIn
     >>> io.inspect("run.pt")
     {'model.bias': ArrayInfo(shape=(2,), dtype=dtype('float64'))}
     """
-    with open_source(path, limits) as source:
+    with open_source(detection.entry_point(path), limits) as source:
         return {
             name: ArrayInfo(Shape(leaf.shape), leaf.dtype.newbyteorder("="))
             for name, leaf in leaves(detection.read(source), source)

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from jnd.io._base import zip_archive
 from jnd.io._base.byte_reader import File, Source, open_source
 from jnd.io._base.errors import LoadError, parsing
+from jnd.io._base.lazy_array import Stored
 from jnd.io._base.limits import DEFAULT_LIMITS, Limits
+from jnd.io._formats import detection
 from jnd.io._formats.torch.checkpoint import find_root, refuse_2019_layout
-from jnd.io._formats.wrong_files import refuse_impostor
+from jnd.io._formats.wrong_files import refuse_foreign_zip, refuse_impostor
 from jnd.io._programs import chai
 from jnd.nn import Layer
 
@@ -21,9 +23,16 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _END_RECORD = 22  # The bytes with which a zip ends.
+_MODELS = "a .pt2 from torch.export.save, TorchScript from torch.jit.save, or a ChAI folder"
+_WEIGHTS_ALONE = (
+    " It is a checkpoint, which holds weights but no code: read it with io.load, and put it in a "
+    "model with nn.load_state_dict. With the torch module at hand, use porting.from_torch"
+)
 
 
-def load_model(path: File, *, method: str = "forward", limits: Limits = DEFAULT_LIMITS) -> Layer:
+def load_model(
+    path: File, *, method: str = "forward", limits: Limits = DEFAULT_LIMITS, verify: bool = True
+) -> Layer:
     """Open a saved model as a layer: a `.pt2` from `torch.export`, TorchScript, or a ChAI folder.
 
     The layer takes the inputs of the torch module and holds its weights under torch's names. It
@@ -34,17 +43,19 @@ def load_model(path: File, *, method: str = "forward", limits: Limits = DEFAULT_
         path: A path or a binary file. The format is told from the content.
         method: The TorchScript method that calling the layer runs.
         limits: How much the file may ask for, now and in each call.
+        verify: Whether to check the weights against the file's checksums.
 
     Raises:
-        UnsupportedOps: The model uses ops that jnd lacks. It lists them all.
+        UnsupportedOps: Every call would reach an op that jnd lacks. It lists them all.
         LoadError: The file is damaged, or is not a model.
     """
     from jnd.io._programs.weights import Weights
 
+    path = detection.entry_point(path)
     if isinstance(path, str | os.PathLike) and chai.matches(Path(path).expanduser()):
         _check_forward(method)
         return chai.read(Path(path).expanduser(), limits)
-    with open_source(path, limits) as source:
+    with open_source(path, limits, verify) as source:
         weights = Weights(source)
         program = read_program(source, weights, method)
         with parsing("the saved model"):
@@ -67,6 +78,7 @@ def read_program(source: Source, weights: "Weights", method: str = "forward") ->
         if root + "constants.pkl" in archive:
             with parsing("the TorchScript archive"):
                 return read_script(archive, root, weights, method)
+        refuse_foreign_zip(list(archive))
         if root + "model.json" in archive:
             refuse_2019_layout()
         if any(name.endswith("serialized_exported_program.json") for name in archive):
@@ -74,12 +86,18 @@ def read_program(source: Source, weights: "Weights", method: str = "forward") ->
         # A .pt2 holds a zip of its own, which is found in its place once the end is lost.
         if zip_archive.MAGICS[1] not in source.peek(source.size - _END_RECORD, 4):
             raise LoadError("the zip archive is cut off or damaged. Download or copy it again")
-    refuse_impostor(source)
-    raise LoadError(
-        "it is not a saved model: that is a .pt2 from torch.export.save, TorchScript from "
-        "torch.jit.save, or a ChAI folder. A checkpoint holds weights but no code: read it "
-        "with io.load, and put it in a model with nn.load_state_dict"
-    )
+    raise LoadError(f"it is not a saved model: that is {_MODELS}.{_what_else(source)}")
+
+
+def _what_else(source: Source) -> str:
+    try:
+        contents = detection.read(source)
+    except LoadError:
+        refuse_impostor(source)
+        return f" It starts with {source.peek(0, 16)!r}"
+    if isinstance(contents, Stored):
+        return f" It is {'an image' if contents.is_image else 'one array'}, which io.load reads"
+    return _WEIGHTS_ALONE
 
 
 @overload

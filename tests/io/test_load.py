@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jnd import io
+from jnd import io, nn
 from jnd.io._base.byte_reader import Source
 from tests.io.helpers import assert_same, load, refused, saved, written, zipped
 
@@ -178,3 +178,30 @@ def test_large_arrays_are_adopted_without_a_copy(format, tmp_path, monkeypatch):
     for name, array in io.load(path).items():
         assert_same(array, arrays[name])
         assert array.data.unsafe_buffer_pointer() in [b.ctypes.data for b in buffers]
+
+
+@pytest.mark.parametrize("open_file", [io.load, io.load_model])
+@pytest.mark.parametrize(
+    ("data", "name"),
+    [
+        (b"\x08\x08\x12\x07pytorch\x1a\x032.9" + bytes(40), "ONNX"),
+        (b"GGUF\x03" + bytes(40), "GGUF"),
+        (b"\x1c\0\0\0TFL3" + b"\1" * 40, "TensorFlow Lite"),
+        (zipped({"config.json": "{}", "model.weights.h5": ""}), "Keras"),
+        (b"Dear reader", "starts with"),
+    ],
+)
+def test_a_refusal_names_the_file_and_gives_no_useless_advice(open_file, data, name):
+    with pytest.raises(io.LoadError, match=name) as refusal:
+        open_file(BytesIO(data))
+    assert "io.load" not in str(refusal.value) and "Unpack" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("format", ["pt", "safetensors", "npz"])
+def test_control_characters_in_keys_are_escaped(format):
+    key = "a\x1b[2J\n\x07"
+    data, layer = saved({key: np.ones(2, "f")}, format), nn.Linear(1, 1, key=jax.random.key(0))
+    wrong = [{"like": like} for like in (layer, {key: np.ones(3)}, {key: np.ones(2, int)}, [1])]
+    for options in (*wrong, {"key": "a\x1b[2K"}, {"rank": 1}):
+        with pytest.raises(io.LoadError, match=r"a\\x1b\[2J\\n\\x07"):
+            load(data, **options)

@@ -4,9 +4,9 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from io import BytesIO, TextIOBase
+from io import BytesIO, RawIOBase, TextIOBase
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO, TypeAlias, cast
 
 import numpy as np
 
@@ -23,9 +23,9 @@ _REPEAT_COST = 2**15
 class Source:
     """The bytes of one file. Several threads may read at once."""
 
-    def __init__(self, file: File, limits: Limits, stack: ExitStack) -> None:
+    def __init__(self, file: File, limits: Limits, stack: ExitStack, verify: bool = True) -> None:
         self.name = name_of(file)
-        self.limits = limits
+        self.limits, self.verify = limits, verify
         self.path: Path | None = None
         if isinstance(file, str | os.PathLike):
             self.path = Path(file).expanduser()
@@ -41,13 +41,18 @@ class Source:
         """Open another file of the same folder, for as long as this one is open."""
         if self.path is None:
             raise LoadError("it refers to files beside it, so pass its path, not an open file")
-        other = Source(self.path.parent / name, self.limits, self._stack)
+        other = Source(self.path.parent / name, self.limits, self._stack, self.verify)
         self._size_with_siblings += other.size
         return other
 
     def within(self, contents: IO[bytes]) -> "Source":
         """A source for bytes that were read from this one, under the same limits."""
-        return Source(contents, self.limits, self._stack)
+        return Source(contents, self.limits, self._stack, self.verify)
+
+    def part(self, offset: int, count: int) -> "Source":
+        """A run of these bytes as a source of its own."""
+        self.check_range(offset, count, "a part of it")
+        return self.within(cast(IO[bytes], _Window(self, offset, count)))
 
     def check_range(self, offset: int, count: int, what: str) -> None:
         """Raise unless the file has `count` bytes at `offset`."""
@@ -93,6 +98,28 @@ class Source:
         return out
 
 
+class _Window(RawIOBase):
+    """A run of a source's bytes as a file."""
+
+    def __init__(self, source: Source, start: int, size: int) -> None:
+        self._source, self._start, self._size, self._position = source, start, size, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = self._size - self._position
+        data = self._source.peek(
+            self._start + self._position, left if size < 0 else min(size, left)
+        )
+        self._position += len(data)
+        return data
+
+
 def drain(stream: IO[bytes], count: int) -> Host:
     """The next `count` bytes of a stream, taken in pieces so that they are never held twice."""
     out, done = allocate((count,), np.dtype(np.uint8)), 0
@@ -106,11 +133,14 @@ def drain(stream: IO[bytes], count: int) -> Host:
 
 
 @contextmanager
-def open_source(file: File, limits: Limits) -> Iterator[Source]:
-    """Open `file`, and put its name in any `LoadError` from the block."""
+def open_source(file: File, limits: Limits, verify: bool = True) -> Iterator[Source]:
+    """Open `file`, and put its name in any `LoadError` from the block.
+
+    Without `verify`, the checksums of arrays are not to be checked.
+    """
     with ExitStack() as stack, naming(name_of(file)):
         try:
-            yield Source(file, limits, stack)
+            yield Source(file, limits, stack, verify)
         except LoadError:
             raise
         except MemoryError as error:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 
-_REGISTER = (
-    "Give each a JAX function with io.register_op(name, function), or save the model with "
-    "torch.export after run_decompositions()"
-)
+from jnd._core.errors import printable
+
+_REGISTER = "Give each a JAX function with io.register_op(name, function)"
+_DECOMPOSE = ", or save the model with torch.export after run_decompositions()"
 
 
 class LoadError(ValueError):
@@ -25,9 +25,11 @@ class UnsupportedOps(LoadError):
         ops: Their names, such as `"aten::mode"`, sorted.
     """
 
-    def __init__(self, ops: Iterable[str], remedy: str = _REGISTER) -> None:
+    def __init__(self, ops: Iterable[str], remedy: str | None = None) -> None:
         self.ops = tuple(sorted(set(ops)))
         names = ", ".join(repr(name)[1:-1][:120] for name in self.ops)
+        if remedy is None:  # Only torch's own ops have decompositions.
+            remedy = _REGISTER + _DECOMPOSE * any(op.startswith("aten::") for op in self.ops)
         super().__init__(f"it uses {len(self.ops)} unsupported op(s): {names}. {remedy}")
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -56,7 +58,7 @@ def naming(name: str) -> Iterator[None]:
     try:
         yield
     except LoadError as error:
-        error.args = (f"{name}: {error}",)
+        error.args = (f"{printable(name)}: {error}",)
         raise
 
 
@@ -68,7 +70,7 @@ def parsing(what: str) -> Iterator[None]:
     except (LoadError, MemoryError, ImportError, Warning):
         raise
     except Exception as error:
-        cause = str(error)[:300] or type(error).__name__
+        cause = printable(str(error)[:300]) or type(error).__name__
         raise LoadError(f"{what} is cut off, damaged or unsupported: {cause}") from error
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jnd._core.array import NDArray, unwrapped, wrap
 from jnd._core.dtypes import DType, as_keys
+from jnd._core.errors import printable
 from jnd.io._base.byte_reader import Source
 from jnd.io._base.errors import LoadError, listing, naming
 from jnd.io._base.lazy_array import Host, Stored, is_numeric
@@ -68,7 +69,7 @@ def _check_fit(wanted: dict[str, Any], saved: dict[str, Any]) -> None:
     for name, leaf in wanted.items():
         if name in saved and (expected := _shape(leaf)) != (found := _shape(saved[name])):
             sides = ["no array" if s is None else f"shape {s}" for s in (expected, found)]
-            problems.append(f"{name}: like= has {sides[0]}, the file has {sides[1]}")
+            problems.append(f"{printable(name)}: like= has {sides[0]}, the file has {sides[1]}")
     if problems:
         raise LoadError("\n  ".join(["its entries do not fit like=", *problems]))
 

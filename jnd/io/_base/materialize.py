@@ -32,7 +32,10 @@ def materialise(tree: Any, source: Source, dtype: DType | None, device: Placemen
     stored = _find(tree, source)
     if alone and not is_numeric(tree.dtype):
         tree.read()  # Its reader may have a better reason.
-        raise LoadError(f"it holds values of dtype {tree.dtype}, which JAX lacks: use numpy.load")
+        raise LoadError(
+            f"it holds values of dtype {tree.dtype}, which JAX lacks. Loaded among other entries, "
+            "it is a NumPy array; a lone .npy opens with numpy.load"
+        )
     if alone and tree.is_image and dtype is not None and not is_floating(dtype):
         raise LoadError(f"an image is read as floats from 0 to 1, which dtype={dtype} cannot hold")
     # Decided here, because JAX's 64-bit setting can differ from thread to thread.

@@ -1,21 +1,16 @@
 """Safetensors files, and the metadata that jnd adds to them."""
 
 import json
-import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
+import math
 from typing import IO, Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jnd._core.dtypes import DType
 from jnd.io._base.byte_reader import Source
-from jnd.io._base.errors import LoadError, parsing
+from jnd.io._base.errors import LoadError, naming, parsing
 from jnd.io._base.lazy_array import Host, Stored, byte_count, checked_shape
+from jnd.io._base.raw_dtypes import raw_dtype
 
 FORMAT_VERSION = "1"
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
@@ -46,28 +41,25 @@ def matches(head: bytes) -> bool:
 def read(source: Source) -> Any:
     """The entries of a file, by name.
 
-    The library checks the header. The data is read here, since the library would put it where JAX
-    has to copy it, and has no float8 for NumPy.
+    The header is parsed here. The library maps the whole file into the address space, and refuses
+    all of it for one dtype that it does not know.
     """
-    from safetensors import safe_open
-
-    offset = 8 + int.from_bytes(source.peek(0, 8), "little")
-    source.check_range(0, offset, "the safetensors header")
-    entries: dict[str, Any] = {}
-    with (
-        _on_disk(source, min(offset, _LONGEST_HEADER)) as path,
-        parsing("the safetensors file"),
-        safe_open(path, "numpy", backend="pread") as file,
-    ):
-        metadata = file.metadata() or {}
-        for name in file.offset_keys():  # The format allows no gaps between tensors.
-            header = file.get_slice(name)
-            if (dtype := _DTYPES.get(header.get_dtype())) is None:
-                raise LoadError(f"{name!r:.120} has the unsupported dtype {header.get_dtype()}")
-            shape = checked_shape(header.get_shape(), source.limits)
-            count = byte_count(shape, dtype)
-            entries[name] = Stored(shape, dtype, partial(_fetch, source, offset, count, dtype))
-            offset += count
+    length = int.from_bytes(source.peek(0, 8), "little")
+    source.check_range(8, length, "the safetensors header")
+    if length > _LONGEST_HEADER:
+        raise LoadError(f"it is damaged: its header has {length:,} bytes, more than any may have")
+    entries, end = {}, 0
+    with parsing("the safetensors file"):
+        header = json.loads(source.peek(8, length))
+        metadata = dict(header.pop("__metadata__", None) or {})
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            start, stop = entry["data_offsets"]
+            with naming(f"{name!r:.120}"):
+                if type(start) is not int or type(stop) is not int or start != end:
+                    raise LoadError("it is damaged: its data does not follow that before it")
+                entries[name], end = _entry(source, entry, 8 + length + start, stop - start), stop
+    if spare := source.size - 8 - length - end:
+        raise LoadError(f"it is damaged: {spare:,} bytes follow its last tensor")
     return _apply_metadata(dict(sorted(entries.items())), metadata)
 
 
@@ -88,8 +80,16 @@ def write(file: IO[bytes], entries: dict[str, Host | complex]) -> None:
     file.write(save(arrays, metadata))
 
 
-def _fetch(source: Source, offset: int, count: int, dtype: DType) -> Host:
-    return source.buffer(offset, count).view(dtype)
+def _entry(source: Source, entry: dict[str, Any], offset: int, count: int) -> Stored:
+    source.check_range(offset, count, "its data")
+    shape = checked_shape(entry["shape"], source.limits)
+    if (dtype := _DTYPES.get(entry["dtype"])) is None:
+        # Its bytes, in rows where they divide into those.
+        dtype, rows = raw_dtype(entry["dtype"]), math.prod(shape[:-1])
+        shape = (*shape[:-1], count // rows) if rows and count % rows == 0 else (count,)
+    if byte_count(shape, dtype) != count:
+        raise LoadError(f"it is damaged: {count:,} bytes do not fit the shape {shape} of {dtype}")
+    return Stored(shape, dtype, lambda: source.buffer(offset, count).view(dtype))
 
 
 def _apply_metadata(entries: dict[str, Any], metadata: dict[str, str]) -> Any:
@@ -106,17 +106,3 @@ def _apply_metadata(entries: dict[str, Any], metadata: dict[str, str]) -> Any:
             if isinstance(entry := entries.get(name), Stored) and entry.shape == ():
                 entries[name] = entry.read().item()
     return entries[""] if list(entries) == [""] else entries
-
-
-@contextmanager
-def _on_disk(source: Source, header_size: int) -> Iterator[Path]:
-    """A path for the library: the file's own, or a sparse one with the same header and length."""
-    path = source.path
-    if path and path.is_file() and os.path.samestat(path.stat(), os.fstat(source.file.fileno())):
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "header")
-        path.write_bytes(source.peek(0, header_size))
-        os.truncate(path, source.size)
-        yield path

@@ -28,12 +28,8 @@ def read(source: Source, read_shard: Callable[[Source], Any]) -> dict[str, Any]:
     places = _weight_map(source.peek(0, source.size))
     shards = {}
     for name in dict.fromkeys(places.values()):
+        shard = open_shard(source, name)
         with naming(f"shard {name!r:.120}"):
-            try:
-                shard = source.sibling(name)
-            except OSError as error:
-                kind = MissingShardError if isinstance(error, FileNotFoundError) else LoadError
-                raise kind(f"{error.strerror}. Every shard must lie beside the index") from error
             shards[name] = read_shard(shard)
     tensors = {}
     for tensor, name in places.items():
@@ -41,6 +37,17 @@ def read(source: Source, read_shard: Callable[[Source], Any]) -> dict[str, Any]:
             raise LoadError(f"the index puts {tensor!r:.120} in {name!r}, which does not hold it")
         tensors[tensor] = shards[name][tensor]
     return tensors
+
+
+def open_shard(index: Source, name: str) -> Source:
+    """The file of this name beside an index."""
+    _check_inside(name)
+    with naming(f"shard {name!r:.120}"):
+        try:
+            return index.sibling(name)
+        except OSError as error:
+            kind = MissingShardError if isinstance(error, FileNotFoundError) else LoadError
+            raise kind(f"{error.strerror}. Every shard must lie beside the index") from error
 
 
 def write(index: Path, entries: dict[str, Any], shard_bytes: int) -> None:
@@ -77,10 +84,14 @@ def _weight_map(text: bytes) -> dict[str, str]:
     if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
         raise LoadError('it is JSON, but not an index of shards, which has a "weight_map"')
     for name in set(places.values()):
-        path = PureWindowsPath(name)  # Knows both kinds of separator.
-        if path.anchor or ".." in path.parts or not name.isprintable():
-            raise LoadError(f"the shard {name!r:.120} lies outside the folder of the index")
+        _check_inside(name)
     return places
+
+
+def _check_inside(name: str) -> None:
+    path = PureWindowsPath(name)  # Knows both kinds of separator.
+    if path.anchor or ".." in path.parts or not name.isprintable():
+        raise LoadError(f"the shard {name!r:.120} lies outside the folder of the index")
 
 
 def _own_shards(index: Path, stem: str) -> set[str]:

@@ -1,6 +1,7 @@
 """ChAI's model folders: `specification.json`, and a .chdata file for each tensor."""
 
 import json
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -65,15 +66,32 @@ def _build(node: dict[str, Any], path: str, source: Source) -> nn.Layer:
     if (kind := node["layerType"]) not in _LEAVES:
         inner = node.get("subModules", {})
         order = node.get("subModuleOrder", inner)
+        if kind != "Sequential":
+            _warn(
+                path,
+                f"is a {kind!r:.80}, whose forward is not in the folder. Its children are run in "
+                "order, which leaves out any skip connection, activation or reshape between them",
+            )
         return nn.Sequential(
             {name: _build(inner[name], join(path, name), source) for name in order}
         )
     settings = {name: _parsed(text) for name, text in node.get("attributes", {}).items()}
     weights = _weights(path, source) if kind in ("Conv2d", "Linear") else {}
+    if kind == "Conv2d" and len(set(kernel := weights["weight"].shape[2:])) > 1:
+        _warn(
+            path,
+            f"has a kernel of shape {kernel}. The folder has only the first number of a tuple, so "
+            "its stride, padding and dilation are taken to be the same along both axes",
+        )
     with naming(f"layer {path!r}"), parsing(f"the {kind}"):
         # No weights are drawn only to be replaced.
         layer = jax.eval_shape(lambda: _LEAVES[kind](settings, weights))
         return nn.load_state_dict(layer, weights)  # type: ignore[no-any-return]
+
+
+def _warn(path: str, what: str) -> None:
+    subject = f"the layer {path!r:.120}" if path else "the model"
+    warnings.warn(f"{subject} {what}. Compare its outputs with torch's", stacklevel=2)
 
 
 def _weights(path: str, source: Source) -> dict[str, NDArray]:
@@ -136,5 +154,6 @@ _LEAVES: dict[str, Callable[[dict[str, Any], dict[str, NDArray]], nn.Layer]] = {
     "MaxPool2d": lambda settings, _: nn.MaxPool2d(
         **_chosen(settings, "kernel_size", "stride", "padding", "dilation", "ceil_mode")
     ),
+    "AdaptiveAvgPool2d": lambda settings, _: nn.AdaptiveAvgPool2d(settings["output_size"]),
     "LogSoftmax": lambda settings, _: LogSoftmax(settings.get("dim")),
 }

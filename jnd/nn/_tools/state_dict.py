@@ -11,6 +11,7 @@ import numpy as np
 
 from jnd._core.array import NDArray, wrap
 from jnd._core.dtypes import as_keys, cast_exactly
+from jnd._core.errors import printable
 from jnd._core.host import to_numpy
 from jnd.nn._base.layer import L, Layer
 from jnd.nn._base.pytree import children, join, path_of, segment, with_children
@@ -73,7 +74,7 @@ def load_state_dict(model: L, state: Mapping[str, Any], *, strict: bool = True) 
         problems[:0] = [f"{kind} keys: {', '.join(keys)}" for kind, keys in listed.items() if keys]
     if problems:
         title = f"load_state_dict: the weights do not fit this {type(model).__name__}"
-        raise ValueError("\n  ".join([title, *problems]))
+        raise ValueError("\n  ".join([title, *map(printable, problems)]))
     return _filled(model, "", loaded)
 
 

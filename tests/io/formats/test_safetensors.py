@@ -1,16 +1,19 @@
 """Safetensors and sets of shards, against the library."""
 
 import json
+import os
 import struct
+import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy as reference
+from safetensors import SafetensorError
 
 from jnd import io
-from tests.io.helpers import assert_same, load, refused, saved
+from tests.io.helpers import assert_same, load, refused, run_python, saved
 
 ARRAYS = {f"layer.{i}": np.full((2, 3), i, np.float32) for i in range(5)}
 
@@ -107,3 +110,55 @@ def test_a_set_that_fails_midway_leaves_the_old_one(tmp_path):
     with pytest.raises(TypeError, match="complex128"):
         io.save(index, spoilt, shard_bytes=1)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def with_header(entries, data):
+    header = json.dumps(entries).encode()
+    return struct.pack("<Q", len(header)) + header + data
+
+
+def entry(dtype, shape, *offsets):
+    return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+
+
+@pytest.mark.parametrize("dtype", ["F4", "NOT_YET_INVENTED"])
+def test_an_unknown_dtype_blocks_only_itself(dtype):
+    data = with_header({"w": entry(dtype, [2, 2], 0, 2), "s": entry("U8", [1], 2, 3)}, b"\1\2\3")
+    loaded = load(data)
+    assert loaded["s"].tolist() == load(data, key="s").tolist() == [3]
+    assert loaded["w"][dtype].tolist() == [[1], [2]]
+    refused(data, f"{dtype}.*JAX lacks", key="w")
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        {"a": entry("U8", [2], 0, 2), "b": entry("U8", [3], 1, 4)},
+        {"a": entry("U8", [1], 0, 1), "b": entry("U8", [2], 2, 4)},
+        {"a": entry("U8", [3], 0, 3)},
+        {"a": entry("U8", [3], 0, 4)},
+        {"a": entry("U8", [5], 0, 5)},
+        {"a": entry("U8", [4], 0, 4.0)},
+        {"a": entry("U8", [-2, -2], 0, 4)},
+        {"a": {"dtype": "U8"}},
+    ],
+)
+def test_a_header_that_the_library_refuses_is_refused(entries):
+    data = with_header(entries, b"1234")
+    with pytest.raises(SafetensorError):
+        reference.load(data)
+    refused(data, "damaged")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_one_entry_needs_no_address_space_for_the_rest(tmp_path):
+    entries = {"b": entry("U8", [1], 0, 1), "a": entry("U8", [2**33], 1, 1 + 2**33)}
+    (path := tmp_path / "sparse.safetensors").write_bytes(with_header(entries, b"\7"))
+    os.truncate(path, path.stat().st_size + 2**33)
+    code = """if True:
+        import resource, sys, jnd
+        jnd.io.load(sys.argv[1], key="b")
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**30,) * 2)
+        print(list(jnd.io.inspect(sys.argv[1])), jnd.io.load(sys.argv[1], key="b").item())"""
+    assert run_python(code, path).stdout == "['a', 'b'] 7\n"

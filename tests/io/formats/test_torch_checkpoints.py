@@ -25,6 +25,7 @@ from tests.io.helpers import (
     run_python,
     saved,
     unzipped,
+    written,
     zipped,
 )
 from tests.support.reference import torch
@@ -325,3 +326,25 @@ def test_torch_reads_what_we_write(tmp_path):
         assert theirs["tensors"][0].data_ptr() == theirs["tensors"][1].data_ptr()
     with pytest.raises(TypeError, match=r"object at 'a\.0'"):
         io.save(path, {"a": [object()]})
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(1, None)], ids=["whole", "view"])
+def test_the_checksums_of_a_large_file_are_verified(part):
+    values = torch.ones(9 << 20)
+    data = bytearray(written(lambda file: torch.save({"a": values[part], "b": values + 1}, file)))
+    data[len(data) // 4] ^= 1
+    refused(data, "CRC")
+    assert load(data, key="b")[0] == 2
+    assert np.count_nonzero(np.asarray(load(data, verify=False)["a"]) != 1) == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_unknown_dtype_blocks_only_itself():
+    packed = torch.arange(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    nibbles = torch.quantize_per_tensor(torch.ones(4), 0.5, 0, torch.quint4x2)
+    data = written(lambda file: torch.save({"w": packed, "q": nibbles, "s": torch.ones(1)}, file))
+    loaded = load(data)
+    assert loaded["s"].tolist() == [1]
+    assert loaded["w"].view(np.uint8).tolist() == [0, 1]
+    assert isinstance(loaded["q"], io.Placeholder)
+    refused(data, "float4_e2m1fn_x2.*JAX lacks", key="w")

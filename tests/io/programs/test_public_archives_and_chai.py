@@ -88,7 +88,11 @@ def folder(tmp_path):
 
 
 def test_a_chai_folder(folder):
-    model, x = io.load_model(folder), jnd.random.normal(jax.random.key(0), (2, 1, 5, 5))
+    with pytest.warns(UserWarning) as told:
+        model = io.load_model(folder)
+    for warning, words in zip(told, ["'Net'", "'Block'", "kernel of shape (3, 1)"], strict=True):
+        assert words in str(warning.message)
+    x = jnd.random.normal(jax.random.key(0), (2, 1, 5, 5))
     state = nn.state_dict(model)
     assert list(state) == ["features.z.weight", "features.z.bias", "fc.weight"]
     y = F.relu(F.conv2d(x, state["features.z.weight"], state["features.z.bias"], padding=1))
@@ -97,6 +101,7 @@ def test_a_chai_folder(folder):
     np.testing.assert_allclose(model(x[1]), F.log_softmax(y, 1)[1], atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:the (model|layer)")
 def test_a_chai_folder_that_cannot_be_run(folder):
     (folder / "fc.weight.chdata").unlink()
     with pytest.raises(io.LoadError, match=r"fc\.weight\.chdata.* missing"):
@@ -108,3 +113,18 @@ def test_a_chai_folder_that_cannot_be_run(folder):
     (folder / "specification.json").unlink()
     with pytest.raises(io.LoadError, match=r"no specification\.json"):
         io.load_model(folder)
+
+
+@pytest.mark.filterwarnings("error")
+def test_adaptive_pooling_in_a_plain_sequence(tmp_path):
+    layers = {"pool": node("AdaptiveAvgPool2d", output_size=1), "flat": node("Flatten")}
+    (tmp_path / "specification.json").write_text(json.dumps(node("Sequential", layers)))
+    x = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    np.testing.assert_allclose(io.load_model(tmp_path)(x), x.mean((1, 2)))
+
+
+@pytest.mark.parametrize("version", ["2.8", "2.9"])
+def test_exports_from_older_releases(version):
+    sample = io.load(shared(f"data/torch_export/torch_{version}_io.pt"))
+    model = io.load_model(shared(f"data/torch_export/torch_{version}.pt2"))
+    np.testing.assert_allclose(model(sample["x"]), sample["y"], atol=1e-4)

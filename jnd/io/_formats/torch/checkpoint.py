@@ -21,8 +21,6 @@ BUILDERS = objects.BUILDERS | tensors.BUILDERS
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LEGACY_VERSION = 1001
 _MARKERS = ("data.pkl", "archive_format", "model.json")
-# A checksum takes longer than the read. In larger files, storages go unchecked, as in torch.
-_VERIFIED_BYTES = 2**25
 
 
 def find_root(archive: Archive) -> str | None:
@@ -30,11 +28,6 @@ def find_root(archive: Archive) -> str | None:
     found = (name.rpartition("/") for name in archive)
     roots = [folder + slash for folder, slash, last in found if last in _MARKERS]
     return min(roots, key=len, default=None)
-
-
-def is_verified(archive: Archive) -> bool:
-    """Whether the archive is small enough for its storages' checksums to be checked."""
-    return archive.source.size <= _VERIFIED_BYTES
 
 
 def refuse_2019_layout() -> NoReturn:
@@ -66,13 +59,15 @@ def unpickle_record(
     big_endian = root + "byteorder" in archive and archive.read(root + "byteorder") == b"big"
     storages: dict[tuple[str, DType], Storage] = {}
 
-    def persistent(identity: Any) -> Storage:
+    def persistent(identity: Any) -> Storage | Placeholder:
+        if identity[1].name.rpartition(".")[2] not in STORAGE_DTYPES:
+            return Placeholder(identity[1].name, ())  # Its tensors become placeholders too.
         key, dtype, size = _storage_identity(identity)
         if (key, dtype) not in storages:
             record = f"{root}{name}/{key}"
             if size > (present := archive.size(record)):
                 raise cut_off(f"the storage {key!r:.40}", size, present)
-            fetch = partial(archive.buffer, record, verify=is_verified(archive))
+            fetch = partial(archive.buffer, record)
             compressed = archive.is_compressed(record)
             storages[key, dtype] = Storage(dtype, size, fetch, big_endian, compressed)
         return storages[key, dtype]

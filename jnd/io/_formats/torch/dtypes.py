@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 
 from jnd._core.dtypes import DType
+from jnd.io._base.raw_dtypes import raw_dtype
 
 # The dtypes that have a storage class of their own, and that class.
 STORAGE_CLASSES = {
@@ -35,3 +36,17 @@ STORAGE_DTYPES: dict[str, DType] = {
     "QInt8Storage": jnp.dtype("int8"),
     "QInt32Storage": jnp.dtype("int32"),
 }
+
+# The bytes of an element, for the dtypes that JAX lacks.
+_RAW = {
+    **dict.fromkeys(("float4_e2m1fn_x2", "bits1x8", "bits2x4", "bits4x2", "bits8"), 1),
+    **{f"{sign}int{bits}": 1 for sign in ("", "u") for bits in range(1, 8)},
+    "bits16": 2,
+    "complex32": 4,
+}
+
+
+def dtype_named(name: str) -> DType | None:
+    """The dtype for a dotted name. One that JAX lacks is raw bytes, if its size is known."""
+    short = name.removeprefix("torch.")
+    return raw_dtype(short, _RAW[short]) if short in _RAW else DTYPES.get(name)

@@ -9,12 +9,14 @@ from jnd.io._base.errors import LoadError, parsing
 from jnd.io._base.lazy_array import Host, Stored
 from jnd.io._base.placeholder import Placeholder
 from jnd.io._formats.torch import sparse
-from jnd.io._formats.torch.dtypes import DTYPES
+from jnd.io._formats.torch.dtypes import dtype_named
 from jnd.io._formats.torch.storage import Storage
 from jnd.io._formats.torch.unpickler import Builder, Unpickler
 
 
 def _tensor(u: Unpickler, storage: Any, offset: Any, shape: Any, strides: Any) -> Any:
+    if isinstance(storage, Placeholder) and storage.args is not None:  # Of an unknown dtype.
+        return NotImplemented
     if not isinstance(storage, Storage):
         raise LoadError("it is damaged: a tensor has no storage")
     return storage.view(offset, shape, strides, storage.dtype, u.limits)
@@ -29,9 +31,9 @@ def _tensor_v3(
     u: Unpickler, storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any
 ) -> Any:
     _requires_grad, _hooks, dtype, *flags = rest
-    if dtype.name not in DTYPES:
+    if (known := dtype_named(dtype.name)) is None:
         return NotImplemented
-    return _with_flags(storage.view(offset, shape, strides, DTYPES[dtype.name], u.limits), *flags)
+    return _with_flags(storage.view(offset, shape, strides, known, u.limits), *flags)
 
 
 def _with_flags(tensor: Stored, flags: Any = None) -> Stored:
@@ -57,9 +59,10 @@ def _subclass(u: Unpickler, function: Any, cls: Any, args: Any, state: Any) -> A
     return tensor
 
 
-def _quantised(u: Unpickler, *args: Any) -> Stored:
+def _quantised(u: Unpickler, *args: Any) -> Any:
     """The floats that a quantised tensor stands for."""
-    levels = _tensor(u, *args[:4])
+    if (levels := _tensor(u, *args[:4])) is NotImplemented:
+        return levels
     _scheme, scale, zero, *axis = args[4]
     parts = [part for part in (levels, scale, zero) if isinstance(part, Stored)]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jnd._core.errors import printable
 from jnd.io._base.errors import LoadError
 from jnd.io._programs.aten.run import Run
 from jnd.io._programs.aten.table import Function, qualified
@@ -41,14 +42,16 @@ def _text(value: Any, depth: int = 2) -> str:
 
 def _raise(message: str = "", kind: str | None = None) -> None:
     raise _EXCEPTIONS.get(str(kind).rpartition(".")[2], ValueError)(
-        f"the model's code raised {(kind or 'an error').removeprefix('builtins.')}: {message}"
+        printable(
+            f"the model's code raised {(kind or 'an error').removeprefix('builtins.')}: {message}"
+        )
     )
 
 
 def _check(condition: Any, message: str = "") -> None:
     """A condition on traced values cannot be checked, and is passed over."""
     if condition is False:
-        raise ValueError(f"the input does not meet a condition of the export: {message}")
+        raise ValueError(f"the input does not meet a condition of the export: {printable(message)}")
 
 
 def _is(a: Any, b: Any) -> bool:

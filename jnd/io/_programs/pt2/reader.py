@@ -9,7 +9,7 @@ import numpy as np
 from jnd.io._base.errors import LoadError, UnsupportedOps
 from jnd.io._base.lazy_array import Stored
 from jnd.io._base.zip_archive import Archive
-from jnd.io._formats.torch.checkpoint import find_root, is_verified, read_zip
+from jnd.io._formats.torch.checkpoint import find_root, read_zip
 from jnd.io._formats.torch.storage import Storage
 from jnd.io._programs import aten
 from jnd.io._programs.aten.run import Run
@@ -94,7 +94,7 @@ def _tensors(archive: Archive, root: str, kind: str, name: str) -> dict[str, Sto
         if entry["use_pickle"] or meta["layout"] != _STRIDED:
             raise LoadError(f"{key!r:.120} is not a plain dense tensor, which is not supported")
         if record not in storages:
-            fetch = partial(archive.buffer, record, verify=is_verified(archive))
+            fetch = partial(archive.buffer, record)
             size, compressed = archive.size(record), archive.is_compressed(record)
             storages[record] = Storage(np.dtype(np.uint8), size, fetch, big_endian, compressed)
         shape, strides = ([n["as_int"] for n in meta[part]] for part in ("sizes", "strides"))
