@@ -27,7 +27,7 @@ test-vision:  ## torchvision's ops and detectors
 
 architectures:  ## Run many architectures through from_torch, and rewrite docs/torch-models.md
 	$(MAKE) VENV=$(VISION) $(VISION)/.vision
-	$(VISION)/bin/python -m tests.porting.table $(ARGS)
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(VISION)/bin/python -m tests.porting.table $(ARGS)
 
 # Vectors wider than the processor's are split by the compiler, so any machine runs every width.
 test-native: $(VENV)/.dev  ## The C++ kernels at each vector width, under ASan and UBSan (needs GCC)

@@ -41,6 +41,7 @@ nav:
       - pytorch.md
       - jax.md
       - files.md
+      - torch-models.md
       - saved-models.md
       - models.md
       - scaling.md

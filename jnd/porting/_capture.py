@@ -1,6 +1,9 @@
 """The ways in which torch turns a module into a file: export, scripting and tracing."""
 
-from collections.abc import Iterable
+import contextlib
+import math
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ def export(
     dynamic: str,
     state: Iterable[str],
     expected: list[Any],
+    seconds: float,
     decompose: bool = False,
 ) -> Calling:
     """Export the module.
@@ -30,6 +34,7 @@ def export(
         dynamic: The axes that may vary, where torch can let them: "all", "batch" or "none".
         state: The attributes that the module assigns to.
         expected: What the module gives for the example, in inference.
+        seconds: The processor time after which to give up.
         decompose: Whether to rewrite it in torch's core ops.
     """
     module, outlines = example.fresh_module(training), []
@@ -43,23 +48,50 @@ def export(
         outlines.append(outline)
         return tuple(tensors)
 
+    def check_time(module: Any, args: Any) -> None:
+        if time.thread_time() > deadline:
+            raise TimeoutError(f'it took over {seconds} s. To wait for it, pass dynamic="all"')
+
+    deadline = time.thread_time() + seconds
     module.register_forward_hook(return_flat)
-    # torch fixes every size that is 1 in the example, so a single sample is given twice.
-    args, kwargs = example.inputs(batch=1 if dynamic == "none" else 2)
+    for part in module.modules():
+        if seconds < math.inf and not isinstance(part, torch.jit.ScriptModule):
+            part.register_forward_pre_hook(check_time)
+    wider = example if dynamic == "none" else example.doubled()
+    args, kwargs = wider.inputs()
     shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     tensors = take_apart((args, kwargs), torch.is_tensor)[1]
     for x in tensors if dynamic != "none" else ():
         axes = range(x.ndim) if dynamic == "all" else range(min(x.ndim, 1))
         shapes[x] = {axis: torch.export.Dim.AUTO for axis in axes if x.shape[axis] > 1}
-    program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+    with _any_length(module, dynamic):
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+    deadline = math.inf
     program = program.run_decompositions() if decompose else program
     program.example_inputs = None
     torch.export.save(program, path)
-    given = take_apart((example.args, example.kwargs), torch.is_tensor)[1]
-    doubled = any(a.shape != b.shape for a, b in zip(tensors, given, strict=True))
-    if doubled and not training and not agree(example.run(program.module()), expected):
+    if (
+        wider is not example
+        and not training
+        and not agree(example.run(program.module()), expected, 1e-3)
+    ):
         raise ValueError("the module treats a single sample differently")
     return Calling(outputs=outlines[-1])
+
+
+@contextlib.contextmanager
+def _any_length(module: Any, dynamic: str) -> Iterator[None]:
+    """By itself, export fixes the length of the input of an LSTM or a GRU."""
+    if dynamic != "all" or not any(isinstance(part, torch.nn.RNNBase) for part in module.modules()):
+        yield
+        return
+    from torch.export import _patches  # If a release moves it, the next way is tried.
+
+    with (
+        _patches.register_lstm_while_loop_decomposition(),
+        _patches.register_gru_while_loop_decomposition(),
+    ):
+        yield
 
 
 def script(example: Example, training: bool, path: Path) -> Calling:

@@ -1,8 +1,11 @@
 """A torch module with its example inputs, and what running it in torch shows."""
 
+import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -56,15 +59,36 @@ class Example:
         module = copy.deepcopy(self.module, shared)
         return module.train(training) if hasattr(module, "training") else module
 
-    def inputs(self, batch: int = 1) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Copies of the arguments. With `batch`, those that have one sample get that many."""
+    def tensors(self) -> list[Any]:
+        """The tensors among the arguments."""
+        return take_apart((self.args, self.kwargs), torch.is_tensor)[1]
 
-        def convert(x: Any) -> Any:
-            if not torch.is_tensor(x):
-                return x
-            return torch.cat([x.detach()] * batch) if x.shape[:1] == (1,) else x.detach().clone()
+    def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Copies of the arguments: those by position, and those by keyword."""
+        return self._mapped(lambda x: x.detach().clone())
 
-        return map_nested(convert, (self.args, self.kwargs))  # type: ignore[no-any-return]
+    def doubled(self) -> "Example":
+        """With a single sample given twice, since export fixes every size that is 1.
+
+        The batch is the first axis or the second, whichever the module accepts.
+        """
+
+        def twice(x: Any, pick: int) -> Any:
+            axes = [axis for axis, n in enumerate(x.shape[:2]) if n == 1]
+            return torch.cat([x, x], axes[pick]) if axes else x
+
+        if any(1 in x.shape[:2] for x in self.tensors()[:1]):
+            for pick in (0, -1):
+                wider = Example(self.module, *self._mapped(functools.partial(twice, pick=pick)))
+                with contextlib.suppress(Exception):
+                    wider.run(self.fresh_module(training=False))
+                    return wider
+        return self
+
+    def _mapped(self, f: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        given = self.args, self.kwargs
+        args, kwargs = map_nested(lambda x: f(x) if torch.is_tensor(x) else x, given)
+        return args, kwargs
 
     def by_name(self) -> dict[str, Any]:
         """Copies of all the arguments, in order. One that has no name is `arg0` or the like."""
@@ -74,9 +98,17 @@ class Example:
     def run(self, module: Any) -> list[Any]:
         """The tensors that a module gives for the example."""
         args, kwargs = self.inputs()
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            return [x.clone() for x in flatten(module(*args, **kwargs))[1]]
+        # The fast path, which export never takes, gives other values at padded positions.
+        fast = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                return [
+                    x.clone() for x in flatten(module(*args, **kwargs))[1] if torch.is_tensor(x)
+                ]
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast)
 
     def observe(self) -> tuple[list[Any], dict[str, bool]]:
         """The output in inference, and the attributes that carry state to the next call.
@@ -89,7 +121,7 @@ class Example:
         after = _attributes(module)
         changed = [key for key, value in after.items() if not _same(before.get(key), value)]
         # What is only recorded, or cached, does not change the next result.
-        if not changed or agree(output, self.run(module)):
+        if not changed or agree(output, self.run(module), 1e-6):
             return output, {}
         return output, {key: _could_be_buffer(before.get(key), after[key]) for key in changed}
 
@@ -99,13 +131,17 @@ def flatten(output: Any) -> tuple[Outline, list[Any]]:
     return take_apart(_as_data(output, ()), lambda x: isinstance(x, _NUMBERS))
 
 
-def agree(ours: list[Any], theirs: list[Any]) -> bool:
-    """Whether two lists of tensors are the same, but for rounding."""
-    try:
-        torch.testing.assert_close(ours, theirs, equal_nan=True)
-    except AssertionError:
-        return False
-    return True
+def agree(ours: list[Any], theirs: list[Any], tolerance: float) -> bool:
+    """Whether two lists of tensors are the same, to within a share of each one's largest value."""
+
+    def close(a: Any, b: Any) -> bool:
+        if a.shape != b.shape or not b.is_floating_point() or not b.numel():
+            return torch.equal(a, b)
+        share = max(tolerance, 4 * torch.finfo(b.dtype).eps)
+        margin = share * float(b.nan_to_num(0, 0, 0).abs().max())
+        return torch.allclose(a, b, 0, margin, equal_nan=True)
+
+    return len(ours) == len(theirs) and all(map(close, ours, theirs))
 
 
 def _as_data(value: Any, inside: tuple[int, ...]) -> Any:

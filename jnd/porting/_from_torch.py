@@ -1,6 +1,8 @@
 """A live torch module as a layer."""
 
 import contextlib
+import logging
+import math
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,6 +15,7 @@ import jax
 
 from jnd import io, nn
 from jnd._core.array import NDArray
+from jnd._core.errors import check_choice
 from jnd._core.host import is_torch_module, is_torch_tensor
 
 if TYPE_CHECKING:
@@ -20,6 +23,13 @@ if TYPE_CHECKING:
 
 # The limits guard against files from strangers, and these files are our own.
 _LIMITS = io.Limits(expanded_bytes=2**62, steps=10**9, depth=256)
+# For each choice of dynamic axes: its name, and what it means to have fallen back on it.
+_EXPORTS = {
+    "all": ("Export with dynamic sizes", ""),
+    "batch": ("Export with a dynamic batch", "only the batch size may vary"),
+    "none": ("Export", "the inputs must have the shapes of the example"),
+}
+_PATIENCE = 15  # Seconds of processor time.
 
 
 class _Way(NamedTuple):
@@ -30,7 +40,9 @@ class _Way(NamedTuple):
     caveat: str = ""
 
 
-def from_torch(module: Any, /, *args: Any, training: bool = False, **kwargs: Any) -> nn.Layer:
+def from_torch(
+    module: Any, /, *args: Any, training: bool = False, dynamic: str | None = None, **kwargs: Any
+) -> nn.Layer:
     """A torch module as a layer, from an example of its inputs.
 
     The layer is called as the module is, and has a copy of its weights under the same keys. It
@@ -46,6 +58,9 @@ def from_torch(module: Any, /, *args: Any, training: bool = False, **kwargs: Any
             takes the same arguments, and settings keep the values that they have here.
         training: Whether to capture the training mode too, so that `nn.train` applies dropout and
             updates batch norm. Otherwise it runs the code for inference.
+        dynamic: Which sizes to try to make dynamic: "all", "batch" (the first axis) or "none".
+            The default is "all", but gives up on the sizes of images after 15 s: for networks with
+            windows, such as Swin, torch needs many minutes.
         **kwargs: Further example inputs.
 
     Raises:
@@ -62,21 +77,21 @@ def from_torch(module: Any, /, *args: Any, training: bool = False, **kwargs: Any
         raise TypeError(
             f"porting.from_torch takes a torch.nn.Module, got {type(module).__name__}{hint}"
         )
+    check_choice("dynamic", dynamic, (None, *_EXPORTS))
     from jnd.porting._example import Example
 
     example = Example.of(module, args, kwargs)
     failures: dict[str, Exception] = {}
-    for way in _ways(example, failures):
+    for way in _ways(example, dynamic, failures):
         try:
-            # torch prints and warns at length of what is only a failed attempt here.
-            with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(StringIO()):
+            with _quietly():
                 model = _convert(example, way, training)
         except Exception as error:
             failures[way.name] = error
             continue
         if way.caveat:
-            reason = "".join(f" {text}" for text in _reasons(failures)[-1:])
-            warnings.warn(f"porting.from_torch: {way.caveat}.{reason}", stacklevel=2)
+            lines = [f"porting.from_torch: {way.caveat}", *_reasons(failures)]
+            warnings.warn("\n  ".join(lines), stacklevel=2)
         frozen = [key for key, p in example.module.named_parameters() if not p.requires_grad]
         held = nn.state_dict(model).keys() & frozen
         return nn.set_trainable(model, False, *held, buffers=False) if held else model
@@ -84,7 +99,9 @@ def from_torch(module: Any, /, *args: Any, training: bool = False, **kwargs: Any
     raise ValueError("\n  ".join([title, *_reasons(failures)])) from next(iter(failures.values()))
 
 
-def _ways(example: "Example", failures: dict[str, Exception]) -> Iterator[_Way]:
+def _ways(
+    example: "Example", dynamic: str | None, failures: dict[str, Exception]
+) -> Iterator[_Way]:
     """The ways to try, best first. It looks at the `failures` so far."""
     import torch
 
@@ -104,15 +121,18 @@ def _ways(example: "Example", failures: dict[str, Exception]) -> Iterator[_Way]:
         failures["Export"] = ValueError(f"it would drop the writes to {lost[0]!r}")
         yield scripting
         return
-    export = partial(_capture.export, state=state, expected=expected)
-    for name, dynamic, caveat in (
-        ("Export with dynamic sizes", "all", ""),
-        ("Export with a dynamic batch", "batch", "only the batch size may vary"),
-        ("Export", "none", "the inputs must have the shapes of the example"),
-    ):
-        yield _Way(name, partial(export, dynamic=dynamic), caveat)
+    has_images = any(x.ndim > 3 for x in example.tensors())
+    for i, axes in enumerate(list(_EXPORTS)[list(_EXPORTS).index(dynamic or "all") :]):
+        name, caveat = _EXPORTS[axes]
+        seconds = _PATIENCE if has_images and not dynamic and not i else math.inf
+        save = partial(
+            _capture.export, dynamic=axes, state=state, expected=expected, seconds=seconds
+        )
+        yield _Way(name, save, caveat if i else "")
         if isinstance(failures[name], io.UnsupportedOps):
-            yield _Way(name, partial(export, dynamic=dynamic, decompose=True), caveat)
+            yield _Way(name, partial(save, decompose=True), caveat if i else "")
+            break
+        if "DataDependent" in type(failures[name]).__name__:  # Fixing sizes would not help.
             break
     yield scripting
     if not state:
@@ -121,6 +141,18 @@ def _ways(example: "Example", failures: dict[str, Exception]) -> Iterator[_Way]:
             _capture.trace,
             "the module was traced, so for any input it takes the branches that the example took",
         )
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """torch prints, logs and warns at length of what is only a failed attempt here."""
+    before = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(StringIO()):
+            yield
+    finally:
+        logging.disable(before)
 
 
 def _convert(example: "Example", way: _Way, training: bool) -> nn.Layer:
@@ -152,7 +184,7 @@ def _try_out(model: nn.Layer, example: "Example") -> None:
 
     def call(model: nn.Layer) -> Any:
         arrays = map_nested(lambda x: NDArray(x) if is_torch_tensor(x) else x, example.inputs())
-        return model(*arrays[0], **arrays[1])
+        return nn.run(model, *arrays[0], key=jax.random.key(0), **arrays[1])[1]
 
     with contextlib.suppress(NeedsValues):
         jax.eval_shape(call, model)
@@ -162,4 +194,5 @@ def _reasons(failures: dict[str, Exception]) -> list[str]:
     def first_line(error: Exception) -> str:
         return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
 
-    return [f"{name} failed: {first_line(error)}" for name, error in failures.items()]
+    first = {first_line(error): name for name, error in reversed(failures.items())}
+    return [f"{name} failed: {line}" for line, name in reversed(first.items())]

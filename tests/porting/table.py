@@ -64,7 +64,7 @@ def difference(model, module, inputs):
                 raise
             ours, note = flatten_arrays(model(**arrays)), ", no jit"
     except ValueError as error:
-        if "does not fit the export" not in str(error):
+        if not re.search("does not fit the export|A trace keeps", str(error)):
             raise
         print(error, file=sys.stderr)
         return "refused"

@@ -13,7 +13,7 @@ import pytest
 
 import jnd
 from jnd import nn, porting, training
-from tests.io.programs.saving import arrays, assert_same_outputs, run
+from tests.io.programs.saving import Call, arrays, assert_same_outputs, run
 from tests.io.programs.test_state import Diary, in_torch, scanned, streamed
 from tests.support.reference import assert_close, randn, torch
 
@@ -54,6 +54,17 @@ def test_one_sample_gives_a_dynamic_batch_and_length():
     assert_close(ours["pair"].first, theirs["pair"].first)
     assert ours["pair"].nothing is None
     assert list(ours["cache"]) == ["keys"]
+
+
+def test_a_recurrent_layer_whose_batch_is_its_second_axis():
+    module, x, h = T.GRU(3, 2), torch.tensor(randn(6, 3, 3)), torch.tensor(randn(1, 3, 2))
+    model = porting.from_torch(module, torch.ones(4, 1, 3), torch.ones(1, 1, 2))
+    assert_same_outputs(run(model, x, h), module(x, h))
+
+
+def test_a_model_that_samples_in_inference_takes_the_key_of_run():
+    model = porting.from_torch(Call(torch.randn_like), torch.ones(400), dynamic="none")
+    assert 0.8 < nn.run(model, jnd.ones(400), key=KEY)[0].std() < 1.2
 
 
 def test_both_modes_and_the_way_back():
@@ -109,12 +120,12 @@ class Unscriptable(T.Linear):
 
 def test_it_falls_back_and_says_so():
     x = torch.ones(1, 2)
-    with pytest.warns(UserWarning, match="shapes of the example.*single sample"):
+    with pytest.warns(UserWarning, match="(?s)shapes of the example.*single sample"):
         assert_close(porting.from_torch(Single(), x)(arrays(x)), x + 1)
-    with pytest.warns(UserWarning, match="scripted.*Export failed"):
+    with pytest.warns(UserWarning, match="(?s)scripted.*Export with dynamic sizes failed"):
         assert_close(porting.from_torch(Branch(), x)(-arrays(x)), x)
     module = Unscriptable(2, 3)
-    with pytest.warns(UserWarning, match="traced.*Scripting failed"):
+    with pytest.warns(UserWarning, match="(?s)traced.*Scripting failed"):
         model = porting.from_torch(module, x, scale=3)
     assert list(nn.state_dict(model)) == ["weight", "bias"]
     assert_close(run(model, x=x)[0], module(x, scale=3)[0])
@@ -135,7 +146,7 @@ class Total(T.Module):
 def test_state_in_attributes_is_kept():
     chunks, module = randn(3, 2), Total()
     assert_close(scanned(porting.from_torch(module, chunks[0]), chunks), in_torch(module, chunks))
-    with pytest.warns(UserWarning, match="scripted.*drop the writes"):
+    with pytest.warns(UserWarning, match="(?s)scripted.*drop the writes"):
         model = porting.from_torch(module := Diary(), chunks[0])
     assert_close(streamed(model, chunks)[0], in_torch(module, chunks))
 

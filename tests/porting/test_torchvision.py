@@ -71,7 +71,8 @@ def detector(name):
         features = module.backbone.train()(torch.randn(4, 3, 320, 320))
         if name.startswith("ssd"):
             module.head.train()(list(features.values()))
-    return module.eval(), [torch.rand(3, 100, 140), torch.rand(3, 120, 90)]
+    # At other scales, torch's scripted and eager code can round a resized side differently.
+    return module.eval(), [torch.rand(3, 64, 90), torch.rand(3, 160, 128)]
 
 
 def assert_same_detections(ours, theirs):

@@ -1,4 +1,4 @@
-"""Dropout and sampling. The keys come from `nn.train`, so the draws are not torch's."""
+"""Dropout and sampling. The keys come from `ctx`, so the draws are not torch's."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias

@@ -38,10 +38,11 @@ class Run:
 
     def key(self) -> jax.Array:
         """A fresh random key."""
-        if (ctx := in_training(self.ctx)) is None:
+        if (ctx := in_training(self.ctx) or self.ctx) is None or not ctx.stateful:
             raise ValueError(
                 "the model draws random numbers, as one that was saved in training mode does for "
-                "dropout. Call it as nn.train(model, x, key=key), or save it again after .eval()"
+                "dropout. Call it as nn.train(model, x, key=key) or nn.run(model, x, key=key), or "
+                "save it again after .eval()"
             )
         return ctx.key()
 

@@ -79,7 +79,7 @@ class Signature:
             for ((path, _), expected), value in zip(pairs, values, strict=True)
             if isinstance(expected, Expected)
         }
-        if problems := list(self._misfits(shapes)) or list(self._broken_guards(shapes)):
+        if problems := list(self._misfits(shapes)) or list(self._broken_guards(shapes))[:2]:
             raise ValueError(f"the input does not fit the export: {'; '.join(problems)}. {_REMEDY}")
         return values
 

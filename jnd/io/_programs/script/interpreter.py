@@ -157,6 +157,11 @@ class Interpreter:
             case ast.Name(name):
                 scope[name] = value
             case ast.Tuple(targets):
+                if len(value) != len(targets):
+                    raise ValueError(
+                        f"the model's code unpacks {len(targets)} values, but this input gives "
+                        f"{len(value)}. A trace keeps each count as it was for the example"
+                    )
                 for one, part in zip(targets, value, strict=True):
                     self._assign(one, part, scope)
             case ast.Attribute(owner, name) if isinstance(
