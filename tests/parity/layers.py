@@ -62,7 +62,7 @@ class Built:
     """A torch layer, and the arguments that made it."""
 
     def __init__(self, cls, arguments, training):
-        self.module = cls(*arguments.args, **arguments.kwargs).train(training)
+        self.module = cls(*arguments.args, **arguments.kwargs).float().train(training)
         self.arguments, self.training = arguments, training
 
     def ours(self):
