@@ -22,7 +22,7 @@ plugins:
         python:
           options:
             extensions: [docs/_build/extensions.py]
-            docstring_options: {warnings: false}
+            docstring_options: {warnings: false, returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
             filters: ["!^_", "^__call__$", "!^replace$"]
             inherited_members: true

@@ -15,9 +15,11 @@ from jnd import _methods  # noqa: F401  # Binds the methods of NDArray.
 from jnd import fft, image, linalg, random, special
 from jnd._core.array import ArrayLike, NDArray, Rank0, Rank1, Rank2, Rank3, Rank4, Rank5
 from jnd._core.bounds import checked
+from jnd._core.docstrings import describe_arguments as _describe_arguments
 from jnd._core.naming import publish as _publish
 from jnd._core.op import op
 from jnd._core.shape import Shape
+from jnd._ops import argument_texts as _texts
 from jnd._core.torch_spellings import FUNCTIONS as _TORCH_FUNCTIONS
 from jnd._core.allocator import tune_cpu
 from jnd._ops.activation import relu, sigmoid
@@ -180,6 +182,7 @@ __all__ = [
 ]
 # fmt: on
 _publish(globals())
+_describe_arguments(globals(), _texts.COMMON, _texts.REDUCING)
 
 if _typing.TYPE_CHECKING:
     from jnd import export as export, io as io, models as models, nn as nn

@@ -4,6 +4,8 @@
 direction is divided by the length: "backward", "forward", or "ortho" for its root in both.
 """
 
+from jnd._core.docstrings import describe_arguments as _describe_arguments
+from jnd._ops import argument_texts as _texts
 from jnd._ops.fft import (
     fft,
     fft2,
@@ -45,3 +47,4 @@ __all__ = [
     "rfftfreq",
     "rfftn",
 ]
+_describe_arguments(globals(), _texts.FFT, _texts.REDUCING)

@@ -1,5 +1,7 @@
 """Preparing, augmenting and drawing images, `(C, H, W)` or `(N, C, H, W)`; and ops on boxes."""
 
+from jnd._core.docstrings import describe_arguments as _describe_arguments
+from jnd._ops import argument_texts as _texts
 from jnd._ops.augment import color_jitter, random_affine, random_erasing, random_resized_crop
 from jnd._ops.boxes import nms, roi_align
 from jnd._ops.image import (
@@ -30,3 +32,4 @@ __all__ = [
     "roi_align",
     "show",
 ]
+_describe_arguments(globals(), _texts.IMAGE, _texts.REDUCING)

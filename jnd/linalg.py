@@ -1,5 +1,7 @@
 """Linear algebra, as in the array API standard. Axes before the last two are a batch."""
 
+from jnd._core.docstrings import describe_arguments as _describe_arguments
+from jnd._ops import argument_texts as _texts
 from jnd._ops.linalg import (
     cholesky,
     cond,
@@ -65,3 +67,4 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
+_describe_arguments(globals(), _texts.LINALG, _texts.REDUCING)

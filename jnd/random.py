@@ -2,6 +2,8 @@
 
 from jax.random import fold_in, split
 
+from jnd._core.docstrings import describe_arguments as _describe_arguments
+from jnd._ops import argument_texts as _texts
 from jnd._ops.distributions import (
     beta,
     binomial,
@@ -65,3 +67,4 @@ __all__ = [
     "uniform",
     "uniform_to_bernoulli",
 ]
+_describe_arguments(globals(), _texts.RANDOM, _texts.REDUCING)

@@ -1,5 +1,7 @@
 """Special functions, under the names of `scipy.special`."""
 
+from jnd._core.docstrings import describe_arguments as _describe_arguments
+from jnd._ops import argument_texts as _texts
 from jnd._ops.elementwise import erf
 from jnd._ops.reduction import logsumexp
 from jnd._ops.special import (
@@ -67,3 +69,4 @@ __all__ = [
     "xlogy",
     "zeta",
 ]
+_describe_arguments(globals(), _texts.COMMON, _texts.REDUCING)

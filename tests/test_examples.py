@@ -72,5 +72,5 @@ def test_a_folder_with_no_images(tmp_path):
 def test_gpt():
     run = example("train_gpt")
     assert run.returncode == 0, run.stderr
-    # xz compresses the same text to about 1.7 bits a character, with the help of long repeats.
-    assert float(re.search(r"held out: ([\d.]+) bits", run.stdout)[1]) < 2.2
+    # Guessing each character by its frequency alone would cost over 4 bits.
+    assert float(re.search(r"held out: ([\d.]+) bits", run.stdout)[1]) < 1.9

@@ -7,13 +7,16 @@ import re
 import griffe
 
 
-class FencedExamples(griffe.Extension):
-    """Markdown would take `>>>` for a quotation."""
+class Docstrings(griffe.Extension):
+    """Take each docstring as `help` shows it, since shared text is added at import."""
 
     def on_instance(self, *, obj, **_):
-        if obj.docstring:
-            example = re.compile(r"^>>> .*(?:\n.+)*", re.M)
-            obj.docstring.value = example.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)
+        if not obj.docstring:
+            return
+        if (obj.is_class or obj.is_function) and obj.parent.is_module:
+            value = getattr(griffe.dynamic_import(obj.parent.path), obj.name, None)
+            obj.docstring.value = inspect.getdoc(value) or obj.docstring.value
+        obj.docstring.value = as_markdown(obj.docstring.value)
 
 
 class MadeFunctions(griffe.Extension):
@@ -26,7 +29,7 @@ class MadeFunctions(griffe.Extension):
             value = getattr(griffe.dynamic_import(mod.path), name, None)
             if inspect.isfunction(value) and value.__doc__:
                 parameters = griffe.Parameters(*map(described, parameters_of(value)))
-                docstring = griffe.Docstring(value.__doc__, parser="google")
+                docstring = griffe.Docstring(as_markdown(inspect.getdoc(value)), parser="google")
                 function = griffe.Function(name, parameters=parameters, docstring=docstring)
                 mod.set_member(name, function)
 
@@ -42,6 +45,15 @@ class MadeConstructors(griffe.Extension):
             own = griffe.Parameter("self", kind=griffe.ParameterKind.positional_or_keyword)
             parameters = griffe.Parameters(own, *map(described, parameters_of(value)))
             cls.set_member("__init__", griffe.Function("__init__", parameters=parameters))
+
+
+def as_markdown(doc):
+    def as_list(section):
+        return "**Inputs:**\n\n" + re.sub(r"^ {4}(\w+):", r"- **`\1`** –", section[1], flags=re.M)
+
+    doc = re.sub(r"^Inputs:\n((?: {4}.*\n?)+)", as_list, doc, flags=re.M)
+    # Markdown would take `>>>` for a quotation.
+    return re.sub(r"^>>> .*(?:\n.+)*", r"```pycon\n\g<0>\n```", doc, flags=re.M)
 
 
 def parameters_of(function):

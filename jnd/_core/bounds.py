@@ -120,6 +120,9 @@ def checked(f: Callable[P, T]) -> Callable[P, T]:
     Apply it outermost, around `jit` and `grad`. It waits for the result of each call, so it is
     meant for finding a fault.
 
+    Args:
+        f: The function.
+
     >>> pick = jax.jit(lambda x, i: x[i])
     >>> jnd.checked(pick)(jnd.zeros(3), 7)
     Traceback (most recent call last):

@@ -13,10 +13,28 @@ import jax.numpy as jnp
 from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
+from jnd._core.docstrings import documented
 from jnd._core.dtypes import DTypeLike, as_dtype, is_floating
 from jnd._core.errors import as_axis, check_choice, check_floating
 from jnd._core.op import op
 from jnd._ops.numerics import inexact, magnitude, widened
+
+_ELEMENTWISE = """
+Args:
+    input: Floats, of any shape.
+
+Returns:
+    An array of the same shape and dtype.
+"""
+_ALONG_AXIS = """
+Args:
+    input: Floats, of any shape.
+    dim: The axis. By default it is torch's choice: 0 at ranks 0, 1 and 3, and otherwise 1.
+    dtype: What to cast the input to first.
+
+Returns:
+    An array of the same shape.
+"""
 
 _SELU_ALPHA = 1.6732632423543772
 _SELU_SCALE = 1.0507009873554805
@@ -63,27 +81,54 @@ def _softplus(x: jax.Array) -> jax.Array:
 _softplus.defjvps(lambda dx, _, x: dx * lax.logistic(x))
 
 
+@documented(_ELEMENTWISE)
 @op
 def relu(input: Like[R]) -> NDArray[R]:
-    """`max(x, 0)`."""
+    """The rectifier, `max(x, 0)`.
+
+    >>> F.relu(jnd.array([-2.0, 0.5, 4.0])).tolist()
+    [0.0, 0.5, 4.0]
+    """
     return _activate(lambda x: jnp.where(x <= 0, 0, x), input, "keep")
 
 
+@documented(_ELEMENTWISE)
 @op
 def relu6(input: Like[R]) -> NDArray[R]:
-    """`min(max(x, 0), 6)`."""
+    """The rectifier with a ceiling, `min(max(x, 0), 6)`.
+
+    >>> F.relu6(jnd.array([-2.0, 0.5, 9.0])).tolist()
+    [0.0, 0.5, 6.0]
+    """
     return _activate(lambda x: _clamp(x, 0, 6), input, "keep")
 
 
+@documented(_ELEMENTWISE)
 @op
 def leaky_relu(input: Like[R], negative_slope: float = 0.01) -> NDArray[R]:
-    """`x` above 0, and `negative_slope * x` elsewhere."""
+    """`x` above 0, and `negative_slope * x` elsewhere.
+
+    Args:
+        negative_slope: The slope below 0.
+
+    >>> F.leaky_relu(jnd.array([-2.0, 0.5, 4.0]), negative_slope=0.25).tolist()
+    [-0.5, 0.5, 4.0]
+    """
     return _activate(lambda x: _leaky(x, negative_slope), input)
 
 
+@documented(_ELEMENTWISE)
 @op
 def prelu(input: Like[R], weight: Like[Literal[0, 1]]) -> NDArray[R]:
-    """`leaky_relu` with learned slopes: one in all, or one for each channel of axis 1."""
+    """A leaky rectifier with learned slopes: `x` above 0, and `weight * x` elsewhere.
+
+    Args:
+        input: `(N, C, ...)`, or any shape for a single slope.
+        weight: One slope, or one for each channel, `(C,)`.
+
+    >>> F.prelu(jnd.array([[-2.0, -2.0]]), jnd.array([0.5, 0.25])).tolist()
+    [[-1.0, -0.5]]
+    """
     shape, slopes = raw(input).shape, raw(weight)
     channels = shape[1] if len(shape) > 1 else 1
     if slopes.size not in (1, channels):
@@ -94,6 +139,7 @@ def prelu(input: Like[R], weight: Like[Literal[0, 1]]) -> NDArray[R]:
     return _activate(_leaky, input, slopes=slopes)
 
 
+@documented(_ELEMENTWISE)
 @op(static_argnames=("lower", "upper"))
 def rrelu(
     input: Like[R],
@@ -103,7 +149,17 @@ def rrelu(
     *,
     key: jax.Array | None = None,
 ) -> NDArray[R]:
-    """`leaky_relu` with slopes drawn from `lower` to `upper` in training, else with their mean."""
+    """A leaky rectifier whose slopes are random in training, and otherwise their mean.
+
+    Args:
+        lower: The least slope.
+        upper: The greatest slope.
+        training: Whether to draw a slope for each element.
+        key: The source of those draws.
+
+    >>> F.rrelu(jnd.array([-2.0, 0.5, 4.0]), lower=0.25, upper=0.75).tolist()
+    [-1.0, 0.5, 4.0]
+    """
     if lower > upper:
         raise ValueError(f"lower cannot exceed upper, got lower={lower} and upper={upper}")
     if not training:
@@ -114,100 +170,192 @@ def rrelu(
     return _activate(_leaky, input, slopes=slopes)
 
 
+@documented(_ELEMENTWISE)
 @op
 def elu(input: Like[R], alpha: float = 1.0) -> NDArray[R]:
-    """`x` above 0, and `alpha * (exp(x) - 1)` elsewhere."""
+    """The exponential linear unit: `x` above 0, and `alpha * (exp(x) - 1)` elsewhere.
+
+    Args:
+        alpha: How far below 0 the result can go.
+
+    >>> round(F.elu(-1.0).item(), 3)
+    -0.632
+    """
     return _activate(lambda x: _elu(x, alpha), input)
 
 
+@documented(_ELEMENTWISE)
 @op(static_argnames="alpha")
 def celu(input: Like[R], alpha: float = 1.0) -> NDArray[R]:
-    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
+    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` elsewhere, so that the slope has no jump.
+
+    Args:
+        alpha: How far below 0 the result can go.
+
+    >>> round(F.celu(-2.0, alpha=2.0).item(), 3)
+    -1.264
+    """
     if alpha == 0:
         raise ValueError(f"alpha cannot be zero, got alpha={alpha}")
     return _activate(lambda x: _elu(x, alpha, alpha), input)
 
 
+@documented(_ELEMENTWISE)
 @op
 def selu(input: Like[R]) -> NDArray[R]:
-    """`elu`, with the constants that keep activations at zero mean and unit variance."""
+    """`1.0507 * elu(x, alpha=1.6733)`, which keeps activations at zero mean and unit variance.
+
+    >>> round(F.selu(1.0).item(), 3)
+    1.051
+    """
     return _activate(lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA), input)
 
 
+@documented(_ELEMENTWISE)
 @op
 def gelu(input: Like[R], approximate: str = "none") -> NDArray[R]:
-    """`x` times the normal distribution function of `x`; exact unless `approximate="tanh"`."""
+    """`x * P(X <= x)` for a standard normal `X`.
+
+    Args:
+        approximate: "none" for the exact value, or "tanh" for the approximation that GPT-2 uses.
+
+    >>> round(F.gelu(1.0).item(), 3)
+    0.841
+    """
     check_choice("approximate", approximate, ("none", "tanh"))
     if approximate == "tanh":
         return _activate(lambda x: jax.nn.gelu(x, approximate=True), input)
     return _activate(lambda x: 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5))), input)
 
 
+@documented(_ELEMENTWISE)
 @op
 def silu(input: Like[R]) -> NDArray[R]:
-    """`x * sigmoid(x)`."""
+    """`x * sigmoid(x)`, also known as swish.
+
+    >>> round(F.silu(1.0).item(), 3)
+    0.731
+    """
     return _activate(lambda x: x * lax.logistic(x), input, analytic=True)
 
 
+@documented(_ELEMENTWISE)
 @op
 def mish(input: Like[R]) -> NDArray[R]:
-    """`x * tanh(softplus(x))`."""
+    """`x * tanh(softplus(x))`.
+
+    >>> round(F.mish(1.0).item(), 3)
+    0.865
+    """
     return _activate(lambda x: x * jnp.tanh(_softplus(x)), input)
 
 
+@documented(_ELEMENTWISE)
 @op
 def sigmoid(input: Like[R]) -> NDArray[R]:
-    """`1 / (1 + exp(-x))`."""
+    """The logistic function, `1 / (1 + exp(-x))`.
+
+    >>> F.sigmoid(0.0).item()
+    0.5
+    """
     return _activate(lax.logistic, input, "promote")
 
 
+@documented(_ELEMENTWISE)
 @op
 def logsigmoid(input: Like[R]) -> NDArray[R]:
-    """`log(sigmoid(x))`, without overflow."""
+    """`log(sigmoid(x))`, without overflow.
+
+    >>> F.logsigmoid(-200.0).item()
+    -200.0
+    """
     return _activate(lambda x: -_softplus(-x), input)
 
 
+@documented(_ELEMENTWISE)
 @op
 def tanh(input: Like[R]) -> NDArray[R]:
-    """The hyperbolic tangent."""
+    """The hyperbolic tangent, which runs from -1 to 1.
+
+    >>> round(F.tanh(1.0).item(), 3)
+    0.762
+    """
     return _activate(jnp.tanh, input, "promote")
 
 
+@documented(_ELEMENTWISE)
 @op
 def tanhshrink(input: Like[R]) -> NDArray[R]:
-    """`x - tanh(x)`."""
+    """`x - tanh(x)`.
+
+    >>> round(F.tanhshrink(1.0).item(), 3)
+    0.238
+    """
     return _activate(lambda x: x - jnp.tanh(x), input, "promote")
 
 
+@documented(_ELEMENTWISE)
 @op
 def softsign(input: Like[R]) -> NDArray[R]:
-    """`x / (1 + abs(x))`."""
+    """`x / (1 + abs(x))`.
+
+    >>> F.softsign(jnd.array([-1.0, 3.0])).tolist()
+    [-0.5, 0.75]
+    """
     return _activate(lambda x: x / (1 + magnitude(x)), input, "promote")
 
 
+@documented(_ELEMENTWISE)
 @op
 def softplus(input: Like[R], beta: float = 1.0, threshold: float = 20.0) -> NDArray[R]:
-    """`log(1 + exp(beta * x)) / beta`, and plain `x` where `beta * x > threshold`."""
+    """A smooth rectifier, `log(1 + exp(beta * x)) / beta`.
+
+    Args:
+        beta: The larger it is, the sharper the bend.
+        threshold: Where `beta * x` is above it, the result is plain `x`.
+
+    >>> round(F.softplus(0.0).item(), 3)
+    0.693
+    """
     return _activate(
         lambda x: jnp.where(x * beta > threshold, x, _softplus(x * beta) / beta), input
     )
 
 
+@documented(_ELEMENTWISE)
 @op
 def hardswish(input: Like[R]) -> NDArray[R]:
-    """`x * hardsigmoid(x)`."""
+    """`x * hardsigmoid(x)`, a cheap likeness of `silu`.
+
+    >>> round(F.hardswish(1.5).item(), 3)
+    1.125
+    """
     return _activate(lambda x: x * (_clamp(x, -3, 3) + 3) / 6, input)
 
 
+@documented(_ELEMENTWISE)
 @op
 def hardsigmoid(input: Like[R]) -> NDArray[R]:
-    """0 up to -3, 1 from 3 on, and a straight line between."""
+    """0 up to -3, 1 from 3 on, and a straight line between.
+
+    >>> F.hardsigmoid(jnd.array([-4.0, 0.0, 4.0])).tolist()
+    [0.0, 0.5, 1.0]
+    """
     return _activate(lambda x: (_clamp(x, -3, 3) + 3) / 6, input)
 
 
+@documented(_ELEMENTWISE)
 @op(static_argnames=("min_val", "max_val"))
 def hardtanh(input: Like[R], min_val: float = -1.0, max_val: float = 1.0) -> NDArray[R]:
-    """`x` held between `min_val` and `max_val`."""
+    """`x` held between `min_val` and `max_val`.
+
+    Args:
+        min_val: The least result.
+        max_val: The greatest result.
+
+    >>> F.hardtanh(jnd.array([-2.0, 0.5, 4.0])).tolist()
+    [-1.0, 0.5, 1.0]
+    """
     if min_val > max_val:
         raise ValueError(
             f"min_val cannot exceed max_val, got min_val={min_val} and max_val={max_val}"
@@ -215,29 +363,65 @@ def hardtanh(input: Like[R], min_val: float = -1.0, max_val: float = 1.0) -> NDA
     return _activate(lambda x: _clamp(x, min_val, max_val), input, "keep")
 
 
+@documented(_ELEMENTWISE)
 @op
 def hardshrink(input: Like[R], lambd: float = 0.5) -> NDArray[R]:
-    """0 where `abs(x) <= lambd`, and `x` elsewhere."""
+    """0 where `abs(x) <= lambd`, and `x` elsewhere.
+
+    Args:
+        lambd: The largest size that becomes 0.
+
+    >>> F.hardshrink(jnd.array([-2.0, 0.5, 4.0])).tolist()
+    [-2.0, 0.0, 4.0]
+    """
     return _activate(lambda x: jnp.where(jnp.abs(x) <= lambd, 0, x), input)
 
 
+@documented(_ELEMENTWISE)
 @op(static_argnames="lambd")
 def softshrink(input: Like[R], lambd: float = 0.5) -> NDArray[R]:
-    """`x` moved towards 0 by `lambd`, and no further than 0."""
+    """`x` moved towards 0 by `lambd`, and no further than 0.
+
+    Args:
+        lambd: How far to move, 0 or more.
+
+    >>> F.softshrink(jnd.array([-2.0, 4.0]), lambd=1.5).tolist()
+    [-0.5, 2.5]
+    """
     if lambd < 0:
         raise ValueError(f"lambd cannot be negative, got lambd={lambd}")
     return _activate(lambda x: jnp.where(jnp.abs(x) <= lambd, 0, x - lambd * jnp.sign(x)), input)
 
 
+@documented(_ELEMENTWISE)
 @op
 def threshold(input: Like[R], threshold: float, value: float) -> NDArray[R]:
-    """`value` where `x <= threshold`, and `x` elsewhere."""
+    """`value` where `x <= threshold`, and `x` elsewhere.
+
+    Args:
+        threshold: The largest element that is replaced.
+        value: What replaces it.
+
+    >>> F.threshold(jnd.array([-2.0, 0.5, 4.0]), threshold=1.0, value=9.0).tolist()
+    [9.0, 9.0, 4.0]
+    """
     return _activate(lambda x: jnp.where(x <= threshold, value, x), input, "keep")
 
 
 @op
 def glu(input: Like[R], dim: int = -1) -> NDArray[R]:
-    """The first half of `input` along `dim`, times the sigmoid of the second half."""
+    """The gated linear unit: the first half of the input, times the sigmoid of the second half.
+
+    Args:
+        input: Floats, with an even length along `dim`.
+        dim: The axis to halve.
+
+    Returns:
+        An array like the input, but half as long along `dim`.
+
+    >>> F.glu(jnd.array([2.0, 6.0, 0.0, 0.0])).tolist()
+    [1.0, 3.0]
+    """
     x = raw(input)
     check_floating("input", x)
     if x.shape[as_axis("dim", dim, x.ndim)] % 2:
@@ -260,24 +444,36 @@ def _normalize(
     return wrap(f(rows, as_axis("dim", dim, rows.ndim)).reshape(x.shape).astype(x.dtype))
 
 
+@documented(_ALONG_AXIS)
 @op
 def softmax(input: Like[R], dim: int | None = None, dtype: DTypeLike | None = None) -> NDArray[R]:
-    """`exp(x)`, scaled to sum to 1 along `dim`. `dtype` casts the input first.
+    """`exp(x) / sum(exp(x))` along an axis, which turns logits into probabilities.
 
-    Without `dim` it makes torch's choice: axis 0 at ranks 0, 1 and 3, and otherwise axis 1.
+    >>> F.softmax(jnd.zeros((1, 4)), dim=1).tolist()
+    [[0.25, 0.25, 0.25, 0.25]]
     """
     return _normalize(jax.nn.softmax, input, dim, dtype)
 
 
+@documented(_ALONG_AXIS)
 @op
 def softmin(input: Like[R], dim: int | None = None, dtype: DTypeLike | None = None) -> NDArray[R]:
-    """`softmax(-x)`."""
+    """`softmax(-x)`, in which the least element gets the most weight.
+
+    >>> F.softmin(jnd.array([3.0, 1.0, 2.0]), dim=0).argmax().item()
+    1
+    """
     return _normalize(lambda x, axis: jax.nn.softmax(-x, axis), input, dim, dtype)
 
 
+@documented(_ALONG_AXIS)
 @op
 def log_softmax(
     input: Like[R], dim: int | None = None, dtype: DTypeLike | None = None
 ) -> NDArray[R]:
-    """`log(softmax(x))`, without overflow."""
+    """`x - log(sum(exp(x)))` along an axis: the logarithm of `softmax`, without overflow.
+
+    >>> F.log_softmax(jnd.array([0.0, 500.0]), dim=0).tolist()
+    [-500.0, 0.0]
+    """
     return _normalize(jax.nn.log_softmax, input, dim, dtype)

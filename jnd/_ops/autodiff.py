@@ -39,6 +39,9 @@ def grad(
 ) -> Callable[..., Any]:
     """`jax.grad`, except that `f` may return an `NDArray` of rank 0.
 
+    Args:
+        f: A function that returns a scalar.
+
     >>> jnd.grad(lambda x: (x * x).sum())(jnd.array([1.0, 2.0])).tolist()
     [2.0, 4.0]
     """
@@ -48,5 +51,9 @@ def grad(
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, **options: Any
 ) -> Callable[..., tuple[Any, Any]]:
-    """`jax.value_and_grad`, except that `f` may return an `NDArray`. The value comes out bare."""
+    """`jax.value_and_grad`, except that `f` may return an `NDArray`. The value comes out bare.
+
+    Args:
+        f: A function that returns a scalar.
+    """
     return jax.value_and_grad(_unwrapping(f, has_aux), argnums, has_aux, **options)

@@ -30,6 +30,12 @@ def bincount(
 
     The result runs to the largest value, and to `minlength` at least. Under `jit`, give `length`.
 
+    Args:
+        x: Integers from 0 up.
+        weights: What each counts for.
+        minlength: The least length of the result.
+        length: Its exact length.
+
     >>> jnd.bincount([0, 2, 2], minlength=4).tolist()
     [1, 0, 2, 0]
     """
@@ -121,5 +127,10 @@ def _histogram(
 
 @op
 def digitize(x: Like[R], bins: ArrayLike, right: bool = False) -> NDArray[R]:
-    """The bin of each element, among rising or falling edges. With `right`, bins hold their top."""
+    """The bin of each element, among rising or falling edges. With `right`, bins hold their top.
+
+    Args:
+        bins: The edges.
+        right: Whether a bin holds its top edge, rather than its bottom one.
+    """
     return wrap(jnp.digitize(raw(x), raw(bins), right).astype(int))

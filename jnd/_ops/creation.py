@@ -77,6 +77,9 @@ def array(
 
     With `jax_enable_x64` both have 64 bits. A value that does not fit raises `OverflowError`.
 
+    Args:
+        obj: A number, nested lists, or an array of any library.
+
     >>> jnd.array([[1, 2], [3, 4]], jnd.float32)
     NDArray([[1., 2.],
              [3., 4.]], shape=(2, 2), rank=2, dtype=float32)
@@ -93,7 +96,12 @@ def asarray(
     device: Device | None = None,
     copy: bool | None = None,
 ) -> NDArray[R]:
-    """Like `array`, but a JAX array or an `NDArray` is copied only if it must be."""
+    """Like `array`, but a JAX array or an `NDArray` is copied only if it must be.
+
+    Args:
+        obj: A number, nested lists, or an array of any library.
+        copy: True always copies, and False raises an error if it would have to.
+    """
     return _place(_convert(obj, dtype, copy), device)
 
 
@@ -200,7 +208,12 @@ def eye(
     *,
     device: Device | None = None,
 ) -> Rank2:
-    """A matrix of zeros with ones on diagonal `k`, counted upwards from the main one."""
+    """A matrix of zeros with ones on diagonal `k`, counted upwards from the main one.
+
+    Args:
+        n_rows: The number of rows.
+        n_cols: That of columns: by default the same.
+    """
     rows = as_int("n_rows", n_rows, 0)
     columns = rows if n_cols is None else as_int("n_cols", n_cols, 0)
     return _place(jnp.eye(rows, columns, as_int("k", k), _dtype(dtype)), device)
@@ -216,7 +229,13 @@ def arange(
     *,
     device: Device | None = None,
 ) -> Rank1:
-    """The numbers from `start` up to, and without, `stop`; given one number, from 0 up to that."""
+    """The numbers from `start` up to, and without, `stop`; given one number, from 0 up to that.
+
+    Args:
+        start: The first number.
+        stop: The number that is not reached.
+        step: The gap between numbers.
+    """
     first, last = (0, start) if stop is None else (start, stop)
     first, last, step = (np.asarray(v).item() for v in (first, last, step))
     if step == 0:
@@ -240,7 +259,12 @@ def linspace(
     device: Device | None = None,
     endpoint: bool = True,
 ) -> NDArray:
-    """`num` evenly spaced numbers from `start` to `stop`, which `endpoint=False` leaves out."""
+    """`num` evenly spaced numbers from `start` to `stop`, which `endpoint=False` leaves out.
+
+    Args:
+        start: The first number.
+        stop: The last.
+    """
     count = as_int("num", num, 0)
     if isinstance(start, int | float) and isinstance(stop, int | float):
         values = np.linspace(start, stop, count, endpoint)
@@ -268,6 +292,11 @@ def logspace(
 ) -> NDArray:
     """`base` to the powers that `linspace` gives.
 
+    Args:
+        start: The first power.
+        stop: The last.
+        base: What is raised to those powers.
+
     >>> jnd.logspace(0, 2, 3).tolist()
     [1.0, 10.0, 100.0]
     """
@@ -287,13 +316,22 @@ def geomspace(
     endpoint: bool = True,
     dtype: DTypeLike | None = None,
 ) -> Rank1:
-    """`num` numbers from `start` to `stop`, each the same multiple of the one before."""
+    """`num` numbers from `start` to `stop`, each the same multiple of the one before.
+
+    Args:
+        start: The first number.
+        stop: The last.
+    """
     return array(np.geomspace(start, stop, as_int("num", num, 0), endpoint), dtype)
 
 
 @naming
 def indices(shape: ShapeLike, dtype: DTypeLike = int) -> NDArray:
-    """For each axis of `shape`, every element's index along it, stacked on a new first axis."""
+    """For each axis of `shape`, every element's index along it, stacked on a new first axis.
+
+    Args:
+        shape: That of the array whose indices are wanted.
+    """
     return array(np.indices(_lengths(shape)), dtype)
 
 
@@ -311,6 +349,11 @@ def iota(shape: ShapeLike, dtype: DTypeLike = np.float32) -> NDArray:
 
 @op
 def meshgrid(*arrays: Like[Literal[0, 1]], indexing: str = "xy") -> tuple[NDArray, ...]:
-    """Coordinate grids, one for each vector. With "xy" the first two axes swap; with "ij" not."""
+    """Coordinate grids, one for each vector. With "xy" the first two axes swap; with "ij" not.
+
+    Args:
+        *arrays: The coordinates along each axis.
+        indexing: "xy", as for plots, or "ij", as for matrices and in torch.
+    """
     check_choice("indexing", indexing, ("xy", "ij"))
     return tuple(map(wrap, jnp.meshgrid(*(raw(x).ravel() for x in arrays), indexing=indexing)))

@@ -40,25 +40,44 @@ def trace(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> N
 
 @naming
 def identity(n: int, dtype: DTypeLike | None = None) -> Rank2:
-    """The identity matrix of `n` rows."""
+    """The identity matrix of `n` rows.
+
+    Args:
+        n: The number of rows and of columns.
+    """
     return eye(n, dtype=dtype)
 
 
 @naming
 def tri(n: int, m: int | None = None, k: int = 0, dtype: DTypeLike = float) -> Rank2:
-    """An `(n, m)` matrix with ones on and below diagonal `k`, and zeros above."""
+    """An `(n, m)` matrix with ones on and below diagonal `k`, and zeros above.
+
+    Args:
+        n: The number of rows.
+        m: That of columns: by default the same.
+    """
     return array(np.tri(n, m, k, bool), dtype)
 
 
 @naming
 def tril_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Rank1, ...]:
-    """The rows and the columns of an `(n, m)` matrix's elements on and below diagonal `k`."""
+    """The rows and the columns of an `(n, m)` matrix's elements on and below diagonal `k`.
+
+    Args:
+        n: The number of rows.
+        m: That of columns: by default the same.
+    """
     return tuple(map(array, np.tril_indices(n, k, m)))
 
 
 @naming
 def triu_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Rank1, ...]:
-    """The rows and the columns of an `(n, m)` matrix's elements on and above diagonal `k`."""
+    """The rows and the columns of an `(n, m)` matrix's elements on and above diagonal `k`.
+
+    Args:
+        n: The number of rows.
+        m: That of columns: by default the same.
+    """
     return tuple(map(array, np.triu_indices(n, k, m)))
 
 
@@ -76,6 +95,11 @@ def flipud(x: Like[R], /) -> NDArray[R]:
 
 @op
 def rot90(x: Like[R], /, k: int = 1, axes: Sequence[int] = (0, 1)) -> NDArray[R]:
-    """`x` after `k` quarter turns, from the first of two axes towards the second."""
+    """`x` after `k` quarter turns, from the first of two axes towards the second.
+
+    Args:
+        k: How many quarter turns.
+        axes: The two axes of the plane to turn in.
+    """
     first, second = as_axes("axes", axes, matrices(x).ndim)
     return wrap(jnp.rot90(raw(x), k, (first, second)))

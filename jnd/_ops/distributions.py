@@ -65,7 +65,11 @@ rademacher = _standard(jax.random.rademacher, "Floats that are -1 or 1, with eve
 def gamma(
     key: jax.Array, a: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = np.float32
 ) -> NDArray:
-    """Gamma draws with mean `a` and scale 1."""
+    """Gamma draws with mean `a` and scale 1.
+
+    Args:
+        a: The shape parameter, above 0.
+    """
     return _draw(jax.random.gamma, key, shape, dtype, a=a)
 
 
@@ -78,6 +82,10 @@ def beta(
     dtype: DTypeLike = np.float32,
 ) -> NDArray:
     """Beta draws, from 0 to 1, with mean `a / (a + b)`.
+
+    Args:
+        a: The first parameter, above 0.
+        b: The second.
 
     >>> jnd.random.beta(jax.random.key(0), 0.2, 0.2, (8,)).shape
     (8,)
@@ -108,7 +116,11 @@ def lognormal(
     shape: ShapeLike | None = None,
     dtype: DTypeLike = np.float32,
 ) -> NDArray:
-    """`exp` of normal draws with mean 0 and standard deviation `sigma`."""
+    """`exp` of normal draws with mean 0 and standard deviation `sigma`.
+
+    Args:
+        sigma: The standard deviation of the logarithm.
+    """
     return _draw(jax.random.lognormal, key, shape, dtype, sigma=sigma)
 
 
@@ -125,7 +137,12 @@ def truncated_normal(
     shape: ShapeLike | None = None,
     dtype: DTypeLike = np.float32,
 ) -> NDArray:
-    """Standard normal draws that lie between `lower` and `upper`."""
+    """Standard normal draws that lie between `lower` and `upper`.
+
+    Args:
+        lower: The least value.
+        upper: The greatest.
+    """
     return _draw(jax.random.truncated_normal, key, shape, dtype, lower=lower, upper=upper)
 
 
@@ -137,7 +154,11 @@ def binomial(
     shape: ShapeLike | None = None,
     dtype: DTypeLike = np.float32,
 ) -> NDArray:
-    """The successes, as floats, in `n` trials that each succeed with probability `p`."""
+    """The successes, as floats, in `n` trials that each succeed with probability `p`.
+
+    Args:
+        n: The number of trials.
+    """
     return _draw(jax.random.binomial, key, shape, dtype, n=n, p=p)
 
 
@@ -155,7 +176,11 @@ def _check_rate(lam: ArrayLike) -> None:
 
 @op(check=_check_rate)
 def poisson(key: jax.Array, lam: ArrayLike, shape: ShapeLike | None = None) -> NDArray:
-    """Counts, as integers, with mean `lam`."""
+    """Counts, as integers, with mean `lam`.
+
+    Args:
+        lam: The mean.
+    """
     return wrap(jax.random.poisson(key, raw(lam), shape_for(shape, lam=lam)))
 
 
@@ -167,7 +192,11 @@ def _batch(shape: ShapeLike | None) -> Any:
 def dirichlet(
     key: jax.Array, alpha: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = np.float32
 ) -> NDArray:
-    """Vectors that sum to 1, with mean `alpha / alpha.sum()`. `shape` leaves out their axis."""
+    """Vectors that sum to 1, with mean `alpha / alpha.sum()`. `shape` leaves out their axis.
+
+    Args:
+        alpha: The concentrations, above 0, along the last axis.
+    """
     return wrap(jax.random.dirichlet(key, raw(alpha), _batch(shape), float_dtype(dtype)))
 
 
@@ -175,7 +204,12 @@ def dirichlet(
 def multivariate_normal(
     key: jax.Array, mean: ArrayLike, cov: ArrayLike, shape: ShapeLike | None = None
 ) -> NDArray:
-    """Normal vectors; NaN unless `cov` is positive definite. `shape` leaves out their axis."""
+    """Normal vectors; NaN unless `cov` is positive definite. `shape` leaves out their axis.
+
+    Args:
+        mean: `(..., D)`.
+        cov: `(..., D, D)`.
+    """
     return wrap(jax.random.multivariate_normal(key, raw(mean), raw(cov), _batch(shape)))
 
 
@@ -189,6 +223,12 @@ def choice(
     axis: int = 0,
 ) -> NDArray:
     """Slices of `a` along `axis`, or numbers below the int `a`, with the relative odds `p`.
+
+    Args:
+        a: An array, or an int.
+        shape: That of the draws, which takes the place of `axis`.
+        replace: Whether one slice can be drawn twice.
+        p: The odds of each slice. By default they are even.
 
     >>> jnd.random.choice(jax.random.key(0), [5, 7], 3, p=[0, 1]).tolist()
     [7, 7, 7]

@@ -34,7 +34,11 @@ complex128: DType = np.dtype("complex128")
 def astype(
     x: Like[R], dtype: DTypeLike, /, *, copy: builtins.bool = True, device: Device | None = None
 ) -> NDArray[R]:
-    """`x` cast to `dtype`. As in NumPy, floats are cut towards zero and integers wrap."""
+    """`x` cast to `dtype`. As in NumPy, floats are cut towards zero and integers wrap.
+
+    Args:
+        copy: With False, `x` itself may be returned.
+    """
     if not isinstance(x, NDArray | jax.Array):
         return asarray(x, dtype, device=device)
     y = _astype(x, dtype) if copy or x.dtype != dtype else x
@@ -56,25 +60,47 @@ def _dtype_of(x: Any) -> Any:
 
 
 def can_cast(from_: DTypeLike | ArrayLike, to: DTypeLike, /) -> builtins.bool:
-    """Whether `to` holds every value of the dtype `from_`."""
+    """Whether `to` holds every value of the dtype `from_`.
+
+    Args:
+        from_: A dtype, or an array.
+        to: A dtype.
+    """
     return builtins.bool(jnp.can_cast(_dtype_of(from_), to))
 
 
 def finfo(type: DTypeLike | ArrayLike, /) -> Any:
-    """The limits of a floating dtype: `bits`, `eps`, `max`, `min`, `smallest_normal`."""
+    """The limits of a floating dtype: `bits`, `eps`, `max`, `min`, `smallest_normal`.
+
+    Args:
+        type: A dtype, or an array.
+    """
     return jnp.finfo(_dtype_of(type))
 
 
 def iinfo(type: DTypeLike | ArrayLike, /) -> Any:
-    """The limits of an integer dtype: `bits`, `max`, `min`."""
+    """The limits of an integer dtype: `bits`, `max`, `min`.
+
+    Args:
+        type: A dtype, or an array.
+    """
     return jnp.iinfo(_dtype_of(type))
 
 
 def isdtype(dtype: DTypeLike, kind: DTypeLike | tuple[DTypeLike, ...]) -> builtins.bool:
-    """Whether `dtype` is of a kind, such as "integral" or "real floating", or of one of several."""
+    """Whether `dtype` is of a kind, such as "integral" or "real floating", or of one of several.
+
+    Args:
+        dtype: The dtype.
+        kind: The name of a kind, a dtype, or a tuple of these.
+    """
     return jnp.isdtype(dtype, kind)  # type: ignore[arg-type]  # It takes scalar types too.
 
 
 def result_type(*arrays_and_dtypes: DTypeLike | ArrayLike) -> DType:
-    """The dtype in which these arrays, dtypes and scalars would be combined."""
+    """The dtype in which these arrays, dtypes and scalars would be combined.
+
+    Args:
+        *arrays_and_dtypes: What is combined. Unlike in NumPy, int32 and float32 give float32.
+    """
     return np.dtype(jnp.result_type(*map(_dtype_of, arrays_and_dtypes)))

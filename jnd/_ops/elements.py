@@ -30,14 +30,23 @@ def _take(name: str, data: jax.Array, index: ArrayLike, axis: int) -> NDArray:
 
 @naming
 def take(x: ArrayLike, indices: ArrayLike, /, axis: int | None = None) -> NDArray:
-    """The slices at `indices` along `axis`; with None, the elements at row-major positions."""
+    """The slices at `indices` along `axis`; with None, the elements at row-major positions.
+
+    Args:
+        indices: Integers. An index out of range is an error, or gives NaN if it is traced.
+    """
     data = raw(x).ravel() if axis is None else raw(x)
     return _take("indices", data, indices, as_axis("axis", axis or 0, data.ndim))
 
 
 @naming
 def take_along_axis(x: Like[R], indices: Like[R], /, axis: int = -1) -> NDArray[R]:
-    """From each line along `axis`, the elements that the matching line of `indices` names."""
+    """From each line along `axis`, the elements that the matching line of `indices` names.
+
+    Args:
+        indices: Integers with the rank of `x`. An index out of range is an error, or gives NaN if
+            it is traced.
+    """
     data, index = raw(x), positions("indices", indices)
     check_rank("indices", index.shape, [data.ndim])
     along = as_axis("axis", axis, data.ndim)
@@ -49,20 +58,33 @@ def take_along_axis(x: Like[R], indices: Like[R], /, axis: int = -1) -> NDArray[
 
 @naming
 def take_flat(x: ArrayLike, i: ArrayLike) -> NDArray:
-    """The element at row-major position `i`."""
+    """The element at row-major position `i`.
+
+    Args:
+        i: The position.
+    """
     return _take("i", raw(x).ravel(), i, 0)
 
 
 @naming
 def put_flat(x: Like[R], i: ArrayLike, v: ArrayLike) -> NDArray[R]:
-    """`x` with `v` at row-major position `i`."""
+    """`x` with `v` at row-major position `i`.
+
+    Args:
+        i: The position.
+        v: The value.
+    """
     data = raw(x)
     return wrap(Selection(wrap(data.ravel()), positions("i", i)).set(v).data.reshape(data.shape))
 
 
 @naming
 def batch_elem(x: ArrayLike, i: ArrayLike) -> NDArray:
-    """Slice `i` of the first axis. A batch of one serves every `i`."""
+    """Slice `i` of the first axis. A batch of one serves every `i`.
+
+    Args:
+        i: The index.
+    """
     data, index = raw(x), positions("i", i)
     if data.ndim == 0:
         raise ValueError("x must have a batch axis, got shape ()")
@@ -73,7 +95,12 @@ def batch_elem(x: ArrayLike, i: ArrayLike) -> NDArray:
 
 @naming
 def swap(x: Like[R], i: ArrayLike, j: ArrayLike, axis: int = 0) -> NDArray[R]:
-    """`x` with slices `i` and `j` of `axis` exchanged."""
+    """`x` with slices `i` and `j` of `axis` exchanged.
+
+    Args:
+        i: One index.
+        j: The other.
+    """
     y = wrap(raw(x))
     before = (slice(None),) * as_axis("axis", axis, y.ndim)
     for name, index in (("i", i), ("j", j)):
@@ -85,6 +112,11 @@ def swap(x: Like[R], i: ArrayLike, j: ArrayLike, axis: int = 0) -> NDArray[R]:
 @naming
 def copy_into(dst: Like[R], src: Like[R], start: ArrayLike) -> NDArray[R]:
     """`dst` with the block `src` written at the offsets `start`, one for each axis.
+
+    Args:
+        dst: The array to start from.
+        src: The block.
+        start: Where it starts, on each axis.
 
     >>> jnd.copy_into(jnd.zeros(4), jnd.ones(2), (1,)).tolist()
     [0.0, 1.0, 1.0, 0.0]

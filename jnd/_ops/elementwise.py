@@ -181,13 +181,22 @@ def _pow(x1: ArrayLike, x2: int) -> NDArray:
 
 @op
 def round(x: Like[R], /, decimals: int = 0) -> NDArray[R]:
-    """`x` rounded to so many decimals; halves go to the even neighbour."""
+    """`x` rounded to so many decimals; halves go to the even neighbour.
+
+    Args:
+        decimals: How many. A negative number rounds to tens, hundreds and so on.
+    """
     return wrap(jnp.round(raw(x), decimals))
 
 
 @naming
 def clip(x: Like[R], /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> NDArray[R]:
-    """`x` held between `min` and `max`, either of which may be None. Its slope at a bound is 1."""
+    """`x` held between `min` and `max`, either of which may be None. Its slope at a bound is 1.
+
+    Args:
+        min: The lower bound: a number, or an array that broadcasts.
+        max: The upper one.
+    """
     return _clip(x, _bound(min, x, builtins.max), _bound(max, x, builtins.min))
 
 
@@ -212,7 +221,11 @@ def _clip(x: ArrayLike, min: ArrayLike | None, max: ArrayLike | None) -> NDArray
 
 @naming
 def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
-    """`x1` where `condition` holds, and `x2` elsewhere."""
+    """`x1` where `condition` holds, and `x2` elsewhere.
+
+    Args:
+        condition: Booleans. All three arrays broadcast.
+    """
     if type(x1) is not NDArray or type(x2) is not NDArray:
         x1, x2 = beside(x1, x2), beside(x2, x1)
     return _where(condition, x1, x2)
@@ -227,7 +240,12 @@ def _where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike) -> NDArray:
 
 @naming
 def scale(x: Like[R], a: ArrayLike, b: ArrayLike = 0) -> NDArray[R]:
-    """`a * x + b`."""
+    """`a * x + b`.
+
+    Args:
+        a: The factor.
+        b: What is then added.
+    """
     return add(multiply(x, a), b)
 
 
@@ -253,7 +271,13 @@ def frexp(x: Like[R], /) -> tuple[NDArray[R], NDArray[R]]:
 
 @op
 def lerp(start: ArrayLike, end: ArrayLike, weight: ArrayLike) -> NDArray:
-    """`start + weight * (end - start)`, which is exact at both ends."""
+    """`start + weight * (end - start)`, which is exact at both ends.
+
+    Args:
+        start: The result for a weight of 0.
+        end: That for a weight of 1.
+        weight: How far to go from one to the other.
+    """
     a, b, w = raw(start), raw(end), raw(weight)
     check_broadcast(start=a.shape, end=b.shape, weight=w.shape)
     return wrap(jnp.where(jnp.abs(w) < 0.5, a + w * (b - a), b - (b - a) * (1 - w)))
@@ -263,7 +287,13 @@ def lerp(start: ArrayLike, end: ArrayLike, weight: ArrayLike) -> NDArray:
 def nan_to_num(
     x: Like[R], /, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> NDArray[R]:
-    """`x` with NaN and the infinities replaced: by default, with 0 and the extreme floats."""
+    """`x` with NaN and the infinities replaced: by default, with 0 and the extreme floats.
+
+    Args:
+        nan: What replaces NaN.
+        posinf: What replaces infinity.
+        neginf: What replaces minus infinity.
+    """
     return wrap(jnp.nan_to_num(raw(x), nan=nan, posinf=posinf, neginf=neginf))
 
 
@@ -279,6 +309,9 @@ def isclose(
 @naming
 def zip_with(f: Callable[[Any, Any], ArrayLike], a: ArrayLike, b: ArrayLike) -> NDArray:
     """`f` of each pair of elements of `a` and `b`, which broadcast. `f` gets bare JAX scalars.
+
+    Args:
+        f: A function of two scalars.
 
     >>> jnd.zip_with(lambda p, q: p * 10 + q, jnd.arange(3), 1).tolist()
     [1, 11, 21]

@@ -104,7 +104,11 @@ def ifftshift(x: Like[R], /, axes: Axes = None) -> NDArray[R]:
 def fftfreq(
     n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: Device | None = None
 ) -> Rank1:
-    """The frequencies of `fft` for `n` samples that are `d` apart."""
+    """The frequencies of `fft` for `n` samples that are `d` apart.
+
+    Args:
+        n: The number of samples.
+    """
     return array(np.fft.fftfreq(as_int("n", n, 1)) / d, dtype, device=device)
 
 
@@ -112,5 +116,9 @@ def fftfreq(
 def rfftfreq(
     n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: Device | None = None
 ) -> Rank1:
-    """The frequencies of `rfft` for `n` samples that are `d` apart."""
+    """The frequencies of `rfft` for `n` samples that are `d` apart.
+
+    Args:
+        n: The number of samples.
+    """
     return array(np.fft.rfftfreq(as_int("n", n, 1)) / d, dtype, device=device)

@@ -123,7 +123,11 @@ def center_crop(x: Like[R], size: int | Sequence[int]) -> NDArray[R]:
 def random_crop(
     key: jax.Array, x: Like[R], size: int | Sequence[int], padding: int = 0
 ) -> NDArray[R]:
-    """A `(height, width)` window of each image, drawn for each, after `padding` zeros all round."""
+    """A `(height, width)` window of each image, drawn for each, after `padding` zeros all round.
+
+    Args:
+        padding: The width of a border of zeros, which is added first.
+    """
     data = as_images(x)
     border = (as_int("padding", padding, 0),) * 2
     padded = jnp.pad(data, [(0, 0)] * (data.ndim - 2) + [border] * 2)
@@ -139,7 +143,12 @@ def random_crop(
 
 @op(check=lambda p: check_probability("p", p))
 def random_flip(key: jax.Array, x: Like[R], p: float = 0.5, axis: int = -1) -> NDArray[R]:
-    """Each image mirrored with probability `p`: left to right, or with `axis=-2` top to bottom."""
+    """Each image mirrored with probability `p`: left to right, or with `axis=-2` top to bottom.
+
+    Args:
+        p: The probability.
+        axis: -1 or -2.
+    """
     data = as_images(x)
     if as_axis("axis", axis, data.ndim) < data.ndim - 2:
         raise ValueError(f"axis must be the height (-2) or the width (-1), got axis={axis}")
@@ -171,7 +180,12 @@ def _normalized(x: ArrayLike, mean: ArrayLike, std: ArrayLike) -> NDArray:
 
 @op(check=_check_std)
 def normalize(x: Like[R], mean: ArrayLike, std: ArrayLike) -> NDArray[R]:
-    """`(x - mean) / std`, with one mean and deviation in all or one for each channel."""
+    """`(x - mean) / std`, with one mean and deviation in all or one for each channel.
+
+    Args:
+        mean: What is subtracted.
+        std: What is then divided by.
+    """
     return _normalized(x, mean, std)
 
 

@@ -1,5 +1,6 @@
 """Elementwise functions of bare arrays, made into ops by a shorter path than `op`'s."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, overload
 
@@ -30,18 +31,11 @@ class Binary(Protocol):
 
 def unary(name: str, f: Callable[[jax.Array], jax.Array], doc: str, module: str = "jnd") -> Unary:
     """The op `name` that applies `f`."""
-    compiled: Callable[..., Any]
-
-    def first_call(*args: Any) -> Any:  # Replaces itself on first use, which keeps imports quick.
-        nonlocal compiled
-        compiled = jax.jit(named(lambda x: f(jnp.asarray(x)), name, doc))
-        return compiled(*args)
-
-    compiled = first_call
+    compiled = _compiled_later(lambda x: f(jnp.asarray(x)), name, doc)
 
     def call(x: ArrayLike, /) -> NDArray:
         try:
-            return wrap(compiled(x.data if type(x) is NDArray else operand(x)))
+            return wrap(compiled()(x.data if type(x) is NDArray else operand(x)))
         except Exception as error:
             name_op(error, name)
             raise
@@ -58,27 +52,23 @@ def binary(
     module: str = "jnd",
 ) -> Binary:
     """The op `name` that applies `f`. With `widen`, a Python int need not fit the other's dtype."""
-    compiled: Callable[..., Any]
-
-    def first_call(*args: Any) -> Any:  # Replaces itself on first use, which keeps imports quick.
-        nonlocal compiled
-        compiled = jax.jit(
-            named(lambda a, b: _combine(f, jnp.asarray(a), jnp.asarray(b)), name, doc)
-        )
-        return compiled(*args)
-
-    compiled = first_call
+    compiled = _compiled_later(lambda a, b: _combine(f, jnp.asarray(a), jnp.asarray(b)), name, doc)
 
     def call(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
         try:
             a = x1.data if type(x1) is NDArray else beside(x1, x2, widen)
             b = x2.data if type(x2) is NDArray else beside(x2, a, widen)
-            return wrap(compiled(a, b))
+            return wrap(compiled()(a, b))
         except Exception as error:
             name_op(error, name)
             raise
 
     return named(call, name, doc, module)
+
+
+def _compiled_later(f: Callable[..., jax.Array], name: str, doc: str) -> Callable[[], Any]:
+    """A function that gives `jax.jit(f)`. Making that on first use keeps imports quick."""
+    return functools.cache(lambda: jax.jit(named(f, name, doc)))
 
 
 def _combine(

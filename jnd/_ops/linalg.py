@@ -96,7 +96,11 @@ def _failing(reason: str) -> Callable[[Callable[P, NDArray]], Callable[P, NDArra
 @_failing("x is not positive definite")
 @op
 def cholesky(x: ArrayLike, /, *, upper: bool = False) -> NDArray:
-    """The lower `L` with `L @ L.mT == x`, or its transpose. Only that triangle of `x` is read."""
+    """The lower `L` with `L @ L.mT == x`, or its transpose. Only that triangle of `x` is read.
+
+    Args:
+        upper: Whether to give the transpose.
+    """
     data = inexact(_square(x))
     lower = jnp.linalg.cholesky(_from_lower(data.mT.conj() if upper else data))
     return wrap(lower.mT.conj() if upper else lower)
@@ -169,7 +173,12 @@ def inv(x: ArrayLike, /) -> NDArray:
 @_failing("x1 is singular")
 @op
 def solve(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
-    """The `y` with `x1 @ y == x2`. `x2` is a vector only if its rank is 1."""
+    """The `y` with `x1 @ y == x2`. `x2` is a vector only if its rank is 1.
+
+    Args:
+        x1: Square matrices.
+        x2: The right-hand sides.
+    """
     a, b = _square(x1), raw(x2)
     if b.ndim == 0 or b.shape[-2 if b.ndim > 1 else 0] != a.shape[-1]:
         raise ValueError(f"x2 must have a row for each of x1, got shapes {a.shape} and {b.shape}")
@@ -199,7 +208,11 @@ def matrix_rank(x: ArrayLike, /, *, rtol: ArrayLike | None = None) -> NDArray:
 
 @naming
 def matrix_power(x: Like[R], n: int, /) -> NDArray[R]:
-    """The product of `n` copies of `x`, or of `-n` copies of its inverse."""
+    """The product of `n` copies of `x`, or of `-n` copies of its inverse.
+
+    Args:
+        n: The power, an integer.
+    """
     return _matrix_power(inv(x) if as_int("n", n) < 0 else x, abs(n))
 
 
@@ -216,14 +229,22 @@ def outer(x1: Like[Literal[1]], x2: Like[Literal[1]], /) -> Rank2:
 
 @op
 def qr(x: ArrayLike, /, *, mode: str = "reduced") -> QR:
-    """The factors of `Q @ R`. With `mode="complete"`, `Q` is square."""
+    """The factors of `Q @ R`. With `mode="complete"`, `Q` is square.
+
+    Args:
+        mode: "reduced" or "complete".
+    """
     check_choice("mode", mode, ("reduced", "complete"))
     return QR(*map(wrap, jnp.linalg.qr(matrices(x), mode)))
 
 
 @op
 def svd(x: ArrayLike, /, *, full_matrices: bool = True) -> SVD:
-    """The singular value decomposition. With `full_matrices`, `U` and `Vh` are square."""
+    """The singular value decomposition. With `full_matrices`, `U` and `Vh` are square.
+
+    Args:
+        full_matrices: With False, `U` and `Vh` have one vector for each singular value.
+    """
     return SVD(*map(wrap, jnp.linalg.svd(matrices(x), full_matrices=full_matrices)))
 
 
@@ -237,7 +258,11 @@ def svdvals(x: ArrayLike, /) -> NDArray:
 def vector_norm(
     x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
 ) -> NDArray:
-    """`sum(abs(x) ** ord) ** (1 / ord)`, with slope 0 at 0. `ord=0` counts what is not zero."""
+    """`sum(abs(x) ** ord) ** (1 / ord)`, with slope 0 at 0. `ord=0` counts what is not zero.
+
+    Args:
+        x: The array.
+    """
     data = inexact(raw(x))
     axes = reduced_axes(axis, data.ndim)
     norm = p_norm(widened(data), ord, axes, keepdims)
@@ -271,6 +296,9 @@ def norm(
 ) -> NDArray:
     """`vector_norm` along one axis, or `matrix_norm` over two. With no `ord`, the 2-norm over any.
 
+    Args:
+        x: The array.
+
     >>> jnd.linalg.norm([[3.0, 4.0]], axis=1).tolist()
     [5.0]
     """
@@ -293,6 +321,11 @@ def lstsq(a: Like[Literal[2]], b: Like[Literal[1, 2]], rcond: float | None = Non
 
     Singular values below `rcond` times the largest count as zero.
 
+    Args:
+        a: A matrix `(M, N)`.
+        b: `(M,)` or `(M, K)`.
+        rcond: The least singular value that counts, as a share of the largest.
+
     >>> jnd.linalg.lstsq([[1.0], [1.0]], [1.0, 3.0]).solution.round(3).tolist()
     [2.0]
     """
@@ -301,7 +334,11 @@ def lstsq(a: Like[Literal[2]], b: Like[Literal[1, 2]], rcond: float | None = Non
 
 @op(static_argnames="p")
 def cond(x: ArrayLike, /, p: float | str | None = None) -> NDArray:
-    """The condition number in `matrix_norm`'s norm of order `p`; by default, the 2-norm."""
+    """The condition number in `matrix_norm`'s norm of order `p`; by default, the 2-norm.
+
+    Args:
+        p: Which norm.
+    """
     return wrap(jnp.linalg.cond(matrices(x), p))
 
 
@@ -322,7 +359,13 @@ def matrix_exp(x: Like[R], /) -> NDArray[R]:
 @_failing("a is singular")
 @op
 def solve_triangular(a: ArrayLike, b: ArrayLike, /, *, upper: bool) -> NDArray:
-    """`solve`, reading only the upper or the lower triangle of `a`."""
+    """`solve`, reading only the upper or the lower triangle of `a`.
+
+    Args:
+        a: Square matrices.
+        b: The right-hand sides.
+        upper: Which triangle to read.
+    """
     from jax.scipy import linalg
 
     return wrap(linalg.solve_triangular(_square(a), raw(b), lower=not upper))

@@ -54,6 +54,10 @@ class Masked:
     The mask follows indexing, reshaping, arithmetic and copies. Reductions skip what is hidden and
     return plain arrays. Nothing under the mask, not even NaN, reaches a value or a gradient.
 
+    Args:
+        data: The array.
+        mask: Booleans that broadcast to it.
+
     >>> jnd.Masked([1.0, jnd.nan, 3.0], [False, True, False]).mean().item()
     2.0
     """

@@ -30,6 +30,10 @@ def frombuffer(data: Any, dtype: DTypeLike = np.float32, shape: ShapeLike | None
     It is a vector unless `shape` is given. `dtype` may name a byte order, as in ">f4". 64-bit
     elements are narrowed where they fit.
 
+    Args:
+        data: The bytes.
+        dtype: That of their elements.
+
     >>> jnd.frombuffer(bytes([1, 0, 2, 0]), "<u2").tolist()
     [1, 2]
     """
@@ -56,6 +60,10 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
     """An array over the memory of `x`, from any library that speaks DLPack.
 
     It is copied only where it must be, so do not change `x` afterwards, or pass `copy=True`.
+
+    Args:
+        x: An array of torch, NumPy or another library.
+        copy: True always copies, and False raises an error if it would have to.
     """
     if not hasattr(x, "__dlpack__"):
         raise TypeError(f"x must have a __dlpack__ method, got {type(x).__name__}")

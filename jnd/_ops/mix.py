@@ -67,6 +67,12 @@ def cutmix(
     `λ` from `Beta(alpha, alpha)`. Its centre is any pixel, and the image's edges clip it. `x` is
     `(N, C, H, W)`; the other arguments and the results are as in `mixup`.
 
+    Args:
+        x: `(N, C, H, W)`.
+        labels: `(N,)` integers, or `(N, classes)` probabilities.
+        num_classes: Their number, needed with integer labels.
+        alpha: Both parameters of the beta distribution.
+
     >>> x, target = jnd.image.cutmix(jax.random.key(0), jnd.ones((2, 3, 8, 8)), [0, 2], 3)
     >>> target.shape
     (2, 3)

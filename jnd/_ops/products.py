@@ -63,14 +63,23 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> NDArray:
 
 @op
 def outer(a: ArrayLike, b: ArrayLike) -> NDArray:
-    """Every element of `a` times every element of `b`, in shape `(*a.shape, *b.shape)`."""
+    """Every element of `a` times every element of `b`, in shape `(*a.shape, *b.shape)`.
+
+    Args:
+        a: The first array. Unlike in NumPy, neither is flattened.
+    """
     left, right = raw(a), raw(b)
     return multiply(left.reshape(left.shape + (1,) * right.ndim), right[(None,) * left.ndim])
 
 
 @op
 def contract(a: ArrayLike, b: ArrayLike, axis_a: int, axis_b: int) -> NDArray:
-    """The products summed over one axis of each. The other axes remain, those of `a` first."""
+    """The products summed over one axis of each. The other axes remain, those of `a` first.
+
+    Args:
+        axis_a: The axis of `a` to sum over.
+        axis_b: That of `b`.
+    """
     left, right = raw(a), raw(b)
     i, j = as_axis("axis_a", axis_a, left.ndim), as_axis("axis_b", axis_b, right.ndim)
     _check_lengths(left, i, right, j)
@@ -81,7 +90,11 @@ def contract(a: ArrayLike, b: ArrayLike, axis_a: int, axis_b: int) -> NDArray:
 def tensordot(
     x1: ArrayLike, x2: ArrayLike, /, axes: int | Sequence[int | Sequence[int]] = 2
 ) -> NDArray:
-    """`contract` over several axes: two lists of them, or so many that end `x1` and begin `x2`."""
+    """`contract` over several axes: two lists of them, or so many that end `x1` and begin `x2`.
+
+    Args:
+        axes: A number of axes, or a list of them for each array.
+    """
     a, b = raw(x1), raw(x2)
     if not isinstance(axes, Sequence):
         axes = (range(-as_int("axes", axes, 0), 0), range(axes))
@@ -95,7 +108,12 @@ def tensordot(
 
 @op
 def einsum(subscripts: str, /, *operands: ArrayLike) -> NDArray:
-    """The sum of products that `subscripts` spells in Einstein's notation, such as "ij,jk->ik"."""
+    """The sum of products that `subscripts` spells in Einstein's notation, such as "ij,jk->ik".
+
+    Args:
+        subscripts: A letter for each axis of each operand, and after `->` of the result.
+        *operands: The arrays.
+    """
     return product(lambda *arrays: jnp.einsum(subscripts, *arrays), *operands)
 
 

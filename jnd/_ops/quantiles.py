@@ -58,6 +58,9 @@ def quantile(
     The axes of `q` come first in the result. Between two elements, `method` chooses "linear",
     "lower", "higher", "midpoint" or "nearest".
 
+    Args:
+        q: A fraction from 0 to 1, or an array of them.
+
     >>> jnd.quantile([1, 2, 3, 5], [0.5, 1]).tolist()
     [2.5, 5.0]
     """
@@ -74,7 +77,11 @@ def nanquantile(
     method: str = "linear",
     keepdims: bool = False,
 ) -> NDArray:
-    """`quantile` of the elements that are not NaN."""
+    """`quantile` of the elements that are not NaN.
+
+    Args:
+        q: A fraction from 0 to 1, or an array of them.
+    """
     return _quantiles(raw(x), raw(q), axis, method, keepdims, True)
 
 
@@ -95,7 +102,11 @@ def percentile(
     method: str = "linear",
     keepdims: bool = False,
 ) -> NDArray:
-    """`quantile`, with `q` from 0 to 100."""
+    """`quantile`, with `q` from 0 to 100.
+
+    Args:
+        q: A number from 0 to 100, or an array of them.
+    """
     return quantile(x, _fractions(q), axis, method=method, keepdims=keepdims)
 
 
@@ -109,7 +120,11 @@ def nanpercentile(
     method: str = "linear",
     keepdims: bool = False,
 ) -> NDArray:
-    """`percentile` of the elements that are not NaN."""
+    """`percentile` of the elements that are not NaN.
+
+    Args:
+        q: A number from 0 to 100, or an array of them.
+    """
     return nanquantile(x, _fractions(q), axis, method=method, keepdims=keepdims)
 
 

@@ -94,6 +94,9 @@ def sum(
 def sum_masked(x: Like[R], mask: Sequence[bool]) -> NDArray[R]:
     """The sum over each axis whose flag in `mask` is set, at the same rank.
 
+    Args:
+        mask: One boolean for each axis.
+
     >>> jnd.sum_masked(jnd.ones((2, 3)), (False, True)).tolist()
     [[3.0], [3.0]]
     """
@@ -170,14 +173,22 @@ def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> NDArra
 
 @op
 def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> NDArray:
-    """The first index of what `max` gives; without an axis, its row-major position."""
+    """The first index of what `max` gives; without an axis, its row-major position.
+
+    Args:
+        axis: The axis to search along. With None, the flattened array.
+    """
     _check_filled(x, axis)
     return wrap(jnp.argmax(raw(x), axis if raw(x).ndim else None, keepdims=keepdims))
 
 
 @op
 def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> NDArray:
-    """The first index of what `min` gives; without an axis, its row-major position."""
+    """The first index of what `min` gives; without an axis, its row-major position.
+
+    Args:
+        axis: The axis to search along. With None, the flattened array.
+    """
     _check_filled(x, axis)
     return wrap(jnp.argmin(raw(x), axis if raw(x).ndim else None, keepdims=keepdims))
 
@@ -267,7 +278,13 @@ def diff(
     prepend: ArrayLike | None = None,
     append: ArrayLike | None = None,
 ) -> NDArray[R]:
-    """The differences of neighbours along `axis`, taken `n` times, once the ends are joined on."""
+    """The differences of neighbours along `axis`, taken `n` times, once the ends are joined on.
+
+    Args:
+        n: How many times to take differences.
+        prepend: Values to put before `x` first.
+        append: Values to put after it.
+    """
     before, after = (None if end is None else raw(end) for end in (prepend, append))
     count, along = as_int("n", n, 0), as_axis("axis", axis, raw(x).ndim)
     differences = watching_overflow("diff", lambda x: jnp.diff(x, count, along, before, after))

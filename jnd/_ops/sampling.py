@@ -34,7 +34,11 @@ def shape_for(shape: ShapeLike | None, **parameters: ArrayLike) -> tuple[int, ..
 
 @naming
 def key(seed: int | jax.Array | NDArray) -> jax.Array:
-    """A JAX key, from an integer seed."""
+    """A JAX key, from an integer seed.
+
+    Args:
+        seed: An integer. The same one always gives the same key.
+    """
     if isinstance(seed, int | np.integer) and not -(2**31) <= seed < 2**32:
         operand(seed)  # JAX would drop the high bits, and give two seeds one key.
     return jax.random.key(seed.data if isinstance(seed, NDArray) else seed)
@@ -108,7 +112,11 @@ def _randint(
 
 @naming
 def permutation(key: jax.Array, x: int | ArrayLike, axis: int = 0) -> NDArray:
-    """The slices of `x` along `axis` in a random order; for an int, the numbers below it."""
+    """The slices of `x` along `axis` in a random order; for an int, the numbers below it.
+
+    Args:
+        x: An array, or an int.
+    """
     if isinstance(x, int | np.integer):
         return wrap(jax.random.permutation(key, as_int("x", x, 0)))
     data = raw(x)
@@ -132,7 +140,11 @@ def _bernoulli(key: jax.Array, p: ArrayLike, shape: ShapeLike | None, scale: Arr
 
 @op(check=lambda p: check_probability("p", p))
 def uniform_to_bernoulli(u: Like[R], p: ArrayLike) -> NDArray[R]:
-    """1 where `u < p`, else 0, in the dtype of `u`."""
+    """1 where `u < p`, else 0, in the dtype of `u`.
+
+    Args:
+        u: Draws from 0 to 1.
+    """
     check_broadcast(u=raw(u).shape, p=raw(p).shape)
     return wrap((raw(u) < raw(p)).astype(raw(u).dtype))
 
@@ -170,6 +182,11 @@ def categorical(key: jax.Array, log_probs: Like[R], axis: int = -1, num: int = 1
     """`num` class indices drawn with replacement along `axis`, which stays, with length `num`.
 
     `log_probs` need not be normalised.
+
+    Args:
+        log_probs: The logits of the classes.
+        axis: The axis of the classes.
+        num: How many to draw from each distribution.
     """
     logits = raw(log_probs)
     check_floating("log_probs", logits)

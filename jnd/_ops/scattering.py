@@ -39,6 +39,9 @@ def gather(x: Like[R], /, axis: int, index: Like[R]) -> NDArray[R]:
 
     `index` has the rank of `x`, and the result has its shape. It does not broadcast.
 
+    Args:
+        index: Integers. An index out of range is an error, or gives NaN if it is traced.
+
     >>> jnd.gather([[1, 2], [3, 4]], 1, [[1], [0]]).tolist()
     [[2], [3]]
     """
@@ -82,7 +85,12 @@ def scatter(
 
 @naming
 def scatter_add(x: Like[R], /, axis: int, index: Like[R], src: ArrayLike) -> NDArray[R]:
-    """`scatter` with `reduce="sum"`."""
+    """`scatter` with `reduce="sum"`.
+
+    Args:
+        index: Integers, with the rank of `x`.
+        src: A scalar, or an array at least as large as `index`.
+    """
     return scatter(x, axis, index, src, "sum")
 
 
@@ -109,7 +117,11 @@ def combined(
 
 @naming
 def index_select(x: Like[R], /, axis: int, index: ArrayLike) -> NDArray[R]:
-    """The slices of `x` along `axis` that the vector `index` names."""
+    """The slices of `x` along `axis` that the vector `index` names.
+
+    Args:
+        index: A vector of positions along `axis`.
+    """
     return take(x, positions("index", index).ravel(), axis)
 
 
@@ -117,7 +129,13 @@ def index_select(x: Like[R], /, axis: int, index: ArrayLike) -> NDArray[R]:
 def index_add(
     x: Like[R], /, axis: int, index: ArrayLike, source: Like[R], *, alpha: float = 1
 ) -> NDArray[R]:
-    """`x` with `alpha` times each slice of `source` along `axis` added where `index` says."""
+    """`x` with `alpha` times each slice of `source` along `axis` added where `index` says.
+
+    Args:
+        index: A vector of positions along `axis`.
+        source: A slice for each of them.
+        alpha: A factor for `source`.
+    """
     before = (slice(None),) * as_axis("axis", axis, raw(x).ndim)
     values = source if alpha == 1 else multiply(source, alpha)
     return combined(x, (*before, positions("index", index).ravel()), values, "sum")
@@ -126,6 +144,10 @@ def index_add(
 @naming
 def masked_fill(x: ArrayLike, /, mask: ArrayLike, value: ArrayLike) -> NDArray:
     """`x` with the scalar `value` wherever the booleans of `mask`, which broadcast, are True.
+
+    Args:
+        mask: Booleans that broadcast to `x`.
+        value: What to write.
 
     >>> jnd.masked_fill([1.0, 2.0], [True, False], -jnd.inf).tolist()
     [-inf, 2.0]

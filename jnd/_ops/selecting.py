@@ -53,13 +53,23 @@ def unique(
 
 @naming
 def argwhere(x: ArrayLike, /, *, size: int | None = None, fill_value: int = 0) -> Rank2:
-    """A row of indices for each element that is not zero: torch's `nonzero`."""
+    """A row of indices for each element that is not zero: torch's `nonzero`.
+
+    Args:
+        size: The result's length, which `jit` needs. It is cut, or filled up.
+        fill_value: What fills it up.
+    """
     return wrap(jnp.argwhere(_sized(x, size), size=size, fill_value=fill_value))
 
 
 @naming
 def flatnonzero(x: ArrayLike, /, *, size: int | None = None, fill_value: int = 0) -> Rank1:
-    """The row-major positions of the elements that are not zero."""
+    """The row-major positions of the elements that are not zero.
+
+    Args:
+        size: The result's length, which `jit` needs. It is cut, or filled up.
+        fill_value: What fills it up.
+    """
     return wrap(jnp.flatnonzero(_sized(x, size), size=size, fill_value=fill_value))
 
 
@@ -85,13 +95,23 @@ def setdiff1d(a: ArrayLike, b: ArrayLike) -> Rank1:
 def select(
     condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0
 ) -> NDArray:
-    """At each place, the choice whose condition is the first to hold, or else `default`."""
+    """At each place, the choice whose condition is the first to hold, or else `default`.
+
+    Args:
+        condlist: Boolean arrays.
+        choicelist: An array for each of them.
+        default: The value where none holds.
+    """
     return wrap(jnp.select(list(map(raw, condlist)), list(map(raw, choicelist)), raw(default)))
 
 
 @op
 def lexsort(keys: Sequence[ArrayLike], axis: int = -1) -> NDArray:
-    """The indices that sort by the last of `keys`, ties by the one before, and so on."""
+    """The indices that sort by the last of `keys`, ties by the one before, and so on.
+
+    Args:
+        keys: Arrays of one shape. The last counts most.
+    """
     return wrap(jnp.lexsort(list(map(raw, keys)), axis).astype(int))
 
 
@@ -102,21 +122,34 @@ def _check_kth(x: ArrayLike, kth: int, axis: int) -> None:
 
 @op
 def partition(x: Like[R], /, kth: int, axis: int = -1) -> NDArray[R]:
-    """`x` with no larger element before position `kth`, and no smaller after. It sorts fully."""
+    """`x` with no larger element before position `kth`, and no smaller after. It sorts fully.
+
+    Args:
+        kth: The position that gets the element that sorting would put there.
+    """
     _check_kth(x, kth, axis)
     return sort(x, axis)
 
 
 @op
 def argpartition(x: Like[R], /, kth: int, axis: int = -1) -> NDArray[R]:
-    """The indices that give `partition`."""
+    """The indices that give `partition`.
+
+    Args:
+        kth: The position that gets the element that sorting would put there.
+    """
     _check_kth(x, kth, axis)
     return argsort(x, axis)
 
 
 @naming
 def unravel_index(indices: Like[R], shape: Sequence[int]) -> tuple[NDArray[R], ...]:
-    """For each axis of `shape`, the index of these row-major positions. Traced bad ones clip."""
+    """For each axis of `shape`, the index of these row-major positions. Traced bad ones clip.
+
+    Args:
+        indices: Row-major positions.
+        shape: That of the array that they lie in.
+    """
     flat, lengths = positions("indices", indices), as_shape("shape", shape)
     check_concrete("index", flat, 0, size := int(np.prod(lengths)))
     in_range("index", jnp.asarray(flat), 0, size)
@@ -129,13 +162,24 @@ def ravel_multi_index(
     dims: Sequence[int],
     mode: Literal["raise", "wrap", "clip"] = "raise",
 ) -> NDArray:
-    """The inverse of `unravel_index`. Under `jit`, `mode` must be "wrap" or "clip"."""
+    """The inverse of `unravel_index`. Under `jit`, `mode` must be "wrap" or "clip".
+
+    Args:
+        multi_index: An array of indices for each axis.
+        dims: The shape that they index.
+        mode: For an index out of range: "raise", "wrap" or "clip".
+    """
     return wrap(jnp.ravel_multi_index(list(map(raw, multi_index)), as_shape("dims", dims), mode))
 
 
 @naming
 def put_along_axis(x: Like[R], /, indices: Like[R], values: ArrayLike, axis: int) -> NDArray[R]:
-    """A copy of `x` with `values`, which broadcast, where `take_along_axis` would read."""
+    """A copy of `x` with `values`, which broadcast, where `take_along_axis` would read.
+
+    Args:
+        indices: Positions along `axis`, with the rank of `x`.
+        values: What to write. Unlike in NumPy, `x` itself does not change.
+    """
     data, places = raw(x), positions("indices", indices)
     check_rank("indices", places.shape, [data.ndim])
     key: list[Any] = list(np.indices(data.shape, sparse=True))
@@ -145,6 +189,10 @@ def put_along_axis(x: Like[R], /, indices: Like[R], values: ArrayLike, axis: int
 
 @naming
 def apply_along_axis(f: Callable[[Rank1], ArrayLike], axis: int, x: ArrayLike) -> NDArray:
-    """`f` of each line along `axis`, through `vmap`. Its result's axes replace that one."""
+    """`f` of each line along `axis`, through `vmap`. Its result's axes replace that one.
+
+    Args:
+        f: A function of one vector. Unlike in NumPy, JAX must be able to trace it.
+    """
     along = as_axis("axis", axis, raw(x).ndim)
     return wrap(jnp.apply_along_axis(lambda line: raw(f(wrap(line))), along, raw(x)))

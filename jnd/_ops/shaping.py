@@ -26,6 +26,9 @@ def joined(name: str, first: Ints, more: tuple[int, ...]) -> tuple[int, ...]:
 def reshape(x: ArrayLike, /, shape: Ints, *more: int, copy: bool | None = None) -> NDArray:
     """`x` in another shape of the same size. One length may be -1, and is then worked out.
 
+    Args:
+        copy: Taken for the array API's sake. Arrays never change, so a copy cannot be told apart.
+
     >>> jnd.iota(6).reshape(2, -1).shape
     (2, 3)
     """
@@ -42,7 +45,12 @@ def reshape(x: ArrayLike, /, shape: Ints, *more: int, copy: bool | None = None) 
 
 @op
 def flatten(x: ArrayLike, /, start_axis: int = 0, end_axis: int = -1) -> NDArray:
-    """`x` with the axes from `start_axis` to `end_axis` merged into one: by default, all."""
+    """`x` with the axes from `start_axis` to `end_axis` merged into one: by default, all.
+
+    Args:
+        start_axis: The first axis to merge.
+        end_axis: The last.
+    """
     data = jnp.atleast_1d(raw(x))
     start = as_axis("start_axis", start_axis, data.ndim)
     stop = as_axis("end_axis", end_axis, data.ndim) + 1
@@ -61,6 +69,9 @@ def ravel(x: ArrayLike, /) -> Rank1:
 @op
 def unflatten(x: ArrayLike, /, axis: int, sizes: Sequence[int]) -> NDArray:
     """`x` with one axis split into axes of these lengths, of which one may be -1.
+
+    Args:
+        sizes: The lengths that take the place of `axis`.
 
     >>> jnd.zeros((2, 6)).unflatten(1, (3, -1)).shape
     (2, 3, 2)
@@ -104,19 +115,30 @@ def _permuted(x: ArrayLike, axes: Sequence[int]) -> NDArray:
 
 @op
 def permute(x: Like[R], /, axes: Ints, *more: int) -> NDArray[R]:
-    """`x` with its axes in the order given, as a sequence or one by one."""
+    """`x` with its axes in the order given, as a sequence or one by one.
+
+    Args:
+        axes: For each axis of the result, that of `x`.
+    """
     return _permuted(x, joined("axes", axes, more))
 
 
 @op
 def permute_dims(x: Like[R], /, axes: Sequence[int]) -> NDArray[R]:
-    """`permute`, under the array API's name."""
+    """`permute`, under the array API's name.
+
+    Args:
+        axes: For each axis of the result, that of `x`.
+    """
     return _permuted(x, axes)
 
 
 @op
 def transpose(x: Like[R], /, axes: Ints | None = None, *more: int) -> NDArray[R]:
     """`x` with two axes swapped, as in torch; or all reordered or reversed, as in NumPy.
+
+    Args:
+        axes: Two axes to swap, or an order for all. With None, they are reversed.
 
     >>> x = jnd.zeros((2, 3, 4))
     >>> x.transpose(0, 1).shape, x.transpose((1, 2, 0)).shape, x.transpose().shape
@@ -138,7 +160,12 @@ def matrix_transpose(x: Like[R], /) -> NDArray[R]:
 
 @op
 def moveaxis(x: Like[R], source: Ints, destination: Ints, /) -> NDArray[R]:
-    """`x` with the axes `source` moved to `destination`, and the others in their order."""
+    """`x` with the axes `source` moved to `destination`, and the others in their order.
+
+    Args:
+        source: One axis or several.
+        destination: Their new positions.
+    """
     data = raw(x)
     origin = as_axes("source", source, data.ndim)
     return wrap(jnp.moveaxis(data, origin, as_axes("destination", destination, data.ndim)))
@@ -146,7 +173,11 @@ def moveaxis(x: Like[R], source: Ints, destination: Ints, /) -> NDArray[R]:
 
 @op
 def expand_dims(x: ArrayLike, /, axis: Ints = 0) -> NDArray:
-    """`x` with a new axis of length 1 at each position `axis` of the result."""
+    """`x` with a new axis of length 1 at each position `axis` of the result.
+
+    Args:
+        axis: One position or several.
+    """
     data = raw(x)
     rank = data.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
     return wrap(jnp.expand_dims(data, as_axes("axis", axis, rank)))
@@ -154,13 +185,21 @@ def expand_dims(x: ArrayLike, /, axis: Ints = 0) -> NDArray:
 
 @op
 def unsqueeze(x: ArrayLike, /, axis: int) -> NDArray:
-    """`x` with a new axis of length 1 at position `axis` of the result."""
+    """`x` with a new axis of length 1 at position `axis` of the result.
+
+    Args:
+        axis: The position of the new axis.
+    """
     return wrap(jnp.expand_dims(raw(x), as_axis("axis", axis, raw(x).ndim + 1)))
 
 
 @op
 def squeeze(x: ArrayLike, /, axis: Ints | None = None) -> NDArray:
-    """`x` without the axes `axis`, which must have length 1; by default, without all such axes."""
+    """`x` without the axes `axis`, which must have length 1; by default, without all such axes.
+
+    Args:
+        axis: One axis or several.
+    """
     data = raw(x)
     if axis is not None and any(data.shape[a] != 1 for a in as_axes("axis", axis, data.ndim)):
         raise ValueError(f"axis={axis} must have length 1, got shape {data.shape}")
@@ -169,7 +208,11 @@ def squeeze(x: ArrayLike, /, axis: Ints | None = None) -> NDArray:
 
 @op
 def squeeze_to(x: ArrayLike, rank: int) -> NDArray:
-    """`x` at `rank`, reached by dropping axes of length 1, leftmost first. `rank=1` flattens."""
+    """`x` at `rank`, reached by dropping axes of length 1, leftmost first. `rank=1` flattens.
+
+    Args:
+        rank: That of the result.
+    """
     data = raw(x)
     if as_int("rank", rank, 0) == 1:
         return wrap(data.ravel())
@@ -212,6 +255,10 @@ def broadcast_arrays(*arrays: ArrayLike) -> tuple[NDArray, ...]:
 
 @naming
 def broadcast_shapes(*shapes: Ints) -> Shape:
-    """The shape to which arrays of these shapes broadcast."""
+    """The shape to which arrays of these shapes broadcast.
+
+    Args:
+        *shapes: The shapes.
+    """
     named = {f"argument {i}": as_shape("shapes", shape) for i, shape in enumerate(shapes)}
     return Shape(check_broadcast(**named))

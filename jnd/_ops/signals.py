@@ -23,6 +23,13 @@ def interp(
 ) -> NDArray[R]:
     """The line through the points `(xp, fp)` at `x`. `xp` rises; beyond it, the ends' values hold.
 
+    Args:
+        x: Where to read the line.
+        xp: The positions of its points.
+        fp: Their values.
+        left: The value before the first point.
+        right: That after the last.
+
     >>> jnd.interp(0.5, [0, 2], [10, 30]).item()
     15.0
     """
@@ -31,50 +38,97 @@ def interp(
 
 @op
 def gradient(f: ArrayLike, /, *spacings: ArrayLike, axis: Axes = None) -> NDArray | list[NDArray]:
-    """The slopes of samples by central differences: an array, or a list with one for each axis."""
+    """The slopes of samples by central differences: an array, or a list with one for each axis.
+
+    Args:
+        f: The samples.
+        *spacings: The distance between samples: one for all axes, or one for each.
+        axis: One axis or several. With None, all of them.
+    """
     slopes = jnp.gradient(raw(f), *map(raw, spacings), axis=axis)
     return list(map(wrap, slopes)) if isinstance(slopes, list | tuple) else wrap(slopes)
 
 
 @op
 def trapezoid(y: ArrayLike, x: ArrayLike | None = None, dx: float = 1.0, axis: int = -1) -> NDArray:
-    """The area under the samples `y`, which lie at `x` or else `dx` apart."""
+    """The area under the samples `y`, which lie at `x` or else `dx` apart.
+
+    Args:
+        y: The samples.
+        x: Their positions.
+        dx: The distance between them, if `x` is None.
+    """
     return wrap(jnp.trapezoid(raw(y), None if x is None else raw(x), dx, axis))
 
 
 @op
 def unwrap(x: Like[R], /, *, axis: int = -1, period: float = 2 * np.pi) -> NDArray[R]:
-    """Angles with whole periods added, so that neighbours differ by at most half of one."""
+    """Angles with whole periods added, so that neighbours differ by at most half of one.
+
+    Args:
+        period: A whole turn.
+    """
     return wrap(jnp.unwrap(raw(x), axis=axis, period=period))
 
 
 @op
 def convolve(a: Vector, v: Vector, mode: str = "full") -> Rank1:
-    """The convolution of two vectors, as floats. `mode` is "full", "same" or "valid"."""
+    """The convolution of two vectors, as floats. `mode` is "full", "same" or "valid".
+
+    Args:
+        a: The signal.
+        v: The filter.
+        mode: "full" keeps every overlap, "same" the longer length, and "valid" whole overlaps
+            alone.
+    """
     return product(jnp.convolve, a, v, mode=mode)
 
 
 @op
 def correlate(a: Vector, v: Vector, mode: str = "valid") -> Rank1:
-    """`convolve`, with `v` reversed and conjugated."""
+    """`convolve`, with `v` reversed and conjugated.
+
+    Args:
+        a: The signal.
+        v: The filter.
+        mode: "full" keeps every overlap, "same" the longer length, and "valid" whole overlaps
+            alone.
+    """
     return product(jnp.correlate, a, v, mode=mode)
 
 
 @op
 def polyval(p: Vector, x: Like[R]) -> NDArray[R]:
-    """The polynomial with the coefficients `p`, highest power first, at `x`, as floats."""
+    """The polynomial with the coefficients `p`, highest power first, at `x`, as floats.
+
+    Args:
+        p: The coefficients.
+        x: Where to evaluate it.
+    """
     return wrap(jnp.polyval(raw(p), raw(x)))
 
 
 @op
 def polyfit(x: Vector, y: ArrayLike, deg: int) -> NDArray:
-    """The coefficients, highest power first, of the least-squares polynomial through `(x, y)`."""
+    """The coefficients, highest power first, of the least-squares polynomial through `(x, y)`.
+
+    Args:
+        x: The positions of the points.
+        y: Their values.
+        deg: The highest power.
+    """
     return wrap(jnp.polyfit(raw(x), raw(y), deg))
 
 
 @op
 def vander(x: Vector, /, n: int | None = None, increasing: bool = False) -> NDArray:
-    """A column for each of the first `n` powers of `x`, highest first."""
+    """A column for each of the first `n` powers of `x`, highest first.
+
+    Args:
+        x: A vector.
+        n: The number of columns: its length by default.
+        increasing: Whether the lowest power comes first.
+    """
     return product(jnp.vander, x, N=n, increasing=increasing)
 
 
@@ -82,7 +136,8 @@ def _window(f: Callable[[int], ArrayLike], name: str) -> Callable[[int], Rank1]:
     def window(n: int, /) -> Rank1:
         return array(f(as_int("n", n, 0)))
 
-    return naming(named(window, f.__name__, f"The symmetric {name} window of `n` points."))
+    doc = f"The symmetric {name} window.\n\nArgs:\n    n: The number of points.\n"
+    return naming(named(window, f.__name__, doc))
 
 
 bartlett = _window(np.bartlett, "triangular")

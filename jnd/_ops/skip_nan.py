@@ -114,11 +114,19 @@ def _check_some(x: ArrayLike, axis: int | None) -> None:
 
 @op(check=_check_some)
 def nanargmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> NDArray:
-    """The first index of what `nanmax` gives. All NaN is an error, or 0 if it is traced."""
+    """The first index of what `nanmax` gives. All NaN is an error, or 0 if it is traced.
+
+    Args:
+        axis: The axis to search along. With None, the flattened array.
+    """
     return reduction.argmax(raw(x) == nanmax(x, axis, keepdims=True).data, axis, keepdims=keepdims)
 
 
 @op(check=_check_some)
 def nanargmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> NDArray:
-    """The first index of what `nanmin` gives. All NaN is an error, or 0 if it is traced."""
+    """The first index of what `nanmin` gives. All NaN is an error, or 0 if it is traced.
+
+    Args:
+        axis: The axis to search along. With None, the flattened array.
+    """
     return reduction.argmax(raw(x) == nanmin(x, axis, keepdims=True).data, axis, keepdims=keepdims)

@@ -81,6 +81,10 @@ def _order(x: ArrayLike, axis: int, descending: bool, stable: bool) -> jax.Array
 def topk(x: ArrayLike, k: int, axis: int = -1, largest: bool = True) -> TopK:
     """The `k` largest or smallest elements along an axis, as `(values, indices)`, best first.
 
+    Args:
+        k: How many elements.
+        largest: With False, the smallest.
+
     >>> values, indices = jnd.topk(jnd.array([3, 9, 9, 1]), 2)
     >>> values.tolist(), indices.tolist()
     ([9, 9], [1, 2])
@@ -112,6 +116,12 @@ def searchsorted(
 
     If `x1` is not sorted, `sorter` gives the indices that sort it. As in torch, `x1` may be a
     batch of vectors, and `x2` then has a vector for each.
+
+    Args:
+        x1: The sorted vector.
+        x2: The values to place.
+        side: "left" or "right".
+        sorter: The indices that sort `x1`.
     """
     return _searchsorted(x1 if sorter is None else take_along_axis(x1, sorter), x2, side)
 
@@ -133,7 +143,13 @@ def _searchsorted(x1: ArrayLike, x2: ArrayLike, side: str) -> NDArray:
 
 @op
 def isin(x1: Like[R], x2: ArrayLike, /, *, invert: bool = False) -> NDArray[R]:
-    """Where `x1` has a value that `x2` has too; with `invert`, where it has not."""
+    """Where `x1` has a value that `x2` has too; with `invert`, where it has not.
+
+    Args:
+        x1: The elements to look for.
+        x2: Where to look for them.
+        invert: Whether to give the opposite.
+    """
     return wrap(jnp.isin(*comparable(x1, x2), invert=invert))
 
 

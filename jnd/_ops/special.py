@@ -74,13 +74,23 @@ zeta = _binary(special.zeta, "Hurwitz's zeta function: the sum of `(k + x2) ** -
 
 @op
 def betainc(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> NDArray:
-    """The regularised incomplete beta function."""
+    """The regularised incomplete beta function.
+
+    Args:
+        a: The first parameter, above 0.
+        b: The second.
+        x: The upper end of the integral, from 0 to 1.
+    """
     return wrap(_of_floats(special.betainc)(raw(a), raw(b), raw(x)))
 
 
 @op
 def polygamma(n: int, x: Like[R]) -> NDArray[R]:
-    """The `n`-th derivative of `digamma`."""
+    """The `n`-th derivative of `digamma`.
+
+    Args:
+        n: Which derivative: integers from 0 up.
+    """
 
     def derivative(order: int, x: jax.Array) -> jax.Array:
         if not order:
@@ -99,6 +109,9 @@ def _over_axes(f: Callable[..., jax.Array], x: ArrayLike, axis: Axes) -> NDArray
 def softmax(x: Like[R], /, axis: Axes = None) -> NDArray[R]:
     """`exp(x)`, scaled to sum to 1 over `axis`. As in SciPy, None means the whole array.
 
+    Args:
+        axis: One axis or several. With None, all of them.
+
     >>> jnd.special.softmax(jnd.zeros((2, 2)), -1).tolist()
     [[0.5, 0.5], [0.5, 0.5]]
     """
@@ -107,5 +120,9 @@ def softmax(x: Like[R], /, axis: Axes = None) -> NDArray[R]:
 
 @op
 def log_softmax(x: Like[R], /, axis: Axes = None) -> NDArray[R]:
-    """`log(softmax(x))`, without overflow."""
+    """`log(softmax(x))`, without overflow.
+
+    Args:
+        axis: One axis or several. With None, all of them.
+    """
     return _over_axes(jax.nn.log_softmax, x, axis)

@@ -59,7 +59,11 @@ def vsplit(x: Like[R], /, indices_or_sections: Ints) -> list[NDArray[R]]:
 
 @op
 def split_with_sizes(x: Like[R], /, sizes: Ints, axis: int = 0) -> tuple[NDArray[R], ...]:
-    """torch's `split`: parts of these lengths along `axis`, or of one length and then the rest."""
+    """torch's `split`: parts of these lengths along `axis`, or of one length and then the rest.
+
+    Args:
+        sizes: The length of each part, or one length.
+    """
     data = raw(x)
     length = data.shape[along := as_axis("axis", axis, data.ndim)]
     if not isinstance(sizes, Sequence):
@@ -72,6 +76,9 @@ def split_with_sizes(x: Like[R], /, sizes: Ints, axis: int = 0) -> tuple[NDArray
 @op
 def chunk(x: Like[R], /, chunks: int, axis: int = 0) -> tuple[NDArray[R], ...]:
     """At most so many parts along `axis`, all but the last of one length, as in torch.
+
+    Args:
+        chunks: The most parts.
 
     >>> [part.tolist() for part in jnd.arange(5).chunk(2)]
     [[0, 1, 2], [3, 4]]
@@ -107,20 +114,33 @@ def column_stack(arrays: Sequence[ArrayLike], /) -> NDArray:
 
 @op
 def append(x: ArrayLike, /, values: ArrayLike, axis: int | None = None) -> NDArray:
-    """`x` and then `values`, along `axis`; with None, both flattened."""
+    """`x` and then `values`, along `axis`; with None, both flattened.
+
+    Args:
+        values: What to join on.
+    """
     return concat([x, values], axis)
 
 
 @op
 def delete(x: ArrayLike, /, indices: Ints, axis: int | None = None) -> NDArray:
-    """`x` without the slices at `indices` along `axis`; with None, flattened and without those."""
+    """`x` without the slices at `indices` along `axis`; with None, flattened and without those.
+
+    Args:
+        indices: Which slices. They set the result's shape, so they cannot be traced.
+    """
     length = raw(x).size if axis is None else raw(x).shape[as_axis("axis", axis, raw(x).ndim)]
     return take(x, np.delete(np.arange(length), np.array(indices, int)), axis)
 
 
 @op
 def insert(x: ArrayLike, /, indices: Ints, values: ArrayLike, axis: int | None = None) -> NDArray:
-    """`x` with `values` put in before `indices` along `axis`; with None, of the flattened array."""
+    """`x` with `values` put in before `indices` along `axis`; with None, of the flattened array.
+
+    Args:
+        indices: Before which slices.
+        values: What to put in.
+    """
     data = raw(x)
     length = data.size if axis is None else data.shape[as_axis("axis", axis, data.ndim)]
     check_concrete("index", np.array(indices, int), -length, length + 1)
@@ -157,6 +177,10 @@ def dynamic_slice(x: Like[R], /, start_indices: Any, slice_sizes: Sequence[int])
 
     A block that does not fit is an error; if its start is traced, it is NaN, where JAX moves it.
 
+    Args:
+        start_indices: Where the block starts, on each axis.
+        slice_sizes: Its length on each axis.
+
     >>> jax.jit(lambda i: jnd.dynamic_slice(jnd.arange(5), [i], [2]))(1).tolist()
     [1, 2]
     """
@@ -171,6 +195,10 @@ def dynamic_update_slice(x: Like[R], /, update: Like[R], start_indices: Any) -> 
 
     Only the block is touched, so under `jit` a cache is written in place. One that does not fit is
     an error. If its start is traced, the nearest block that fits becomes NaN; integers stay.
+
+    Args:
+        update: The block, of the same rank as `x`.
+        start_indices: Where it starts, on each axis.
 
     >>> jnd.dynamic_update_slice(jnd.zeros(4), jnd.ones(2), [1]).tolist()
     [0.0, 1.0, 1.0, 0.0]
@@ -194,7 +222,12 @@ def _on_axis(value: Any, axis: int, others: Sequence[Any]) -> list[Any]:
 def dynamic_slice_in_dim(
     x: Like[R], /, start_index: ArrayLike, slice_size: int, axis: int = 0
 ) -> NDArray[R]:
-    """`dynamic_slice` along one axis."""
+    """`dynamic_slice` along one axis.
+
+    Args:
+        start_index: Where the block starts.
+        slice_size: Its length.
+    """
     shape = raw(x).shape
     starts = _on_axis(start_index, axis, [0] * len(shape))
     return dynamic_slice(x, starts, _on_axis(slice_size, axis, shape))
@@ -204,12 +237,22 @@ def dynamic_slice_in_dim(
 def dynamic_update_slice_in_dim(
     x: Like[R], /, update: Like[R], start_index: ArrayLike, axis: int
 ) -> NDArray[R]:
-    """`dynamic_update_slice` along one axis, as for the keys of a new token."""
+    """`dynamic_update_slice` along one axis, as for the keys of a new token.
+
+    Args:
+        update: The block, of the same rank as `x`.
+        start_index: Where it starts.
+    """
     rank = jnp.ndim(operand(x, copy=False))
     return dynamic_update_slice(x, update, _on_axis(start_index, axis, [0] * rank))
 
 
 @naming
 def narrow(x: Like[R], /, axis: int, start: ArrayLike, length: int) -> NDArray[R]:
-    """`dynamic_slice_in_dim`, with torch's name and order of arguments."""
+    """`dynamic_slice_in_dim`, with torch's name and order of arguments.
+
+    Args:
+        start: Where the block starts.
+        length: Its length.
+    """
     return dynamic_slice_in_dim(x, start, length, axis)

@@ -34,6 +34,9 @@ def average(
 ) -> NDArray:
     """The mean under `weights`, which have the shape of `x` or that of the axes `axis`.
 
+    Args:
+        weights: What each element counts for. By default, all alike.
+
     >>> jnd.average([1.0, 4.0], weights=[2, 1]).item()
     2.0
     """
@@ -46,7 +49,12 @@ def average(
 def cov(
     x: ArrayLike, /, y: ArrayLike | None = None, rowvar: bool = True, *, correction: int = 1
 ) -> NDArray:
-    """The covariances of the rows of `x` and `y`; with `rowvar=False`, of their columns."""
+    """The covariances of the rows of `x` and `y`; with `rowvar=False`, of their columns.
+
+    Args:
+        x: The observations of one variable, or a matrix of several.
+        y: Further variables, in the same form.
+    """
     more = None if y is None else widened(raw(y))
     matrix = jnp.cov(widened(raw(x)), more, rowvar, ddof=correction)
     return wrap(matrix.astype(inexact(raw(x)).dtype))
@@ -54,6 +62,11 @@ def cov(
 
 @op
 def corrcoef(x: ArrayLike, /, y: ArrayLike | None = None, rowvar: bool = True) -> NDArray:
-    """Pearson's correlations of the variables that `cov` takes."""
+    """Pearson's correlations of the variables that `cov` takes.
+
+    Args:
+        x: The observations of one variable, or a matrix of several.
+        y: Further variables, in the same form.
+    """
     more = None if y is None else widened(raw(y))
     return wrap(jnp.corrcoef(widened(raw(x)), more, rowvar).astype(inexact(raw(x)).dtype))

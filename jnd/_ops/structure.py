@@ -50,7 +50,11 @@ def concat(arrays: Sequence[Like[R]], /, axis: int | None = 0) -> NDArray[R]:
 
 @op
 def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> NDArray:
-    """Arrays of one shape, joined along a new axis."""
+    """Arrays of one shape, joined along a new axis.
+
+    Args:
+        axis: The position of the new axis.
+    """
     parts = joinable(arrays)
     if len({p.shape for p in parts}) > 1:
         raise ValueError(f"arrays must have one shape, got shapes {[p.shape for p in parts]}")
@@ -67,7 +71,11 @@ def unstack(x: ArrayLike, /, axis: int = 0) -> tuple[NDArray, ...]:
 
 @op
 def flip(x: Like[R], /, axis: Ints | None = None) -> NDArray[R]:
-    """`x` reversed along the axes given, or along all."""
+    """`x` reversed along the axes given, or along all.
+
+    Args:
+        axis: One axis or several.
+    """
     return wrap(jnp.flip(raw(x), as_axes("axis", axis, raw(x).ndim)))
 
 
@@ -79,7 +87,12 @@ def kernel_rot(x: Like[R]) -> NDArray[R]:
 
 @op
 def roll(x: Like[R], /, shift: ArrayLike, axis: Ints | None = None) -> NDArray[R]:
-    """`x` shifted in a circle along each axis given; with None, in row-major order."""
+    """`x` shifted in a circle along each axis given; with None, in row-major order.
+
+    Args:
+        shift: How far: one number, or one for each axis given.
+        axis: One axis or several.
+    """
     steps: Any = raw(shift)
     if steps.dtype.kind not in "iu":
         raise TypeError(f"shift must hold integers, got dtype {steps.dtype}")
@@ -88,7 +101,11 @@ def roll(x: Like[R], /, shift: ArrayLike, axis: Ints | None = None) -> NDArray[R
 
 @op
 def tile(x: ArrayLike, /, repetitions: Ints, *more: int) -> NDArray:
-    """Copies of `x` side by side, so many along each axis. Fewer counts mean the last axes."""
+    """Copies of `x` side by side, so many along each axis. Fewer counts mean the last axes.
+
+    Args:
+        repetitions: The number of copies along each axis.
+    """
     counts = as_shape("repetitions", joined("repetitions", repetitions, more))
     return wrap(read_repeatedly(lambda x: jnp.tile(x, counts), raw(x)))
 
@@ -98,6 +115,9 @@ def repeat(x: ArrayLike, /, repeats: Ints, axis: int | None = None) -> NDArray:
     """Each slice along `axis` repeated in place, as in NumPy; with None, each element.
 
     `repeats` is one count, or one for each slice. It sets the shape, so it cannot be traced.
+
+    Args:
+        repeats: How often.
     """
     data = raw(x).ravel() if axis is None else raw(x)
     along = as_axis("axis", axis or 0, data.ndim)
@@ -133,6 +153,10 @@ def shrink(x: Like[R], *ranges: Sequence[int] | None, exact: bool = False) -> ND
 
     None or `(-1, -1)` is the whole axis.
 
+    Args:
+        *ranges: One pair for each axis.
+        exact: Whether the second of a pair is the stop, rather than the length.
+
     >>> jnd.shrink(jnd.iota((2, 4)), None, (1, 2)).tolist()
     [[1.0, 2.0], [5.0, 6.0]]
     """
@@ -163,6 +187,11 @@ def pad(
     The pairs may also come in one list, as in NumPy. The border holds `value`, unless `mode` is
     "edge", "reflect", "symmetric" or "wrap".
 
+    Args:
+        *widths: How much to add.
+        value: What a "constant" border holds: NumPy's `constant_values`.
+        mode: "constant", "edge", "reflect", "symmetric" or "wrap".
+
     >>> jnd.pad([1, 2, 3], (2, 0), mode="reflect").tolist()
     [3, 2, 1, 2, 3]
     """
@@ -186,7 +215,11 @@ def _pad(x: ArrayLike, widths: Sequence[Sequence[int]], value: Rank0, mode: str)
 
 @op
 def dilate(x: Like[R], n: int) -> NDArray[R]:
-    """`x` with `n` zeros between neighbours on its last two axes."""
+    """`x` with `n` zeros between neighbours on its last two axes.
+
+    Args:
+        n: How many zeros.
+    """
     data = matrices(x)
     gaps = [(0, 0, 0)] * (data.ndim - 2) + [(0, 0, as_int("n", n, 0))] * 2
     return wrap(lax.pad(data, jnp.zeros((), data.dtype), gaps))

@@ -87,6 +87,12 @@ def lower(
 def save(file: File, model: Callable[..., Any], /, *inputs: Any, **options: Any) -> None:
     """Write `lower(model, *inputs, **options)` to a file, all at once or not at all.
 
+    Args:
+        file: A path or a binary file.
+        model: A layer, or a function that calls some.
+        *inputs: An example of each input.
+        **options: Those of `lower`.
+
     >>> jnd.export.save("model.jax", nn.Linear(3, 2, key=jax.random.key(0)), jnd.zeros((1, 3)))
     >>> jnd.export.load("model.jax").platforms
     ('cpu', 'cuda', 'tpu')
@@ -102,6 +108,9 @@ def load(file: File) -> jax.export.Exported:
     """The program in a file from `save`. Run it with `.call(*inputs)`.
 
     This is `jax.export.deserialize`. The file is a program, so open only those that you trust.
+
+    Args:
+        file: A path or a binary file.
     """
     contents = file.read() if hasattr(file, "read") else Path(file).expanduser().read_bytes()
     try:

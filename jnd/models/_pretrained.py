@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jnd import io, nn
+from jnd._core.docstrings import documented
 from jnd._core.dtypes import DTypeLike
 from jnd.io._base.placement import Placement
 from jnd.models import _loading
@@ -20,6 +21,16 @@ from jnd.models._repository import Repository, Weights
 from jnd.models._resnet import ResNet
 from jnd.models._vit import ViT
 from jnd.nn._base.fresh_weights import weight_dtype
+
+_CLASSIFIER = """
+It takes images `(N, 3, H, W)`, as from `model.preprocess`, and gives logits `(N, num_classes)`.
+
+Args:
+    weights: A Hugging Face repository such as "timm/resnet18.a1_in1k", a folder laid out like one,
+        or a file. A ResNet's keys may be those of torchvision, timm or transformers.
+    key: Draws fresh weights. Together with `weights`, it draws only a new last layer.
+    num_classes: The number of logits: by default that of the weights, or 1000.
+"""
 
 C = TypeVar("C", bound=Classifier)
 
@@ -63,16 +74,11 @@ _RENAMES: dict[str, str | Callable[[re.Match[str]], str]] = {
 }
 
 
+@documented(_CLASSIFIER)
 def resnet18(
     weights: Weights | None = None, *, key: jax.Array | None = None, num_classes: int | None = None
 ) -> ResNet:
     """ResNet-18, pretrained or fresh.
-
-    Args:
-        weights: A Hugging Face repository such as "timm/resnet18.a1_in1k", a folder laid out like
-            one, or a file. The keys may be those of torchvision, timm or transformers.
-        key: Draws fresh weights. Together with `weights`, it draws only a new last layer.
-        num_classes: The number of logits: by default that of the weights, or 1000.
 
     >>> jax.eval_shape(lambda: jnd.models.resnet18(key=jax.random.key(0))).fc.weight.shape
     (1000, 512)
@@ -80,41 +86,45 @@ def resnet18(
     return _resnet("resnet18", weights, key, num_classes)
 
 
+@documented(_CLASSIFIER)
 def resnet34(
     weights: Weights | None = None, *, key: jax.Array | None = None, num_classes: int | None = None
 ) -> ResNet:
-    """ResNet-34, with the arguments of `resnet18`."""
+    """ResNet-34, pretrained or fresh."""
     return _resnet("resnet34", weights, key, num_classes)
 
 
+@documented(_CLASSIFIER)
 def resnet50(
     weights: Weights | None = None, *, key: jax.Array | None = None, num_classes: int | None = None
 ) -> ResNet:
-    """ResNet-50, with the arguments of `resnet18`."""
+    """ResNet-50, pretrained or fresh."""
     return _resnet("resnet50", weights, key, num_classes)
 
 
+@documented(_CLASSIFIER)
 def resnet101(
     weights: Weights | None = None, *, key: jax.Array | None = None, num_classes: int | None = None
 ) -> ResNet:
-    """ResNet-101, with the arguments of `resnet18`."""
+    """ResNet-101, pretrained or fresh."""
     return _resnet("resnet101", weights, key, num_classes)
 
 
+@documented(_CLASSIFIER)
 def resnet152(
     weights: Weights | None = None, *, key: jax.Array | None = None, num_classes: int | None = None
 ) -> ResNet:
-    """ResNet-152, with the arguments of `resnet18`."""
+    """ResNet-152, pretrained or fresh."""
     return _resnet("resnet152", weights, key, num_classes)
 
 
+@documented(_CLASSIFIER)
 def vit(
     weights: Weights | None = None, *, key: jax.Array | None = None, num_classes: int | None = None
 ) -> ViT:
     """A Vision Transformer of transformers, such as "google/vit-base-patch16-224".
 
-    Its size comes from the config, and without one is that of ViT-B/16. The arguments are those of
-    `resnet18`.
+    Its size comes from the config, and without one is that of ViT-B/16.
     """
     repository, config = _opened(weights)
     return _made(_vit_builder(repository, config), repository, config, key, num_classes)

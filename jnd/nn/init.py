@@ -14,10 +14,26 @@ import numpy as np
 
 from jnd._core.array import NDArray, wrap
 from jnd._core.bounds import check_probability
+from jnd._core.docstrings import documented
 from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import as_int, as_shape, check_choice, check_rank, naming
 from jnd._ops import creation, sampling
 from jnd.nn._base.fresh_weights import weight_dtype
+
+_SHARED = """
+Args:
+    key: The source of the values.
+    shape: That of the result. A weight has torch's layout, `(out, in, *kernel)`.
+    mean: The centre of the normal distribution.
+    std: Its standard deviation.
+    dtype: A floating dtype.
+"""
+_KAIMING = """
+Args:
+    a: The slope of a leaky ReLU that follows.
+    mode: "fan_in" keeps the variance of the activations, and "fan_out" that of the gradients.
+    nonlinearity: The activation, for `calculate_gain`.
+"""
 
 __all__ = [
     "calculate_gain",
@@ -43,7 +59,11 @@ _GAINS = dict.fromkeys([*_LINEAR, "sigmoid"], 1.0) | {"tanh": 5 / 3, "relu": 2**
 
 @naming
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
-    """The factor that keeps the variance through an activation. `param` is a leaky ReLU's slope.
+    """The factor that keeps the variance through an activation.
+
+    Args:
+        nonlinearity: A name such as "linear", "conv2d", "sigmoid", "tanh", "relu" or "leaky_relu".
+        param: The slope of a "leaky_relu": 0.01 by default.
 
     >>> nn.init.calculate_gain("selu")
     0.75
@@ -65,6 +85,7 @@ def _wide(dtype: DTypeLike) -> DTypeLike:
     return jnp.promote_types(weight_dtype(dtype), np.float32)
 
 
+@documented(_SHARED)
 @naming
 def uniform(
     key: jax.Array,
@@ -74,10 +95,20 @@ def uniform(
     *,
     dtype: DTypeLike = np.float32,
 ) -> NDArray:
-    """Values drawn evenly from `a` to `b`."""
+    """Values drawn evenly from a range.
+
+    Args:
+        a: Its start.
+        b: Its end.
+
+    >>> key, shape = jax.random.key(0), (200, 200)
+    >>> round(nn.init.uniform(key, shape, 2, 4).mean().item(), 1)
+    3.0
+    """
     return sampling.uniform(key, shape, _wide(dtype), a, b).astype(dtype)
 
 
+@documented(_SHARED)
 @naming
 def normal(
     key: jax.Array,
@@ -87,10 +118,16 @@ def normal(
     *,
     dtype: DTypeLike = np.float32,
 ) -> NDArray:
-    """Normal values with this mean and standard deviation."""
+    """Normal values.
+
+    >>> key, shape = jax.random.key(0), (200, 200)
+    >>> round(nn.init.normal(key, shape, std=0.02).std().item(), 2)
+    0.02
+    """
     return (sampling.normal(key, shape, _wide(dtype)) * std + mean).astype(dtype)
 
 
+@documented(_SHARED)
 @naming
 def trunc_normal(
     key: jax.Array,
@@ -102,7 +139,16 @@ def trunc_normal(
     *,
     dtype: DTypeLike = np.float32,
 ) -> NDArray:
-    """`normal`, kept from `a` to `b`. As in torch those are values, not counts of `std`."""
+    """Normal values, kept within bounds. As in torch, those are values, not counts of `std`.
+
+    Args:
+        a: The least value.
+        b: The greatest value.
+
+    >>> key, shape = jax.random.key(0), (200, 200)
+    >>> round(nn.init.trunc_normal(key, shape).max().item(), 1)
+    2.0
+    """
     if not (a < b and std > 0):
         raise ValueError(f"a must be below b, and std above 0, got a={a}, b={b} and std={std}")
     low, high, lengths = (a - mean) / std, (b - mean) / std, as_shape("shape", shape)
@@ -110,34 +156,68 @@ def trunc_normal(
     return wrap((draws * std + mean).clip(a, b).astype(dtype))
 
 
+@documented(_SHARED)
 @naming
 def constant(shape: Sequence[int], val: float, *, dtype: DTypeLike = np.float32) -> NDArray:
-    """`val` throughout."""
+    """One value throughout.
+
+    Args:
+        val: The value.
+
+    >>> nn.init.constant((2,), 0.5).tolist()
+    [0.5, 0.5]
+    """
     return creation.full(shape, val, dtype)
 
 
+@documented(_SHARED)
 @naming
 def ones(shape: Sequence[int], *, dtype: DTypeLike = np.float32) -> NDArray:
-    """Ones."""
+    """Ones.
+
+    >>> nn.init.ones((2,)).tolist()
+    [1.0, 1.0]
+    """
     return creation.ones(shape, dtype)
 
 
+@documented(_SHARED)
 @naming
 def zeros(shape: Sequence[int], *, dtype: DTypeLike = np.float32) -> NDArray:
-    """Zeros."""
+    """Zeros.
+
+    >>> nn.init.zeros((2,)).tolist()
+    [0.0, 0.0]
+    """
     return creation.zeros(shape, dtype)
 
 
+@documented(_SHARED)
 @naming
 def eye(shape: Sequence[int], *, dtype: DTypeLike = np.float32) -> NDArray:
-    """The matrix with which a linear layer passes on as many inputs as it can."""
+    """The matrix with which a linear layer passes on as many inputs as it can.
+
+    Args:
+        shape: `(out, in)`.
+
+    >>> nn.init.eye((1, 2)).tolist()
+    [[1.0, 0.0]]
+    """
     check_rank("shape", lengths := as_shape("shape", shape), [2])
     return creation.eye(lengths[0], lengths[1], dtype=dtype)
 
 
+@documented(_SHARED)
 @naming
 def dirac(shape: Sequence[int], groups: int = 1, *, dtype: DTypeLike = np.float32) -> NDArray:
-    """The kernel with which a convolution of so many `groups` passes on its input channels."""
+    """The kernel with which a convolution passes on its input channels unchanged.
+
+    Args:
+        groups: Those of the convolution.
+
+    >>> nn.init.dirac((1, 1, 3)).tolist()
+    [[[0.0, 1.0, 0.0]]]
+    """
     check_rank("shape", lengths := as_shape("shape", shape), [3, 4, 5])
     if lengths[0] % as_int("groups", groups, 1):
         raise ValueError(f"groups={groups} must divide the first length of shape={shape}")
@@ -151,20 +231,38 @@ def _xavier_std(shape: Sequence[int], gain: float) -> float:
     return gain * math.sqrt(2 / sum(_fans(shape).values()))
 
 
+@documented(_SHARED)
 @naming
 def xavier_uniform(
     key: jax.Array, shape: Sequence[int], gain: float = 1.0, *, dtype: DTypeLike = np.float32
 ) -> NDArray:
-    """Even values with the standard deviation `gain * sqrt(2 / (fan_in + fan_out))`."""
+    """Uniform values with the standard deviation `gain * sqrt(2 / (fan_in + fan_out))`.
+
+    Args:
+        gain: A factor for the activation that follows, as from `calculate_gain`.
+
+    >>> key, shape = jax.random.key(0), (200, 200)
+    >>> round(nn.init.xavier_uniform(key, shape).std().item(), 2)
+    0.07
+    """
     bound = math.sqrt(3) * _xavier_std(shape, gain)
     return uniform(key, shape, -bound, bound, dtype=dtype)
 
 
+@documented(_SHARED)
 @naming
 def xavier_normal(
     key: jax.Array, shape: Sequence[int], gain: float = 1.0, *, dtype: DTypeLike = np.float32
 ) -> NDArray:
-    """Normal values with the standard deviation `gain * sqrt(2 / (fan_in + fan_out))`."""
+    """Normal values with the standard deviation `gain * sqrt(2 / (fan_in + fan_out))`.
+
+    Args:
+        gain: A factor for the activation that follows, as from `calculate_gain`.
+
+    >>> key, shape = jax.random.key(0), (200, 200)
+    >>> round(nn.init.xavier_normal(key, shape).std().item(), 2)
+    0.07
+    """
     return normal(key, shape, std=_xavier_std(shape, gain), dtype=dtype)
 
 
@@ -173,6 +271,7 @@ def _kaiming_std(shape: Sequence[int], a: float, mode: str, nonlinearity: str) -
     return calculate_gain(nonlinearity, a) / math.sqrt(_fans(shape)[mode])
 
 
+@documented(_KAIMING, _SHARED)
 @naming
 def kaiming_uniform(
     key: jax.Array,
@@ -183,11 +282,17 @@ def kaiming_uniform(
     *,
     dtype: DTypeLike = np.float32,
 ) -> NDArray:
-    """Even values with the spread of `kaiming_normal`, whose arguments it takes."""
+    """Uniform values with the standard deviation `gain / sqrt(fan)`, after He and others.
+
+    >>> key, shape = jax.random.key(0), (200, 200)
+    >>> round(nn.init.kaiming_uniform(key, shape).std().item(), 2)
+    0.1
+    """
     bound = math.sqrt(3) * _kaiming_std(shape, a, mode, nonlinearity)
     return uniform(key, shape, -bound, bound, dtype=dtype)
 
 
+@documented(_KAIMING, _SHARED)
 @naming
 def kaiming_normal(
     key: jax.Array,
@@ -198,30 +303,33 @@ def kaiming_normal(
     *,
     dtype: DTypeLike = np.float32,
 ) -> NDArray:
-    """Normal values with the standard deviation `gain / sqrt(fan)`.
+    """Normal values with the standard deviation `gain / sqrt(fan)`, after He and others.
 
-    Args:
-        key: The source of the values.
-        shape: `(out, in, *kernel)`.
-        a: The slope of a leaky ReLU that follows.
-        mode: "fan_in" keeps the variance of the activations, and "fan_out" that of the gradients.
-        nonlinearity: The activation, for `calculate_gain`.
-        dtype: A floating dtype.
-
-    >>> round(nn.init.kaiming_normal(jax.random.key(0), (64, 200)).std().item(), 2)
+    >>> key, shape = jax.random.key(0), (200, 200)
+    >>> round(nn.init.kaiming_normal(key, shape).std().item(), 2)
     0.1
     """
     return normal(key, shape, std=_kaiming_std(shape, a, mode, nonlinearity), dtype=dtype)
 
 
+@documented(_SHARED)
 @naming
 def orthogonal(
     key: jax.Array, shape: Sequence[int], gain: float = 1.0, *, dtype: DTypeLike = np.float32
 ) -> NDArray:
-    """`gain` times orthonormal rows, or columns if there are more rows. A row is a whole slice."""
+    """Orthonormal rows, or columns if there are more rows. The axes after the first count as one.
+
+    Args:
+        gain: A factor for the activation that follows, as from `calculate_gain`.
+
+    >>> key, shape = jax.random.key(0), (200, 200)
+    >>> round(jnd.linalg.norm(nn.init.orthogonal(key, shape)[0]).item(), 2)
+    1.0
+    """
     return sampling.orthonormal(key, shape, gain, dtype)
 
 
+@documented(_SHARED)
 @naming
 def sparse(
     key: jax.Array,
@@ -231,7 +339,16 @@ def sparse(
     *,
     dtype: DTypeLike = np.float32,
 ) -> NDArray:
-    """A normal matrix in which the fraction `sparsity` of each column, rounded up, is zero."""
+    """A normal matrix, with some of each column set to zero.
+
+    Args:
+        shape: `(out, in)`.
+        sparsity: The fraction of each column that is zero, rounded up.
+
+    >>> key, shape = jax.random.key(0), (200, 200)
+    >>> (nn.init.sparse(key, shape, 0.25)[:, 0] == 0).sum().item()
+    50
+    """
     check_rank("shape", lengths := as_shape("shape", shape), [2])
     check_probability("sparsity", sparsity)
     first, second = jax.random.split(key)

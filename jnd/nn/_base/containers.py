@@ -11,7 +11,9 @@ from jnd.nn._base.pytree import attributes
 class Sequential(Layer):
     """Layers and plain functions, applied in turn. Those that take `ctx` are given it.
 
-    They are numbered from 0, as in torch. To name them, pass one dict.
+    Args:
+        *layers: The steps, or one list of them. They are numbered from 0, as in torch. To name
+            them, pass one dict.
 
     >>> model = nn.Sequential(nn.Linear(4, 2, key=jax.random.key(0)), F.relu)
     >>> list(nn.state_dict(model))
@@ -59,7 +61,15 @@ class Sequential(Layer):
 
 
 class Identity(Layer):
-    """Returns its input. It takes and ignores any arguments, so it can stand in for any layer."""
+    """Returns its input, and so can stand in for a layer that is not wanted.
+
+    Args:
+        *args: Ignored.
+        **kwargs: Ignored.
+
+    >>> nn.Identity(64, eps=0.1)(jnd.ones(2)).tolist()
+    [1.0, 1.0]
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -71,6 +81,9 @@ class Identity(Layer):
 class ParameterList(ModuleList):
     """Arrays under the keys 0, 1, 2, .... A list attribute does the same by itself.
 
+    Args:
+        values: The arrays.
+
     >>> list(nn.state_dict(nn.ParameterList([jnd.ones(2), jnd.zeros(3)])))
     ['0', '1']
     """
@@ -81,6 +94,9 @@ class ParameterList(ModuleList):
 
 class ParameterDict(ModuleDict):
     """Arrays by name. As in torch, the keys of a plain dict are sorted.
+
+    Args:
+        parameters: A dict, or pairs of a name and an array.
 
     >>> list(nn.ParameterDict({"b": jnd.ones(2), "a": jnd.zeros(3)}))
     ['a', 'b']

@@ -27,6 +27,13 @@ class Context:
     Attributes:
         training: True inside `nn.train`, and False otherwise.
         stateful: Whether `update` and `key` can be used: inside `nn.train` and `nn.run`.
+
+    >>> class Noise(nn.Layer):
+    ...     def __call__(self, x, ctx=None):
+    ...         return x + jnd.random.normal(ctx.key(), x.shape) if ctx and ctx.training else x
+    >>> y, _ = nn.train(Noise(), jnd.zeros(2), key=jax.random.key(0))
+    >>> bool(y.all()), bool(Noise()(jnd.zeros(2)).any())
+    (True, False)
     """
 
     def __init__(self) -> None:

@@ -9,6 +9,13 @@ from jnd._core.array import NDArray, wrap
 from jnd._core.dtypes import DType, DTypeLike, as_dtype
 from jnd._core.errors import as_int
 
+# What the docstring of every layer with weights shares.
+ARGUMENTS = """
+Args:
+    key: Draws the first weights, as from `jnd.random.key(seed)`.
+    dtype: That of the weights. A call computes in the dtype of its input.
+"""
+
 
 def split(key: jax.Array, count: int) -> jax.Array:
     """`count` keys from a constructor's `key`."""

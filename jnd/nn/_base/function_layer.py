@@ -5,15 +5,21 @@ from collections.abc import Callable
 from typing import Any, ClassVar, dataclass_transform
 
 from jnd._core.array import ArrayLike, Like, NDArray, R
+from jnd._core.docstrings import documented
 from jnd.nn._base.context import Context
 from jnd.nn._base.layer import Layer
 
 
 @dataclass_transform(eq_default=False)
 class Applied(Layer):
-    """A subclass names a `function` and annotates its settings, which become its arguments."""
+    """A subclass names a `function` and annotates its settings, which become its arguments.
+
+    Its docstring is completed from the function's.
+    """
 
     _function: ClassVar[Callable[..., Any]]
+    # What a family of layers adds to the docstrings of their functions.
+    _shared_docs: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, function: Callable[..., Any] | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -21,6 +27,8 @@ class Applied(Layer):
             cls._function = function
         if cls.__module__.startswith("jnd."):  # A user's subclass keeps its own `__init__`.
             dataclasses.dataclass(cls, eq=False, repr=False)
+            if function is not None:
+                documented(*cls._shared_docs, like=function)(cls)
 
     def _apply(self, *inputs: Any, **more: Any) -> Any:
         fields = dataclasses.fields(self)  # type: ignore[arg-type]

@@ -105,7 +105,14 @@ L = TypeVar("L", bound=Layer)
 
 
 class ModuleList(Layer):
-    """Layers or arrays under the keys 0, 1, 2, .... A list attribute becomes one by itself."""
+    """Layers or arrays under the keys 0, 1, 2, .... A list attribute becomes one by itself.
+
+    Args:
+        modules: The layers or arrays.
+
+    >>> list(nn.state_dict(nn.ModuleList([nn.ReLU(), nn.PReLU()])))
+    ['1.weight']
+    """
 
     def __init__(self, modules: Iterable[Any] = ()) -> None:
         for i, module in enumerate(modules):
@@ -123,7 +130,14 @@ class ModuleList(Layer):
 
 
 class ModuleDict(Layer):
-    """Layers or arrays by name, in order. A dict attribute becomes one by itself."""
+    """Layers or arrays by name, in order. A dict attribute becomes one by itself.
+
+    Args:
+        modules: A dict, or pairs of a name and a layer.
+
+    >>> list(nn.state_dict(nn.ModuleDict({"act": nn.PReLU()})))
+    ['act.weight']
+    """
 
     def __init__(self, modules: Mapping[Any, Any] | Iterable[tuple[Any, Any]] = ()) -> None:
         modules = dict(modules)
@@ -204,7 +218,14 @@ class Record(Layer):
 
 
 def named_layers(model: Layer) -> Iterator[tuple[str, Layer]]:
-    """Every layer in `model` with its dotted path, parents first. The model's own path is ""."""
+    """Every layer in `model` with its dotted path, parents first. The model's own path is "".
+
+    Args:
+        model: The model.
+
+    >>> [path for path, _ in nn.named_layers(nn.Sequential(nn.ReLU(), nn.Sequential(nn.Tanh())))]
+    ['', '0', '1', '1.0']
+    """
     return walk(model)
 
 

@@ -16,9 +16,13 @@ T = TypeVar("T")
 
 
 def parameters(model: T) -> T:
-    """`model` with None in place of its buffers and its untrainable weights: what optax should see.
+    """`model` with None in place of its buffers and its frozen weights: what optax should see.
 
-    `model` may also be a tuple, list or dict of models and arrays.
+    Args:
+        model: A layer, or a tuple, list or dict of layers and arrays.
+
+    >>> list(nn.state_dict(nn.parameters(nn.BatchNorm1d(2))))
+    ['weight', 'bias']
     """
 
     def keep(node: Any) -> Any:
@@ -57,6 +61,10 @@ def overlay(model: T, part: Any, combine: Callable[[Any, Any], Any] = lambda _, 
 def merge(model: T, parameters: T) -> T:
     """`model` with these parameters, which have the structure of `nn.parameters(model)`.
 
+    Args:
+        model: It supplies the buffers and the frozen weights.
+        parameters: The rest.
+
     >>> norm = nn.BatchNorm1d(2)
     >>> doubled = jax.tree.map(lambda p: 2 * p, nn.parameters(norm))
     >>> nn.merge(norm, doubled)(jnd.ones((1, 2))).round().tolist()
@@ -82,8 +90,14 @@ def value_and_grad(
 ) -> Callable[..., tuple[Any, Any]]:
     """`jax.value_and_grad` with respect to the parameters of the first argument, a model.
 
-    The gradients have the structure of `nn.parameters(model)`. With `has_aux`, `loss` returns a
-    pair, of which the second is passed through: usually the model that `nn.train` gave back.
+    Args:
+        loss: Called as `loss(model, *args)`, it returns a scalar.
+        has_aux: Whether it returns a pair instead, of which the second is passed through: usually
+            the model that `nn.train` gave back.
+
+    Returns:
+        A function with the arguments of `loss`. It gives the result of `loss`, and the gradients in
+        the structure of `nn.parameters(model)`.
 
     >>> model = nn.Linear(3, 1, key=jax.random.key(0))
     >>> value, grads = nn.value_and_grad(lambda m, x: m(x).sum())(model, jnd.ones(3))
@@ -105,7 +119,16 @@ def value_and_grad(
 
 
 def apply_updates(model: T, updates: Any) -> T:
-    """`model` with an optimiser's `updates` added to its parameters, in their own dtypes."""
+    """`model` with an optimiser's `updates` added to its parameters, in their own dtypes.
+
+    Args:
+        model: The model.
+        updates: From optax, in the structure of `nn.parameters(model)`.
+
+    >>> norm = nn.LayerNorm(2)
+    >>> nn.apply_updates(norm, nn.parameters(norm)).weight.tolist()
+    [2.0, 2.0]
+    """
 
     def add(old: jax.Array, update: jax.Array) -> jax.Array:
         if jnp.shape(update) != old.shape:

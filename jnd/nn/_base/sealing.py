@@ -35,6 +35,12 @@ def buffer(x: ArrayLike, *, persistent: bool = True) -> NDArray:
     Args:
         x: The array.
         persistent: Whether it is part of the state dict.
+
+    >>> class Centre(nn.Layer):
+    ...     def __init__(self):
+    ...         self.mean = nn.buffer(jnd.zeros(3))
+    >>> list(nn.state_dict(Centre())), list(nn.state_dict(nn.parameters(Centre())))
+    (['mean'], [])
     """
     return Marked(NDArray(x), persistent)  # type: ignore[return-value]  # Assignment unwraps it.
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
 from jnd._core.bounds import check_probability
+from jnd._core.docstrings import documented
 from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import as_int
 from jnd.nn import functional as F
@@ -17,19 +18,41 @@ from jnd.nn._base.layer import Layer
 from jnd.nn._layers.linear import Linear
 
 
+@documented(fresh_weights.ARGUMENTS)
 class MultiheadAttention(Layer):
-    """Attention in `num_heads` heads, between learned projections.
+    """Attention in several heads, between learned projections.
+
+    Each head is `softmax(q @ k.T / sqrt(width)) @ v` of its own projections of the inputs. The
+    heads are joined, and projected once more.
 
     Args:
-        embed_dim: The width of the queries and of the output.
-        num_heads: It must divide `embed_dim`.
+        embed_dim: The width of the queries and of the output, `E`.
+        num_heads: The number of heads, which divides `embed_dim`.
         dropout: The rate of dropout on the attention weights.
         bias: Whether the projections have biases.
         add_bias_kv: Whether to append a learned key and value to each sequence.
         add_zero_attn: Whether to append a key and a value of zeros.
         kdim: The width of the keys, if not `embed_dim`.
         vdim: The width of the values, if not `embed_dim`.
-        batch_first: Whether batches are `(N, L, E)` rather than `(L, N, E)`.
+        batch_first: Whether the batch is the first axis of inputs and output, not the second.
+
+    Inputs:
+        query: `(L, N, E)`, `(N, L, E)` with `batch_first`, or `(L, E)`.
+        key: `(S, N, kdim)`, with its axes in the same order.
+        value: `(S, N, vdim)`, likewise.
+        key_padding_mask: Optional, `(N, S)`. True hides a key, and floats are added to the scores.
+        need_weights: Whether to return the attention weights. It is True by default.
+        attn_mask: Optional, `(L, S)` or `(N * heads, L, S)`, with the same meaning.
+        average_attn_weights: Whether those weights are the mean over the heads, as by default.
+        is_causal: Whether query `i` sees only the keys up to `i`. It needs no mask.
+
+    Returns:
+        The output, in the shape of the query, and the weights `(N, L, S)` or None.
+
+    >>> layer, x = nn.MultiheadAttention(8, 2, key=jax.random.key(0)), jnd.ones((5, 3, 8))
+    >>> y, weights = layer(x, x, x)
+    >>> y.shape, weights.shape
+    ((5, 3, 8), (3, 5, 5))
     """
 
     def __init__(
@@ -89,12 +112,6 @@ class MultiheadAttention(Layer):
         is_causal: bool = False,
         ctx: Context | None = None,
     ) -> tuple[NDArray, Any]:
-        """Return the output, and the attention weights or None.
-
-        In a boolean mask True hides; a float mask is added to the scores. `key_padding_mask` is
-        `(N, S)`, and `attn_mask` is `(L, S)` or `(N * heads, L, S)`. `is_causal` needs no mask.
-        """
-
         def length_first(x: ArrayLike) -> jax.Array:
             x = raw(x)
             return x.swapaxes(0, 1) if self.batch_first and x.ndim == 3 else x

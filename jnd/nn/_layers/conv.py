@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, Like, NDArray, raw
+from jnd._core.docstrings import documented
 from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import as_int, as_ints, check_choice, check_rank
 from jnd.nn import functional as F
@@ -16,6 +17,37 @@ from jnd.nn._base.context import Context
 from jnd.nn._base.layer import Layer
 from jnd.nn.functional._arguments import Ints, R1d, R2d, R3d
 from jnd.nn.functional._conv import conv_window, transposed_size
+
+_FILTERS = """
+Args:
+    in_channels: Those of the input, `C`.
+    out_channels: Those of the output, `O`.
+    kernel_size: The size of a window.
+    bias: Whether to add a learned number to each output channel.
+"""
+_CONV = """
+Args:
+    padding_mode: What the padding holds: "zeros", "reflect", "replicate" or "circular".
+
+Inputs:
+    input: `(N, C, <size>)`, or `(C, <size>)` without a batch.
+
+>>> conv = nn.Conv<n>d(3, 8, 3, stride=2, padding=1, key=jax.random.key(0))
+>>> conv(jnd.ones((4, 3, <10>))).shape, conv.weight.shape
+((4, 8, <5>), (8, 3, <3>))
+"""
+_TRANSPOSED = """
+Args:
+    padding_mode: Only "zeros", as in torch.
+
+Inputs:
+    input: `(N, C, <size>)`, or `(C, <size>)` without a batch.
+    output_size: Optional: the spatial lengths wanted, in place of `output_padding`.
+
+>>> conv = nn.ConvTranspose<n>d(8, 3, 2, stride=2, key=jax.random.key(0))
+>>> conv(jnd.ones((4, 8, <5>))).shape
+(4, 3, <10>)
+"""
 
 
 class _Filters(Layer):
@@ -82,8 +114,9 @@ class _Conv(_Filters):
         return conv(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
+@documented(_CONV, _FILTERS, fresh_weights.ARGUMENTS, dims=1, like=F.conv1d)
 class Conv1d(_Conv):
-    """`Conv2d` over one axis."""
+    """This is `F.conv1d` with the parameters `weight` and `bias`."""
 
     _dims = 1
 
@@ -91,15 +124,9 @@ class Conv1d(_Conv):
         return self._convolve(F.conv1d, x)
 
 
+@documented(_CONV, _FILTERS, fresh_weights.ARGUMENTS, dims=2, like=F.conv2d)
 class Conv2d(_Conv):
-    """`F.conv2d` with learned weights.
-
-    `padding_mode` is "zeros", "reflect", "replicate" or "circular".
-
-    >>> conv = nn.Conv2d(3, 8, 3, stride=2, padding=1, key=jax.random.key(0))
-    >>> conv(jnd.zeros((4, 3, 32, 32))).shape
-    (4, 8, 16, 16)
-    """
+    """This is `F.conv2d` with the parameters `weight` and `bias`."""
 
     _dims = 2
 
@@ -107,8 +134,9 @@ class Conv2d(_Conv):
         return self._convolve(F.conv2d, x)
 
 
+@documented(_CONV, _FILTERS, fresh_weights.ARGUMENTS, dims=3, like=F.conv3d)
 class Conv3d(_Conv):
-    """`Conv2d` over three axes."""
+    """This is `F.conv3d` with the parameters `weight` and `bias`."""
 
     _dims = 3
 
@@ -157,8 +185,9 @@ class _ConvTranspose(_Filters):
 _Size = Sequence[int] | None
 
 
+@documented(_TRANSPOSED, _FILTERS, fresh_weights.ARGUMENTS, dims=1, like=F.conv_transpose1d)
 class ConvTranspose1d(_ConvTranspose):
-    """`ConvTranspose2d` over one axis."""
+    """This is `F.conv_transpose1d` with the parameters `weight` and `bias`."""
 
     _dims = 1
 
@@ -168,8 +197,9 @@ class ConvTranspose1d(_ConvTranspose):
         return self._convolve(F.conv_transpose1d, x, output_size)
 
 
+@documented(_TRANSPOSED, _FILTERS, fresh_weights.ARGUMENTS, dims=2, like=F.conv_transpose2d)
 class ConvTranspose2d(_ConvTranspose):
-    """`F.conv_transpose2d` with learned weights. A call may give the `output_size` it wants."""
+    """This is `F.conv_transpose2d` with the parameters `weight` and `bias`."""
 
     _dims = 2
 
@@ -179,8 +209,9 @@ class ConvTranspose2d(_ConvTranspose):
         return self._convolve(F.conv_transpose2d, x, output_size)
 
 
+@documented(_TRANSPOSED, _FILTERS, fresh_weights.ARGUMENTS, dims=3, like=F.conv_transpose3d)
 class ConvTranspose3d(_ConvTranspose):
-    """`ConvTranspose2d` over three axes."""
+    """This is `F.conv_transpose3d` with the parameters `weight` and `bias`."""
 
     _dims = 3
 

@@ -20,24 +20,60 @@ class _Dropout(Applied):
 
 
 class Dropout(_Dropout, function=F.dropout):
-    """`F.dropout` inside `nn.train`, and nothing outside it."""
+    """This is `F.dropout` inside `nn.train`, and does nothing outside it.
+
+    >>> layer, x = nn.Dropout(0.5), jnd.ones((2, 8, 4))
+    >>> y, _ = nn.train(layer, x, key=jax.random.key(0))
+    >>> bool((y == x).any()), bool((layer(x) == x).all())
+    (False, True)
+    """
 
 
 class Dropout1d(_Dropout, function=F.dropout1d):
-    """`F.dropout1d` inside `nn.train`, and nothing outside it."""
+    """This is `F.dropout1d` inside `nn.train`, and does nothing outside it.
+
+    >>> layer, x = nn.Dropout1d(0.5), jnd.ones((2, 8, 4))
+    >>> y, _ = nn.train(layer, x, key=jax.random.key(0))
+    >>> bool((y == x).any()), bool((layer(x) == x).all())
+    (False, True)
+    """
 
 
 class Dropout2d(_Dropout, function=F.dropout2d):
-    """`F.dropout2d` inside `nn.train`, and nothing outside it."""
+    """This is `F.dropout2d` inside `nn.train`, and does nothing outside it.
+
+    >>> layer, x = nn.Dropout2d(0.5), jnd.ones((2, 8, 4, 4))
+    >>> y, _ = nn.train(layer, x, key=jax.random.key(0))
+    >>> bool((y == x).any()), bool((layer(x) == x).all())
+    (False, True)
+    """
 
 
 class Dropout3d(_Dropout, function=F.dropout3d):
-    """`F.dropout3d` inside `nn.train`, and nothing outside it."""
+    """This is `F.dropout3d` inside `nn.train`, and does nothing outside it.
+
+    >>> layer, x = nn.Dropout3d(0.5), jnd.ones((2, 8, 4, 4, 4))
+    >>> y, _ = nn.train(layer, x, key=jax.random.key(0))
+    >>> bool((y == x).any()), bool((layer(x) == x).all())
+    (False, True)
+    """
 
 
 class AlphaDropout(_Dropout, function=F.alpha_dropout):
-    """`F.alpha_dropout` inside `nn.train`, and nothing outside it."""
+    """This is `F.alpha_dropout` inside `nn.train`, and does nothing outside it.
+
+    >>> layer, x = nn.AlphaDropout(0.5), jnd.ones((2, 8, 4))
+    >>> y, _ = nn.train(layer, x, key=jax.random.key(0))
+    >>> bool((y == x).any()), bool((layer(x) == x).all())
+    (False, True)
+    """
 
 
 class FeatureAlphaDropout(_Dropout, function=F.feature_alpha_dropout):
-    """`F.feature_alpha_dropout` inside `nn.train`, and nothing outside it."""
+    """This is `F.feature_alpha_dropout` inside `nn.train`, and does nothing outside it.
+
+    >>> layer, x = nn.FeatureAlphaDropout(0.5), jnd.ones((2, 8, 4))
+    >>> y, _ = nn.train(layer, x, key=jax.random.key(0))
+    >>> bool((y == x).any()), bool((layer(x) == x).all())
+    (False, True)
+    """

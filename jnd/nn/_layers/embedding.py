@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, NDArray, Rank2, wrap
+from jnd._core.docstrings import documented
 from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import check_choice
 from jnd.nn import functional as F
@@ -11,6 +12,14 @@ from jnd.nn._base import fresh_weights
 from jnd.nn._base.context import Context
 from jnd.nn._base.layer import Layer
 from jnd.nn.functional._embedding import padding_row
+
+_TABLE = """
+The table starts standard normal, with zeros at `padding_idx`.
+
+Args:
+    num_embeddings: The number of rows.
+    embedding_dim: Their width.
+"""
 
 
 class _Table(Layer):
@@ -38,16 +47,34 @@ class _Table(Layer):
         self.weight = table if padding_idx is None else wrap(table.data.at[padding_idx].set(0))
 
 
+@documented(_TABLE, fresh_weights.ARGUMENTS, like=F.embedding)
 class Embedding(_Table):
-    """`F.embedding` with a learned table, which starts normal, with zeros at `padding_idx`."""
+    """This is `F.embedding` with the table as its parameter `weight`.
+
+    Inputs:
+        input: Indices, of any shape.
+
+    >>> nn.Embedding(100, 8, key=jax.random.key(0))(jnd.array([[4, 99, 0]])).shape
+    (1, 3, 8)
+    """
 
     def __call__(self, indices: ArrayLike, ctx: Context | None = None) -> NDArray:
         settings = (self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq)
         return F.embedding(indices, self.weight, *settings)
 
 
+@documented(_TABLE, fresh_weights.ARGUMENTS, like=F.embedding_bag)
 class EmbeddingBag(_Table):
-    """`F.embedding_bag` with a learned table."""
+    """This is `F.embedding_bag` with the table as its parameter `weight`.
+
+    Inputs:
+        input: Indices: `(bags, length)`, or with `offsets` all the bags end to end.
+        offsets: Optional, `(bags,)`: where each bag starts.
+        per_sample_weights: Optional, for "sum": a factor for each index.
+
+    >>> nn.EmbeddingBag(100, 8, key=jax.random.key(0))(jnd.array([[4, 99, 0]])).shape
+    (1, 8)
+    """
 
     def __init__(
         self,

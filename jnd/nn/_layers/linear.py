@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, Like, NDArray, R
+from jnd._core.docstrings import documented
 from jnd._core.dtypes import DTypeLike
 from jnd.nn import functional as F
 from jnd.nn._base import fresh_weights
@@ -11,10 +12,22 @@ from jnd.nn._base.context import Context
 from jnd.nn._base.layer import Layer
 
 
+@documented(fresh_weights.ARGUMENTS, like=F.linear)
 class Linear(Layer):
-    """`x @ weight.T + bias` over the last axis, with `weight` of shape `(out, in)`.
+    """This is `F.linear` with the parameters `weight`, `(out_features, in_features)`, and `bias`.
 
-    >>> nn.Linear(3, 2, key=jax.random.key(0))
+    Args:
+        in_features: The width of the input.
+        out_features: The width of the output.
+        bias: Whether to add a learned number to each output.
+
+    Inputs:
+        input: `(..., in_features)`.
+
+    >>> layer = nn.Linear(3, 2, key=jax.random.key(0))
+    >>> layer(jnd.ones((5, 3))).shape
+    (5, 2)
+    >>> layer
     Linear(in_features=3, out_features=2, weight=float32[2, 3], bias=float32[2])
     """
 
@@ -41,8 +54,23 @@ class Linear(Layer):
         return F.linear(x, self.weight, self.bias)
 
 
+@documented(fresh_weights.ARGUMENTS, like=F.bilinear)
 class Bilinear(Layer):
-    """`F.bilinear` with learned weights."""
+    """This is `F.bilinear` with the parameters `weight` and `bias`.
+
+    Args:
+        in1_features: The width of the first input.
+        in2_features: The width of the second.
+        out_features: The width of the output.
+        bias: Whether to add a learned number to each output.
+
+    Inputs:
+        input1: `(..., in1_features)`.
+        input2: `(..., in2_features)`.
+
+    >>> nn.Bilinear(3, 4, 2, key=jax.random.key(0))(jnd.ones((5, 3)), jnd.ones((5, 4))).shape
+    (5, 2)
+    """
 
     def __init__(
         self,

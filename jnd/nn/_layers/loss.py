@@ -30,21 +30,21 @@ class _Loss(Applied):
 
 
 class L1Loss(_Loss, function=F.l1_loss):
-    """`F.l1_loss` as a layer."""
+    """This is `F.l1_loss` as a layer."""
 
     _: KW_ONLY
     reduction: str = "mean"
 
 
 class MSELoss(_Loss, function=F.mse_loss):
-    """`F.mse_loss` as a layer."""
+    """This is `F.mse_loss` as a layer."""
 
     _: KW_ONLY
     reduction: str = "mean"
 
 
 class SmoothL1Loss(_Loss, function=F.smooth_l1_loss):
-    """`F.smooth_l1_loss` as a layer."""
+    """This is `F.smooth_l1_loss` as a layer."""
 
     _: KW_ONLY
     reduction: str = "mean"
@@ -52,14 +52,14 @@ class SmoothL1Loss(_Loss, function=F.smooth_l1_loss):
 
 
 class HuberLoss(_Loss, function=F.huber_loss):
-    """`F.huber_loss` as a layer."""
+    """This is `F.huber_loss` as a layer."""
 
     reduction: str = "mean"
     delta: float = 1.0
 
 
 class KLDivLoss(_Loss, function=F.kl_div):
-    """`F.kl_div` as a layer."""
+    """This is `F.kl_div` as a layer."""
 
     _: KW_ONLY
     reduction: str = "mean"
@@ -67,7 +67,7 @@ class KLDivLoss(_Loss, function=F.kl_div):
 
 
 class PoissonNLLLoss(_Loss, function=F.poisson_nll_loss):
-    """`F.poisson_nll_loss` as a layer."""
+    """This is `F.poisson_nll_loss` as a layer."""
 
     log_input: bool = True
     full: bool = False
@@ -77,7 +77,7 @@ class PoissonNLLLoss(_Loss, function=F.poisson_nll_loss):
 
 
 class GaussianNLLLoss(_Loss, function=F.gaussian_nll_loss):
-    """`F.gaussian_nll_loss` as a layer."""
+    """This is `F.gaussian_nll_loss` as a layer."""
 
     _: KW_ONLY
     full: bool = False
@@ -86,7 +86,7 @@ class GaussianNLLLoss(_Loss, function=F.gaussian_nll_loss):
 
 
 class NLLLoss(_Loss, function=F.nll_loss):
-    """`F.nll_loss` as a layer."""
+    """This is `F.nll_loss` as a layer."""
 
     weight: ArrayLike | None = None
     _: KW_ONLY
@@ -95,7 +95,7 @@ class NLLLoss(_Loss, function=F.nll_loss):
 
 
 class CrossEntropyLoss(_Loss, function=F.cross_entropy):
-    """`F.cross_entropy` as a layer."""
+    """This is `F.cross_entropy` as a layer."""
 
     weight: ArrayLike | None = None
     _: KW_ONLY
@@ -105,7 +105,7 @@ class CrossEntropyLoss(_Loss, function=F.cross_entropy):
 
 
 class BCELoss(_Loss, function=F.binary_cross_entropy):
-    """`F.binary_cross_entropy` as a layer."""
+    """This is `F.binary_cross_entropy` as a layer."""
 
     weight: ArrayLike | None = None
     _: KW_ONLY
@@ -113,7 +113,7 @@ class BCELoss(_Loss, function=F.binary_cross_entropy):
 
 
 class BCEWithLogitsLoss(_Loss, function=F.binary_cross_entropy_with_logits):
-    """`F.binary_cross_entropy_with_logits` as a layer."""
+    """This is `F.binary_cross_entropy_with_logits` as a layer."""
 
     weight: ArrayLike | None = None
     _: KW_ONLY
@@ -122,7 +122,7 @@ class BCEWithLogitsLoss(_Loss, function=F.binary_cross_entropy_with_logits):
 
 
 class MultiLabelSoftMarginLoss(_Loss, function=F.multilabel_soft_margin_loss):
-    """`F.multilabel_soft_margin_loss` as a layer."""
+    """This is `F.multilabel_soft_margin_loss` as a layer."""
 
     weight: ArrayLike | None = None
     _: KW_ONLY
@@ -130,7 +130,7 @@ class MultiLabelSoftMarginLoss(_Loss, function=F.multilabel_soft_margin_loss):
 
 
 class MultiMarginLoss(_Loss, function=F.multi_margin_loss):
-    """`F.multi_margin_loss` as a layer."""
+    """This is `F.multi_margin_loss` as a layer."""
 
     p: int = 1
     margin: float = 1.0
@@ -140,21 +140,21 @@ class MultiMarginLoss(_Loss, function=F.multi_margin_loss):
 
 
 class MultiLabelMarginLoss(_Loss, function=F.multilabel_margin_loss):
-    """`F.multilabel_margin_loss` as a layer."""
+    """This is `F.multilabel_margin_loss` as a layer."""
 
     _: KW_ONLY
     reduction: str = "mean"
 
 
 class SoftMarginLoss(_Loss, function=F.soft_margin_loss):
-    """`F.soft_margin_loss` as a layer."""
+    """This is `F.soft_margin_loss` as a layer."""
 
     _: KW_ONLY
     reduction: str = "mean"
 
 
 class HingeEmbeddingLoss(_Loss, function=F.hinge_embedding_loss):
-    """`F.hinge_embedding_loss` as a layer."""
+    """This is `F.hinge_embedding_loss` as a layer."""
 
     margin: float = 1.0
     _: KW_ONLY
@@ -162,7 +162,7 @@ class HingeEmbeddingLoss(_Loss, function=F.hinge_embedding_loss):
 
 
 class MarginRankingLoss(_Loss, function=F.margin_ranking_loss):
-    """`F.margin_ranking_loss` as a layer."""
+    """This is `F.margin_ranking_loss` as a layer."""
 
     margin: float = 0.0
     _: KW_ONLY
@@ -170,7 +170,7 @@ class MarginRankingLoss(_Loss, function=F.margin_ranking_loss):
 
 
 class CosineEmbeddingLoss(_Loss, function=F.cosine_embedding_loss):
-    """`F.cosine_embedding_loss` as a layer."""
+    """This is `F.cosine_embedding_loss` as a layer."""
 
     margin: float = 0.0
     _: KW_ONLY
@@ -178,7 +178,7 @@ class CosineEmbeddingLoss(_Loss, function=F.cosine_embedding_loss):
 
 
 class TripletMarginLoss(_Loss, function=F.triplet_margin_loss):
-    """`F.triplet_margin_loss` as a layer."""
+    """This is `F.triplet_margin_loss` as a layer."""
 
     margin: float = 1.0
     p: float = 2.0
@@ -189,7 +189,7 @@ class TripletMarginLoss(_Loss, function=F.triplet_margin_loss):
 
 
 class TripletMarginWithDistanceLoss(_Loss, function=F.triplet_margin_with_distance_loss):
-    """`F.triplet_margin_with_distance_loss` as a layer."""
+    """This is `F.triplet_margin_with_distance_loss` as a layer."""
 
     _: KW_ONLY
     distance_function: Callable[..., Any] | None = None
@@ -199,7 +199,7 @@ class TripletMarginWithDistanceLoss(_Loss, function=F.triplet_margin_with_distan
 
 
 class CTCLoss(_Loss, function=F.ctc_loss):
-    """`F.ctc_loss` as a layer."""
+    """This is `F.ctc_loss` as a layer."""
 
     blank: int = 0
     reduction: str = "mean"
@@ -221,6 +221,7 @@ class LinearCrossEntropyLoss(Layer):
         weight: `(C,)`: how much each class counts.
         ignore_index: A label that counts for nothing: -100 by default.
         label_smoothing: The share of each label's probability that is spread over all classes.
+        options: Ignored. In torch it chooses how the rows are cut into pieces.
         key: Draws the weights.
         dtype: That of the weights.
 
@@ -240,6 +241,7 @@ class LinearCrossEntropyLoss(Layer):
         weight: ArrayLike | None = None,
         ignore_index: int | None = None,
         label_smoothing: float = 0.0,
+        options: object = None,
         key: jax.Array,
         dtype: DTypeLike = jnp.float32,
     ) -> None:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank4, Rank5, raw, wrap
+from jnd._core.docstrings import documented
 from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import as_int, check_rank
 from jnd.nn import functional as F
@@ -15,6 +16,39 @@ from jnd.nn._base.function_layer import SameRank
 from jnd.nn._base.layer import Layer
 from jnd.nn._base.sealing import buffer
 from jnd.nn.functional._arguments import Ints, R1d, check_channels
+
+_AFFINE = """
+Args:
+    affine: Whether to learn a scale, which starts at 1, and a shift for each channel.
+    elementwise_affine: Whether to learn a scale for each element, which starts at 1.
+    bias: Whether a shift is learned beside the scale.
+
+Returns:
+    An array like the input.
+"""
+_TRACKING = """
+Args:
+    num_features: The number of channels, `C`.
+    track_running_stats: Whether to keep the buffers `running_mean` and `running_var`, which
+        `nn.train` updates and inference normalises by. Without them, the input's own are always
+        used.
+"""
+_BATCH = """
+Args:
+    momentum: The weight of the new batch in the running statistics. None gives every batch so far
+        the same weight.
+
+>>> y, norm = nn.train(nn.BatchNorm<n>d(3, momentum=0.5), jnd.ones((2, 3, <4>)))
+>>> norm.running_mean.tolist()
+[0.5, 0.5, 0.5]
+"""
+_INSTANCE = """
+Inputs:
+    input: `(N, C, <size>)`, or `(C, <size>)` without a batch.
+
+>>> nn.InstanceNorm<n>d(3)(jnd.ones((2, 3, <4>))).max().item()
+0.0
+"""
 
 
 class _Affine(Layer):
@@ -79,27 +113,37 @@ class _BatchNorm(_Tracking):
         return wrap(y.data)
 
 
+@documented(_BATCH, _TRACKING, _AFFINE, fresh_weights.ARGUMENTS, dims=1, like=F.batch_norm)
 class BatchNorm1d(_BatchNorm):
-    """`BatchNorm2d` for `(N, C)` or `(N, C, L)` input."""
+    """This is `F.batch_norm` as a layer.
+
+    Inputs:
+        input: `(N, C)` or `(N, C, L)`.
+    """
 
     def __call__(self, x: Like[R1d], ctx: Context | None = None) -> NDArray[R1d]:
         return self._normalize(x, ctx, (2, 3))
 
 
+@documented(_BATCH, _TRACKING, _AFFINE, fresh_weights.ARGUMENTS, dims=2, like=F.batch_norm)
 class BatchNorm2d(_BatchNorm):
-    """`F.batch_norm` of `(N, C, H, W)` input, with its running statistics as buffers.
+    """This is `F.batch_norm` as a layer.
 
-    Inside `nn.train` it normalises by the batch and updates them; outside, it normalises by them.
-    `momentum` is the weight of the new batch, and None gives every batch so far the same weight.
-    With `track_running_stats=False` it always normalises by the batch.
+    Inputs:
+        input: `(N, C, H, W)`.
     """
 
     def __call__(self, x: Like[Literal[4]], ctx: Context | None = None) -> Rank4:
         return self._normalize(x, ctx, (4,))
 
 
+@documented(_BATCH, _TRACKING, _AFFINE, fresh_weights.ARGUMENTS, dims=3, like=F.batch_norm)
 class BatchNorm3d(_BatchNorm):
-    """`BatchNorm2d` for `(N, C, D, H, W)` input."""
+    """This is `F.batch_norm` as a layer.
+
+    Inputs:
+        input: `(N, C, D, H, W)`.
+    """
 
     def __call__(self, x: Like[Literal[5]], ctx: Context | None = None) -> Rank5:
         return self._normalize(x, ctx, (5,))
@@ -144,26 +188,37 @@ class _InstanceNorm(_Tracking):
         return wrap(y.data.reshape(given.shape))
 
 
+@documented(_INSTANCE, _TRACKING, _AFFINE, fresh_weights.ARGUMENTS, dims=1, like=F.instance_norm)
 class InstanceNorm1d(_InstanceNorm):
-    """`F.instance_norm` of `(N, C, L)` or `(C, L)` input."""
+    """This is `F.instance_norm` as a layer, over one axis."""
 
     _dims = 1
 
 
+@documented(_INSTANCE, _TRACKING, _AFFINE, fresh_weights.ARGUMENTS, dims=2, like=F.instance_norm)
 class InstanceNorm2d(_InstanceNorm):
-    """`F.instance_norm` of `(N, C, H, W)` or `(C, H, W)` input."""
+    """This is `F.instance_norm` as a layer, over two axes."""
 
     _dims = 2
 
 
+@documented(_INSTANCE, _TRACKING, _AFFINE, fresh_weights.ARGUMENTS, dims=3, like=F.instance_norm)
 class InstanceNorm3d(_InstanceNorm):
-    """`F.instance_norm` of `(N, C, D, H, W)` or `(C, D, H, W)` input."""
+    """This is `F.instance_norm` as a layer, over three axes."""
 
     _dims = 3
 
 
+@documented(_AFFINE, fresh_weights.ARGUMENTS, like=F.group_norm)
 class GroupNorm(_Affine):
-    """`F.group_norm` with a learned scale and shift for each channel."""
+    """This is `F.group_norm` with the parameters `weight` and `bias`.
+
+    Args:
+        num_channels: Those of the input, `C`.
+
+    >>> nn.GroupNorm(2, 6)(jnd.ones((4, 6, 5, 5))).shape
+    (4, 6, 5, 5)
+    """
 
     def __init__(
         self,
@@ -186,8 +241,13 @@ class GroupNorm(_Affine):
         return F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
+@documented(_AFFINE, fresh_weights.ARGUMENTS, like=F.layer_norm)
 class LayerNorm(_Affine):
-    """`F.layer_norm` with a learned scale and shift for each element."""
+    """This is `F.layer_norm` with the parameters `weight` and `bias`.
+
+    >>> nn.LayerNorm(2)(jnd.array([[1.0, 3.0]])).round().tolist()
+    [[-1.0, 1.0]]
+    """
 
     def __init__(
         self,
@@ -206,8 +266,13 @@ class LayerNorm(_Affine):
         return F.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
+@documented(_AFFINE, fresh_weights.ARGUMENTS, like=F.rms_norm)
 class RMSNorm(Layer):
-    """`F.rms_norm` with a learned scale for each element."""
+    """This is `F.rms_norm` with the parameter `weight`.
+
+    >>> nn.RMSNorm(2)(jnd.array([[5.0, -5.0]])).round().tolist()
+    [[1.0, -1.0]]
+    """
 
     def __init__(
         self,
@@ -226,7 +291,7 @@ class RMSNorm(Layer):
 
 
 class LocalResponseNorm(SameRank, function=F.local_response_norm):
-    """`F.local_response_norm` as a layer."""
+    """This is `F.local_response_norm` as a layer."""
 
     size: int
     alpha: float = 1e-4

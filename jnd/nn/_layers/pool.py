@@ -87,84 +87,98 @@ class _MaxUnpool(Applied):
 
 
 class MaxPool1d(_MaxPool, function=F.max_pool1d):
-    """`F.max_pool1d` as a layer."""
+    """This is `F.max_pool1d` as a layer."""
 
 
 class MaxPool2d(_MaxPool, function=F.max_pool2d):
-    """`F.max_pool2d` as a layer."""
+    """This is `F.max_pool2d` as a layer."""
 
 
 class MaxPool3d(_MaxPool, function=F.max_pool3d):
-    """`F.max_pool3d` as a layer."""
+    """This is `F.max_pool3d` as a layer."""
 
 
 class AvgPool1d(_AvgPool, function=F.avg_pool1d):
-    """`F.avg_pool1d` as a layer."""
+    """This is `F.avg_pool1d` as a layer."""
 
 
 class AvgPool2d(_AvgPool, function=F.avg_pool2d):
-    """`F.avg_pool2d` as a layer."""
+    """This is `F.avg_pool2d` as a layer."""
 
     divisor_override: int | None = None
 
 
 class AvgPool3d(_AvgPool, function=F.avg_pool3d):
-    """`F.avg_pool3d` as a layer."""
+    """This is `F.avg_pool3d` as a layer."""
 
     divisor_override: int | None = None
 
 
 class LPPool1d(_LPPool, function=F.lp_pool1d):
-    """`F.lp_pool1d` as a layer."""
+    """This is `F.lp_pool1d` as a layer."""
 
 
 class LPPool2d(_LPPool, function=F.lp_pool2d):
-    """`F.lp_pool2d` as a layer."""
+    """This is `F.lp_pool2d` as a layer."""
 
 
 class LPPool3d(_LPPool, function=F.lp_pool3d):
-    """`F.lp_pool3d` as a layer."""
+    """This is `F.lp_pool3d` as a layer."""
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool, function=F.adaptive_avg_pool1d):
-    """`F.adaptive_avg_pool1d` as a layer."""
+    """This is `F.adaptive_avg_pool1d` as a layer."""
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool, function=F.adaptive_avg_pool2d):
-    """`F.adaptive_avg_pool2d` as a layer."""
+    """This is `F.adaptive_avg_pool2d` as a layer."""
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool, function=F.adaptive_avg_pool3d):
-    """`F.adaptive_avg_pool3d` as a layer."""
+    """This is `F.adaptive_avg_pool3d` as a layer."""
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPool, function=F.adaptive_max_pool1d):
-    """`F.adaptive_max_pool1d` as a layer."""
+    """This is `F.adaptive_max_pool1d` as a layer."""
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPool, function=F.adaptive_max_pool2d):
-    """`F.adaptive_max_pool2d` as a layer."""
+    """This is `F.adaptive_max_pool2d` as a layer."""
 
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPool, function=F.adaptive_max_pool3d):
-    """`F.adaptive_max_pool3d` as a layer."""
+    """This is `F.adaptive_max_pool3d` as a layer."""
 
 
 class FractionalMaxPool2d(_FractionalMaxPool, function=F.fractional_max_pool2d):
-    """`F.fractional_max_pool2d` as a layer. It draws from the key of `nn.train` or `nn.run`."""
+    """This is `F.fractional_max_pool2d` as a layer.
+
+    As in torch it is random in inference too, and so needs the key of `nn.train` or `nn.run`.
+
+    >>> pool = nn.FractionalMaxPool2d(2, output_size=7)
+    >>> nn.run(pool, jnd.ones((2, 3, 10, 10)), key=jax.random.key(0))[0].shape
+    (2, 3, 7, 7)
+    """
 
 
 class FractionalMaxPool3d(_FractionalMaxPool, function=F.fractional_max_pool3d):
-    """`F.fractional_max_pool3d` as a layer. It draws from the key of `nn.train` or `nn.run`."""
+    """This is `F.fractional_max_pool3d` as a layer.
+
+    As in torch it is random in inference too, and so needs the key of `nn.train` or `nn.run`.
+
+    >>> pool = nn.FractionalMaxPool3d(2, output_size=7)
+    >>> nn.run(pool, jnd.ones((2, 3, 10, 10, 10)), key=jax.random.key(0))[0].shape
+    (2, 3, 7, 7, 7)
+    """
 
 
 class MaxUnpool1d(_MaxUnpool, function=F.max_unpool1d):
-    """`F.max_unpool1d` as a layer."""
+    """This is `F.max_unpool1d` as a layer."""
 
 
 class MaxUnpool2d(_MaxUnpool, function=F.max_unpool2d):
-    """`F.max_unpool2d` as a layer."""
+    """This is `F.max_unpool2d` as a layer."""
 
 
 class MaxUnpool3d(_MaxUnpool, function=F.max_unpool3d):
-    """`F.max_unpool3d` as a layer."""
+    """This is `F.max_unpool3d` as a layer."""

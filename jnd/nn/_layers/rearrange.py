@@ -12,7 +12,15 @@ from jnd.nn.functional._arguments import Ints
 
 
 class Flatten(Applied):
-    """Merge the axes from `start_dim` to `end_dim`: by default, all but the batch."""
+    """Merge a run of axes into one: by default, all but the batch.
+
+    Args:
+        start_dim: The first axis of the run.
+        end_dim: Its last.
+
+    >>> nn.Flatten()(jnd.ones((2, 3, 4, 5))).shape
+    (2, 60)
+    """
 
     start_dim: int = 1
     end_dim: int = -1
@@ -22,7 +30,15 @@ class Flatten(Applied):
 
 
 class Unflatten(Applied):
-    """Split the axis `dim` into several. One of their lengths may be -1."""
+    """Split one axis into several.
+
+    Args:
+        dim: The axis.
+        unflattened_size: The lengths that take its place. One of them may be -1, for the rest.
+
+    >>> nn.Unflatten(1, (3, -1))(jnd.ones((2, 12))).shape
+    (2, 3, 4)
+    """
 
     dim: int
     unflattened_size: Sequence[int]
@@ -34,7 +50,7 @@ class Unflatten(Applied):
 
 
 class Upsample(SameRank, function=F.interpolate):
-    """`F.interpolate` as a layer."""
+    """This is `F.interpolate` as a layer."""
 
     size: Ints | None = None
     scale_factor: float | Sequence[float] | None = None
@@ -44,25 +60,25 @@ class Upsample(SameRank, function=F.interpolate):
 
 
 class PixelShuffle(SameRank, function=F.pixel_shuffle):
-    """`F.pixel_shuffle` as a layer."""
+    """This is `F.pixel_shuffle` as a layer."""
 
     upscale_factor: int
 
 
 class PixelUnshuffle(SameRank, function=F.pixel_unshuffle):
-    """`F.pixel_unshuffle` as a layer."""
+    """This is `F.pixel_unshuffle` as a layer."""
 
     downscale_factor: int
 
 
 class ChannelShuffle(SameRank, function=F.channel_shuffle):
-    """`F.channel_shuffle` as a layer."""
+    """This is `F.channel_shuffle` as a layer."""
 
     groups: int
 
 
 class Unfold(AnyResult, function=F.unfold):
-    """`F.unfold` as a layer."""
+    """This is `F.unfold` as a layer."""
 
     kernel_size: Ints
     dilation: Ints = 1
@@ -71,7 +87,7 @@ class Unfold(AnyResult, function=F.unfold):
 
 
 class Fold(AnyResult, function=F.fold):
-    """`F.fold` as a layer."""
+    """This is `F.fold` as a layer."""
 
     output_size: Ints
     kernel_size: Ints
@@ -87,14 +103,14 @@ class _Comparison(Applied):
 
 
 class CosineSimilarity(_Comparison, function=F.cosine_similarity):
-    """`F.cosine_similarity` as a layer."""
+    """This is `F.cosine_similarity` as a layer."""
 
     dim: int = 1
     eps: float = 1e-8
 
 
 class PairwiseDistance(_Comparison, function=F.pairwise_distance):
-    """`F.pairwise_distance` as a layer."""
+    """This is `F.pairwise_distance` as a layer."""
 
     p: float = 2.0
     eps: float = 1e-6

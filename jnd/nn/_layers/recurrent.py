@@ -7,12 +7,58 @@ import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
 from jnd._core.bounds import check_probability
+from jnd._core.docstrings import documented
 from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import as_int, check_choice, check_rank
 from jnd.nn._base import fresh_weights
 from jnd.nn._base.context import Context, key_if_training
 from jnd.nn._base.layer import Layer
 from jnd.nn.functional._recurrent import GATES, CellWeights, recurrence
+
+_PLAIN = """
+A step is `h = nonlinearity(W x + U h)`, where each product has a bias.
+"""
+_GRU = """
+A step has the gates `r` and `z`, each a sigmoid of its own `W x + U h`, where each product has a
+bias. It gives `h = (1 - z) * tanh(W x + r * (U h)) + z * h`.
+"""
+_LSTM = """
+A step has the gates `i`, `f` and `o`, each a sigmoid of its own `W x + U h`, where each product has
+a bias. It gives `c = f * c + i * tanh(W x + U h)` and `h = o * tanh(c)`. The state is `(h, c)`.
+"""
+_GATES = """
+Args:
+    input_size: The width of the input.
+    hidden_size: The width of the state.
+    bias: Whether the products have biases.
+    nonlinearity: "tanh" or "relu".
+"""
+_STACK = """
+Args:
+    num_layers: How many layers, of which each reads the outputs of the one below.
+    batch_first: Whether the batch is the first axis of the input and the output, not the second.
+    dropout: The rate of dropout between the layers.
+    bidirectional: Whether each layer also runs backwards, which doubles the output's width.
+    proj_size: If above 0, each step's `h` is projected down to this width.
+
+Inputs:
+    input: `(L, N, input_size)`, `(N, L, input_size)` with `batch_first`, or `(L, input_size)`.
+    hx: Optional: the first state, `(layers * directions, N, hidden_size)`. Zeros by default.
+    lengths: Optional, by name: how many steps of each sequence are real, in place of torch's packed
+        sequences. Later outputs are zeros, and the last state is the one at that step.
+
+Returns:
+    The top layer's output at every step, `(L, N, directions * hidden_size)` or with `N` first,
+    and the last state of every layer.
+"""
+_CELL = """
+Inputs:
+    input: `(N, input_size)` or `(input_size,)`.
+    hx: Optional: the state so far, `(N, hidden_size)`. Zeros by default.
+
+Returns:
+    The next state.
+"""
 
 
 class _Gates(Layer):
@@ -86,16 +132,6 @@ class _Stack(_Gates):
         *,
         lengths: ArrayLike | None = None,
     ) -> tuple[NDArray, Any]:
-        """Return the last layer's output at every step, and the final state of every layer.
-
-        Args:
-            x: `(L, N, features)`, or `(N, L, features)` with `batch_first`, or `(L, features)`.
-            hx: The initial state, `(layers * directions, N, hidden_size)`; for an LSTM the pair
-                `(h, c)`. Zeros by default.
-            ctx: The context, needed in training if there is dropout.
-            lengths: How many steps of each sequence are real, in place of torch's packed sequences.
-                Outputs past the end are zeros, and the final state is the one at the end.
-        """
         given = raw(x)
         check_rank("input", given.shape, (2, 3))
         added = (1,) if given.ndim == 2 else ()
@@ -117,21 +153,27 @@ class _Stack(_Gates):
         return [f"_l{layer}{way}" for layer in range(self.num_layers) for way in ways]
 
 
+@documented(_GRU, _STACK, _GATES, fresh_weights.ARGUMENTS)
 class GRU(_Stack):
-    """A stack of gated recurrent units, on `lax.scan`. `dropout` acts between the layers."""
+    """Layers of gated recurrent units, run over a sequence.
+
+    >>> layer = nn.GRU(3, 8, num_layers=2, batch_first=True, key=jax.random.key(0))
+    >>> y, h = layer(jnd.zeros((4, 5, 3)))
+    >>> y.shape, h.shape
+    ((4, 5, 8), (2, 4, 8))
+    """
 
     _kind = "gru"
 
 
+@documented(_LSTM, _STACK, _GATES, fresh_weights.ARGUMENTS)
 class LSTM(_Stack):
-    """A stack of LSTMs, on `lax.scan`. `dropout` acts between the layers.
+    """Layers of long short-term memory, run over a sequence.
 
-    With `proj_size`, each step's `h` is projected down to that width.
-
-    >>> lstm = nn.LSTM(3, 8, batch_first=True, key=jax.random.key(0))
-    >>> y, (h, c) = lstm(jnd.zeros((2, 5, 3)))
+    >>> layer = nn.LSTM(3, 8, num_layers=2, batch_first=True, key=jax.random.key(0))
+    >>> y, (h, c) = layer(jnd.zeros((4, 5, 3)))
     >>> y.shape, h.shape
-    ((2, 5, 8), (1, 2, 8))
+    ((4, 5, 8), (2, 4, 8))
     """
 
     _kind = "lstm"
@@ -157,8 +199,15 @@ class LSTM(_Stack):
         super().__init__(input_size, hidden_size, *options, key=key, dtype=dtype)
 
 
+@documented(_PLAIN, _STACK, _GATES, fresh_weights.ARGUMENTS)
 class RNN(_Stack):
-    """A stack of plain recurrences, with "tanh" or "relu", on `lax.scan`."""
+    """Layers of Elman's plain recurrence, run over a sequence.
+
+    >>> layer = nn.RNN(3, 8, num_layers=2, batch_first=True, key=jax.random.key(0))
+    >>> y, h = layer(jnd.zeros((4, 5, 3)))
+    >>> y.shape, h.shape
+    ((4, 5, 8), (2, 4, 8))
+    """
 
     def __init__(
         self,
@@ -195,7 +244,6 @@ class _Cell(_Gates):
         self._draw("", input_size, bias, 0, key, dtype)
 
     def __call__(self, x: ArrayLike, hx: Any = None, ctx: Context | None = None) -> Any:
-        """The next state, from `(N, input_size)` or `(input_size,)` input and the last state."""
         given = raw(x)
         check_rank("input", given.shape, (1, 2))
         added = (0, 1)[: 3 - given.ndim]
@@ -204,20 +252,41 @@ class _Cell(_Gates):
         return self._result(states, added)
 
 
+@documented(_LSTM, _CELL, _GATES, fresh_weights.ARGUMENTS)
 class LSTMCell(_Cell):
-    """One step of `LSTM`. Its state is the pair `(h, c)`."""
+    """One step of `LSTM`, for a loop of your own.
+
+    >>> cell, x = nn.LSTMCell(3, 8, key=jax.random.key(0)), jnd.zeros((4, 3))
+    >>> h, c = cell(x, cell(x))
+    >>> h.shape
+    (4, 8)
+    """
 
     _kind = "lstm"
 
 
+@documented(_GRU, _CELL, _GATES, fresh_weights.ARGUMENTS)
 class GRUCell(_Cell):
-    """One step of `GRU`."""
+    """One step of `GRU`, for a loop of your own.
+
+    >>> cell, x = nn.GRUCell(3, 8, key=jax.random.key(0)), jnd.zeros((4, 3))
+    >>> h = cell(x, cell(x))
+    >>> h.shape
+    (4, 8)
+    """
 
     _kind = "gru"
 
 
+@documented(_PLAIN, _CELL, _GATES, fresh_weights.ARGUMENTS)
 class RNNCell(_Cell):
-    """One step of `RNN`."""
+    """One step of `RNN`, for a loop of your own.
+
+    >>> cell, x = nn.RNNCell(3, 8, key=jax.random.key(0)), jnd.zeros((4, 3))
+    >>> h = cell(x, cell(x))
+    >>> h.shape
+    (4, 8)
+    """
 
     def __init__(
         self,

@@ -22,6 +22,10 @@ class Remat(Layer):
     Args:
         layer: The layer.
         policy: One of `jax.checkpoint_policies`, to keep some values after all.
+
+    >>> layer = nn.Remat(nn.Linear(3, 2, key=jax.random.key(0)))
+    >>> layer(jnd.ones(3)).shape, list(nn.state_dict(layer))
+    ((2,), ['weight', 'bias'])
     """
 
     _wrapped = "layer"
@@ -55,6 +59,9 @@ class Scan(Sequential):
     Results, dropout masks and state dict keys are those of the `Sequential`. Each layer must return
     what it takes: the same shapes and dtypes. Further arguments go to every layer. One layer given
     many times is applied that often, with shared weights.
+
+    Args:
+        *layers: The layers, or one list of them.
 
     >>> keys = jax.random.split(jax.random.key(0), 12)
     >>> nn.Scan([nn.Linear(4, 4, key=key) for key in keys])(jnd.ones(4)).shape

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, NDArray, Rank2, raw, wrap
+from jnd._core.docstrings import documented
 from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import as_int, check_choice
 from jnd.nn import functional as F
@@ -19,6 +20,19 @@ from jnd.nn._layers.attention import MultiheadAttention
 from jnd.nn._layers.dropout import Dropout
 from jnd.nn._layers.linear import Linear
 from jnd.nn._layers.norm import LayerNorm
+
+_BLOCK = """
+Args:
+    d_model: The width of each token.
+    nhead: The number of attention heads, which divides `d_model`.
+    dim_feedforward: The width inside the feed-forward network.
+    dropout: The rate of every dropout, that on the attention weights too.
+    activation: "relu", "gelu", a function or a layer.
+    layer_norm_eps: That of the norms.
+    batch_first: Whether the batch is the first axis, rather than the second.
+    norm_first: Whether a step is `x + f(norm(x))`, rather than `norm(x + f(x))`.
+    bias: Whether the linear layers and the norms have biases.
+"""
 
 _Mask = ArrayLike | None
 _Activation = str | Callable[..., Any]
@@ -85,25 +99,13 @@ class _Block(Layer):
         return x
 
 
+@documented(_BLOCK, fresh_weights.ARGUMENTS)
 class TransformerEncoderLayer(_Block):
     """Self-attention, then a feed-forward network, each with dropout, a shortcut and a norm.
 
     Input and output are `(S, N, d_model)`, `(N, S, d_model)` with `batch_first`, or `(S, d_model)`.
     `src_mask` is `(S, S)` and `src_key_padding_mask` is `(N, S)`: True hides, and floats are added
     to the scores. `is_causal=True` needs no mask.
-
-    Args:
-        d_model: The width of each token.
-        nhead: The number of attention heads, which divides `d_model`.
-        dim_feedforward: The width inside the feed-forward network.
-        dropout: The rate of every dropout, that on the attention weights too.
-        activation: "relu", "gelu", a function or a layer.
-        layer_norm_eps: That of the norms.
-        batch_first: Whether the batch is the first axis, rather than the second.
-        norm_first: Whether a step is `x + f(norm(x))`, rather than `norm(x + f(x))`.
-        bias: Whether the linear layers and the norms have biases.
-        key: Draws the weights.
-        dtype: That of the weights.
 
     >>> layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, key=jax.random.key(0))
     >>> layer(jnd.ones((3, 5, 8)), is_causal=True).shape
@@ -123,6 +125,7 @@ class TransformerEncoderLayer(_Block):
         return self._run(src, ctx, (None, src_mask, src_key_padding_mask, is_causal))
 
 
+@documented(_BLOCK, fresh_weights.ARGUMENTS)
 class TransformerDecoderLayer(_Block):
     """Self-attention, attention to an encoder's `memory`, then a feed-forward network.
 
@@ -130,19 +133,6 @@ class TransformerDecoderLayer(_Block):
     under `batch_first`, or absent. `tgt_mask` is `(T, T)`, `memory_mask` is `(T, S)`, and the
     padding masks are `(N, T)` and `(N, S)`: True hides, and floats are added to the scores.
     `tgt_is_causal=True` needs no mask.
-
-    Args:
-        d_model: The width of each token.
-        nhead: The number of attention heads, which divides `d_model`.
-        dim_feedforward: The width inside the feed-forward network.
-        dropout: The rate of every dropout, that on the attention weights too.
-        activation: "relu", "gelu", a function or a layer.
-        layer_norm_eps: That of the norms.
-        batch_first: Whether the batch is the first axis, rather than the second.
-        norm_first: Whether a step is `x + f(norm(x))`, rather than `norm(x + f(x))`.
-        bias: Whether the linear layers and the norms have biases.
-        key: Draws the weights.
-        dtype: That of the weights.
 
     >>> layer = nn.TransformerDecoderLayer(8, 2, 16, batch_first=True, key=jax.random.key(0))
     >>> layer(jnd.ones((3, 4, 8)), jnd.ones((3, 7, 8)), tgt_is_causal=True).shape
@@ -267,6 +257,7 @@ class TransformerDecoder(_Stack):
         )
 
 
+@documented(_BLOCK, fresh_weights.ARGUMENTS)
 class Transformer(Layer):
     """An encoder and a decoder, as in "Attention Is All You Need", without the embeddings.
 
@@ -275,21 +266,10 @@ class Transformer(Layer):
     `TransformerDecoderLayer`. Every matrix starts from Xavier's uniform distribution.
 
     Args:
-        d_model: The width of each token.
-        nhead: The number of attention heads, which divides `d_model`.
         num_encoder_layers: The depth of the encoder.
         num_decoder_layers: The depth of the decoder.
-        dim_feedforward: The width inside each feed-forward network.
-        dropout: The rate of every dropout.
-        activation: "relu", "gelu", a function or a layer.
         custom_encoder: A layer that is called as `TransformerEncoder` is, to use in its place.
         custom_decoder: Likewise for `TransformerDecoder`.
-        layer_norm_eps: That of the norms.
-        batch_first: Whether the batch is the first axis, rather than the second.
-        norm_first: Whether a step is `x + f(norm(x))`, rather than `norm(x + f(x))`.
-        bias: Whether the linear layers and the norms have biases.
-        key: Draws the weights.
-        dtype: That of the weights.
 
     >>> model = nn.Transformer(8, 2, 1, 1, 16, key=jax.random.key(0))
     >>> model(jnd.ones((7, 3, 8)), jnd.ones((4, 3, 8)), tgt_is_causal=True).shape

@@ -44,7 +44,14 @@ def capture(
 def capture_grad(
     score: Callable[[Any], Any], model: Layer, /, *args: Any, at: str | Iterable[str], **kwargs: Any
 ) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-    """`capture`, with the gradients of `score(output)`, a scalar, with respect to what it keeps.
+    """`capture`, with the gradients of a score with respect to the outputs that it keeps.
+
+    Args:
+        score: From the model's output to a scalar.
+        model: The model.
+        *args: Its inputs.
+        at: Paths or globs of the layers whose outputs are wanted.
+        **kwargs: Further inputs.
 
     Returns:
         The output, the layers' outputs by path, and their gradients in the same form.

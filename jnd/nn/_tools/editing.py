@@ -16,6 +16,10 @@ from jnd.nn._tools.paths import find, is_child, is_glob, own_place
 def get_at(model: Layer, path: str) -> Any:
     """The layer, array or setting at `path`. For a glob, a dict of all that it matches, by path.
 
+    Args:
+        model: The model.
+        path: Attribute names with dots between them, as in a state dict, or a glob.
+
     >>> nn.get_at(nn.Sequential(nn.Flatten(), nn.Dropout(0.5)), "*.p")
     {'1.p': 0.5}
     """
@@ -27,6 +31,11 @@ def set_at(model: L, path: str, value: Any) -> L:
     """A copy of `model` with `value` in place of the layer, array or setting at `path`.
 
     A glob sets all that it matches. A tied array changes under all its names.
+
+    Args:
+        model: The model.
+        path: Attribute names with dots between them, as in a state dict, or a glob.
+        value: The new layer, array or setting.
 
     >>> model = nn.Sequential(nn.Flatten(), nn.Dropout(0.5))
     >>> nn.set_at(model, "1.p", 0.1)[1]
@@ -126,6 +135,10 @@ def map_layers(f: Callable[[Any], Any], model: L) -> L:
 
     `f` returns the layers that it leaves alone. A shared layer is passed once, and stays shared.
 
+    Args:
+        f: From a layer to the one that takes its place.
+        model: The model.
+
     >>> model = nn.Sequential(nn.Flatten(), nn.ReLU())
     >>> nn.map_layers(lambda m: nn.Tanh() if isinstance(m, nn.ReLU) else m, model)[1]
     Tanh()
@@ -147,6 +160,10 @@ def map_parameters(f: Callable[[str, NDArray], ArrayLike], model: L) -> L:
     """A copy of `model` with `f(name, value)` in the place of every parameter, frozen ones too.
 
     `name` is the key in the state dict. Buffers stay, and a tied array is passed once.
+
+    Args:
+        f: From a name and an array to the new array.
+        model: The model.
 
     >>> model = nn.Linear(2, 1, key=jax.random.key(0))
     >>> nn.map_parameters(lambda name, p: p * (name != "bias"), model).bias.abs().tolist()

@@ -41,6 +41,9 @@ def freeze(model: Layer) -> Layer:
     follow it as it writes its output. That holds in your own layers and in loaded models too. The
     weights are those of `model`, not copies. On other devices the program is that of `model`.
 
+    Args:
+        model: The model. To stop training a part of one, see `set_trainable` instead.
+
     >>> conv = nn.freeze(nn.Conv2d(16, 16, 3, key=jax.random.key(0)))
     >>> jax.jit(lambda model, x: model(x))(conv, jnd.ones((1, 16, 18, 18))).shape
     (1, 16, 16, 16)

@@ -77,6 +77,9 @@ def from_nnx(module: Any) -> Layer:
     layouts. Under `nn.train` the module is in training mode and its random streams start from
     `key`; elsewhere it is in evaluation mode. `module` itself is not changed.
 
+    Args:
+        module: The Flax module.
+
     >>> from flax import nnx
     >>> layer = nn.from_nnx(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
     >>> list(nn.state_dict(layer)), layer(jnd.ones(3)).shape

@@ -23,7 +23,14 @@ _OLDER_ENDS = {"original0": "g", "original1": "v", "original": "orig", "0._u": "
 
 
 def state_dict(model: Layer) -> dict[str, NDArray]:
-    """The parameters and buffers of `model`, with the keys and the order that torch gives them."""
+    """The parameters and buffers of `model`, with the keys and the order that torch gives them.
+
+    Args:
+        model: The model.
+
+    >>> list(nn.state_dict(nn.BatchNorm1d(2)))
+    ['weight', 'bias', 'running_mean', 'running_var', 'num_batches_tracked']
+    """
     return {
         key: wrap(array.data if isinstance(array, NDArray) else array)
         for key, _, array in _entries(model, "", "")
@@ -43,6 +50,9 @@ def load_state_dict(model: L, state: Mapping[str, Any], *, strict: bool = True) 
 
     Raises:
         ValueError: It lists every key that is missing, unexpected or of the wrong shape.
+
+    >>> nn.load_state_dict(nn.PReLU(), {"weight": np.array([0.5])}).weight.tolist()
+    [0.5]
     """
     if not isinstance(state, Mapping):
         hint = ". Read the file with io.load(path)" if isinstance(state, str | PathLike) else ""

@@ -38,6 +38,9 @@ class Summary:
         parameters: The number of weights, buffers left out.
         trainable: How many of those training changes.
         flops: Of the whole call.
+
+    >>> nn.summary(nn.Linear(3, 2, key=jax.random.key(0)), jnd.ones((1, 3))).parameters
+    8
     """
 
     rows: tuple[Row, ...]

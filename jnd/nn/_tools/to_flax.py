@@ -19,6 +19,9 @@ def to_nnx(layer: Layer, *, key: jax.Array | None = None) -> "NNXModule":
     Args:
         layer: The layer or model.
         key: Seeds the module's dropout. Without one, a call may pass `rngs=`.
+
+    >>> nn.to_nnx(nn.Linear(3, 2, key=jax.random.key(0)))(np.ones(3, "f")).shape
+    (2,)
     """
     # Importing NNX takes longer than importing all of jnd.
     from jnd.nn._tools.nnx_module import NNXModule

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from jnd._core.array import ArrayLike, Like, NDArray, wrap
+from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
+from jnd._core.docstrings import documented
 from jnd._core.errors import as_ints
 from jnd._core.op import op
 from jnd._kernels import pool as kernels
@@ -25,59 +26,101 @@ from jnd.nn.functional._arguments import (
     widened,
 )
 
+_ADAPTIVE = """
+Going from length `n` to `m`, window `i` runs from `floor(i * n / m)` to `ceil((i + 1) * n / m)`.
+
+Args:
+    input: `(N, C, <size>)`, or `(C, <size>)` without a batch.
+    output_size: The new lengths: one for all spatial axes, or one for each, where None keeps it.
+
+Returns:
+    `(N, C, *output_size)`.
+"""
+_MEAN = """
+>>> F.adaptive_avg_pool<n>d(jnd.ones((2, 3, <7>)), output_size=1).shape
+(2, 3, <1>)
+"""
+_MAX = """
+Args:
+    return_indices: Whether to return `(values, indices)`, as `max_pool<n>d` does.
+
+>>> F.adaptive_max_pool<n>d(jnd.ones((2, 3, <7>)), output_size=3).shape
+(2, 3, <3>)
+"""
+_FRACTIONAL = """
+It shrinks by any factor, such as 1.4. The steps are drawn anew for each channel of each sample.
+
+Args:
+    input: `(N, C, <size>)`, or `(C, <size>)` without a batch.
+    kernel_size: The size of a window: one number, or one for each spatial axis.
+    output_size: The new lengths.
+    output_ratio: In place of `output_size`, the new lengths as a fraction of the old.
+    return_indices: Whether to return `(values, indices)`, as `max_pool<n>d` does.
+    _random_samples: As in torch, `(N, C, <n>)` numbers from 0 to 1 that fix the steps.
+    key: The source of those numbers, if they are not given.
+
+Returns:
+    `(N, C, *output_size)`.
+
+>>> x, key = jnd.ones((2, 3, <10>)), jax.random.key(0)
+>>> F.fractional_max_pool<n>d(x, 2, output_size=7, key=key).shape
+(2, 3, <7>)
+"""
+
 # None keeps an axis as it is.
 OutputSize: TypeAlias = int | Sequence[int | None] | None
 Ratios: TypeAlias = float | Sequence[float] | None
 
 
+@documented(_MEAN, _ADAPTIVE, dims=1)
 @op
 def adaptive_avg_pool1d(input: Like[R1d], output_size: OutputSize) -> NDArray[R1d]:
-    """`adaptive_avg_pool2d` over one axis."""
+    """Means over one axis, in windows that are chosen to give a size."""
     return adaptive_avg_pool(1, input, output_size)
 
 
+@documented(_MEAN, _ADAPTIVE, dims=2)
 @op
 def adaptive_avg_pool2d(input: Like[R2d], output_size: OutputSize) -> NDArray[R2d]:
-    """Means over windows chosen to give `output_size`, in which None keeps an axis's length.
-
-    Going from length `n` to `m`, window `i` runs from `floor(i n / m)` to `ceil((i + 1) n / m)`.
-
-    >>> F.adaptive_avg_pool2d(jnd.ones((8, 3, 7, 5)), 1).shape
-    (8, 3, 1, 1)
-    """
+    """Means over two axes, in windows that are chosen to give a size."""
     return adaptive_avg_pool(2, input, output_size)
 
 
+@documented(_MEAN, _ADAPTIVE, dims=3)
 @op
 def adaptive_avg_pool3d(input: Like[R3d], output_size: OutputSize) -> NDArray[R3d]:
-    """`adaptive_avg_pool2d` over three axes."""
+    """Means over three axes, in windows that are chosen to give a size."""
     return adaptive_avg_pool(3, input, output_size)
 
 
+@documented(_MAX, _ADAPTIVE, dims=1)
 @op
 def adaptive_max_pool1d(
     input: Like[R1d], output_size: OutputSize, return_indices: bool = False
 ) -> Any:
-    """`adaptive_max_pool2d` over one axis."""
+    """Maxima over one axis, in windows that are chosen to give a size."""
     return _adaptive_max_pool(1, input, output_size, return_indices)
 
 
+@documented(_MAX, _ADAPTIVE, dims=2)
 @op
 def adaptive_max_pool2d(
     input: Like[R2d], output_size: OutputSize, return_indices: bool = False
 ) -> Any:
-    """Maxima over the windows of `adaptive_avg_pool2d`, with indices as from `max_pool2d`."""
+    """Maxima over two axes, in windows that are chosen to give a size."""
     return _adaptive_max_pool(2, input, output_size, return_indices)
 
 
+@documented(_MAX, _ADAPTIVE, dims=3)
 @op
 def adaptive_max_pool3d(
     input: Like[R3d], output_size: OutputSize, return_indices: bool = False
 ) -> Any:
-    """`adaptive_max_pool2d` over three axes."""
+    """Maxima over three axes, in windows that are chosen to give a size."""
     return _adaptive_max_pool(3, input, output_size, return_indices)
 
 
+@documented(_FRACTIONAL, dims=2)
 @op(static_argnames="output_ratio")
 def fractional_max_pool2d(
     input: Like[R2d],
@@ -89,15 +132,13 @@ def fractional_max_pool2d(
     *,
     key: jax.Array | None = None,
 ) -> Any:
-    """Maxima over windows at random uneven steps, drawn anew for each channel of each image.
-
-    Give either `output_size`, or `output_ratio` as a fraction of the input's size.
-    """
+    """Maxima over two axes, in windows at random uneven steps."""
     return _fractional(
         2, input, kernel_size, output_size, output_ratio, return_indices, _random_samples, key
     )
 
 
+@documented(_FRACTIONAL, dims=3)
 @op(static_argnames="output_ratio")
 def fractional_max_pool3d(
     input: Like[R3d],
@@ -109,7 +150,7 @@ def fractional_max_pool3d(
     *,
     key: jax.Array | None = None,
 ) -> Any:
-    """`fractional_max_pool2d` over three axes."""
+    """Maxima over three axes, in windows at random uneven steps."""
     return _fractional(
         3, input, kernel_size, output_size, output_ratio, return_indices, _random_samples, key
     )
@@ -163,7 +204,8 @@ def _fractional(
     kernel = as_ints("kernel_size", kernel_size, dims, 1)
     sizes = as_ints("output_size", output_size, dims, 1)
     if samples is not None:
-        offsets = shaped_weights("_random_samples", samples, widened(x), (*x.shape[:2], dims))
+        used = raw(samples)[: len(x)]  # As in torch, there may be rows to spare.
+        offsets = shaped_weights("_random_samples", used, widened(x), (*x.shape[:2], dims))
         # torch lists the width first in two dimensions, and last in three.
         offsets = jnp.moveaxis(offsets, 2, 0)[:: -1 if dims == 2 else 1, ..., None]
     elif key is None:

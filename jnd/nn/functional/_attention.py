@@ -51,6 +51,14 @@ def scaled_dot_product_attention(
         scale: `1 / sqrt(E)` by default.
         enable_gqa: Whether runs of query heads share one key and value head.
         dropout_key: The random key, needed if `dropout_p` is above 0.
+
+    Returns:
+        `(..., heads, L, V)`.
+
+    >>> q = k = jnd.zeros((3, 4))  # Equal scores, so each query takes the mean of what it sees.
+    >>> v = jnd.array([[2.0], [4.0], [6.0]])
+    >>> F.scaled_dot_product_attention(q, k, v, is_causal=True).round().tolist()
+    [[2.0], [3.0], [4.0]]
     """
     q = floating("query", query)
     k, v = weights("key", key, q), weights("value", value, q)
@@ -104,7 +112,46 @@ def multi_head_attention_forward(
     *,
     dropout_key: jax.Array | None = None,
 ) -> tuple[NDArray, NDArray | None]:
-    """What `nn.MultiheadAttention` computes, on `(L, N, E)` or `(L, E)` input. See that layer."""
+    """What `nn.MultiheadAttention` computes, with its weights as arguments.
+
+    Args:
+        query: `(L, N, E)`, or `(L, E)` without a batch.
+        key: `(S, N, kdim)`.
+        value: `(S, N, vdim)`.
+        embed_dim_to_check: `E`.
+        num_heads: The number of heads, which divides `E`.
+        in_proj_weight: `(3 * E, E)`: the projections of queries, keys and values, in that order.
+        in_proj_bias: `(3 * E,)`, or None.
+        bias_k: `(1, 1, E)`: a key to append to each sequence, or None.
+        bias_v: Its value, or None.
+        add_zero_attn: Whether to append a key and a value of zeros too.
+        dropout_p: The rate of dropout on the attention weights.
+        out_proj_weight: `(E, E)`.
+        out_proj_bias: `(E,)`, or None.
+        training: Whether dropout is on.
+        key_padding_mask: `(N, S)`. True hides a key, and floats are added to the scores.
+        need_weights: Whether to return the attention weights.
+        attn_mask: `(L, S)` or `(N * heads, L, S)`, with the same meaning.
+        use_separate_proj_weight: Whether the next three take the place of `in_proj_weight`.
+        q_proj_weight: `(E, E)`.
+        k_proj_weight: `(E, kdim)`.
+        v_proj_weight: `(E, vdim)`.
+        static_k: `(N * heads, S, E / heads)`: keys that are already projected.
+        static_v: Likewise for values.
+        average_attn_weights: Whether the weights that are returned are the mean over the heads.
+        is_causal: Whether query `i` sees only the keys up to `i`. It needs no mask.
+        dropout_key: The random key, needed for dropout.
+
+    Returns:
+        The output `(L, N, E)`, and the weights `(N, L, S)` or `(N, heads, L, S)`, or None.
+
+    >>> x, w_in, w_out = jnd.ones((5, 2, 8)), jnd.ones((24, 8)), jnd.eye(8)
+    >>> y, weights = F.multi_head_attention_forward(
+    ...     x, x, x, 8, 4, w_in, None, None, None, False, 0.0, w_out, None
+    ... )
+    >>> y.shape, weights.shape
+    ((5, 2, 8), (2, 5, 5))
+    """
     inputs = [floating("query", query), floating("key", key), floating("value", value)]
     unbatched = inputs[0].ndim == 2
     if (

@@ -10,6 +10,7 @@ import numpy as np
 
 from jnd._core.array import ArrayLike, Like, operand, raw
 from jnd._core.bounds import check_concrete, check_probability, concrete, in_range
+from jnd._core.docstrings import documented
 from jnd._core.dtypes import is_floating
 from jnd._core.errors import check_choice
 from jnd._core.op import op
@@ -24,7 +25,14 @@ from jnd.nn.functional._arguments import (
 )
 from jnd.nn.functional._counted_means import counts
 from jnd.nn.functional._linear import linear
-from jnd.nn.functional._reduction import Loss, prediction, reduced, spread
+from jnd.nn.functional._reduction import LOSS, Loss, prediction, reduced, spread
+
+_LABELS = """
+Args:
+    weight: A weight for each class, `(C,)`. A mean divides by the sum of the labels' weights.
+    ignore_index: A label that adds nothing, and is not counted.
+    label_smoothing: The share of the target that is spread evenly over the classes.
+"""
 
 _PerClass = Like[Literal[1]] | None
 
@@ -57,6 +65,7 @@ def _label_total(
     return jnp.where(labels == (-100 if ignore_index is None else ignore_index), 0, share).sum()
 
 
+@documented(_LABELS, LOSS)
 @counts(_label_total)
 @op(check=_check_labels)
 def nll_loss(
@@ -67,10 +76,20 @@ def nll_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Loss:
-    """`cross_entropy` for an input that already holds log-probabilities."""
+    """`-input[label]`: `cross_entropy` for an input that already holds log-probabilities.
+
+    Args:
+        input: Log-probabilities, `(C,)` or `(N, C, ...)`.
+        target: Labels, in the input's shape without `C`.
+
+    >>> x = jnd.array([[-0.5, -1.0]])
+    >>> round(float(F.nll_loss(x, jnd.array([1]))), 3)
+    1.0
+    """
     return _of_labels(prediction("input", input), target, weight, ignore_index, reduction, 0.0)
 
 
+@documented(_LABELS, LOSS)
 @counts(_label_total)
 @op(static_argnames="label_smoothing", check=_check_labels)
 def cross_entropy(
@@ -82,19 +101,16 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Loss:
-    """The negative log-probability that `softmax(input)` gives to the target.
+    """The loss for classifying: `-log(softmax(input)[label])`.
 
     Args:
-        input: Logits, `(C,)` or `(N, C, ...)`.
+        input: Logits, `(C,)` or `(N, C, ...)`. The classes are on axis 1.
         target: Labels, in the input's shape without `C`, or probabilities in its whole shape. A
             label out of range is an `IndexError`, or NaN if it is traced.
-        weight: A weight for each class. A mean over labels divides by the sum of their weights.
-        ignore_index: A label that adds nothing, and is not counted.
-        reduction: "mean" or "sum", which give a bare JAX scalar, or "none".
-        label_smoothing: The share of the target that is spread evenly over the classes.
 
-    >>> round(float(F.cross_entropy(jnd.zeros((2, 4)), jnd.array([0, 3]))), 4)
-    1.3863
+    >>> x, labels = jnd.zeros((2, 4)), jnd.array([0, 3])
+    >>> round(float(F.cross_entropy(x, labels)), 3)
+    1.386
     """
     x = prediction("input", input)
     check_min_rank("input", x, 1)
@@ -118,8 +134,9 @@ def _check_weight_rows(
         )
 
 
+@documented(_LABELS, LOSS)
 @counts(_label_total)
-@op(static_argnames="label_smoothing", check=_check_weight_rows)
+@op(static_argnames=("label_smoothing", "options"), check=_check_weight_rows)
 def linear_cross_entropy(
     input: Like[Literal[1, 2]],
     linear_weight: ArrayLike,
@@ -130,10 +147,23 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
+    options: object = None,
 ) -> Loss:
-    """`cross_entropy` of `linear(input, ...)`, for a `linear_weight` of shape `(C, ..., in)`.
+    """`cross_entropy` of the logits of a linear layer, which are never all held at once.
 
-    It takes a few rows at a time, in the backward pass too, and so never holds all the logits.
+    It takes a few rows at a time, in the backward pass too, and so suits a large vocabulary.
+
+    Args:
+        input: `(N, in_features)` or `(in_features,)`.
+        linear_weight: `(C, ..., in_features)`, which gives logits `(N, C, ...)`.
+        target: Labels `(N, ...)`, or probabilities in the shape of the logits.
+        linear_bias: `(C, ...)`.
+        ignore_index: A label that adds nothing, and is not counted: -100 by default.
+        options: Ignored. In torch it chooses how the rows are cut into pieces.
+
+    >>> x, labels = jnd.zeros((2, 4)), jnd.array([0, 3])
+    >>> round(float(F.linear_cross_entropy(x, jnd.ones((1000, 4)), labels)), 3)
+    6.908
     """
     x, t, matrix = raw(input), raw(target), raw(linear_weight)
     check_min_rank("linear_weight", matrix, 2)
@@ -178,16 +208,27 @@ def _in_pieces(f: Callable[..., jax.Array], pieces: int, *arrays: jax.Array) -> 
     return walked
 
 
+@documented(LOSS)
 @op(check=_check_probabilities)
 def binary_cross_entropy(
     input: ArrayLike, target: ArrayLike, weight: ArrayLike | None = None, *, reduction: str = "mean"
 ) -> Loss:
-    """`-t log(x) - (1 - t) log(1 - x)` for probabilities `x`, with each log at least -100."""
+    """`-t * log(x) - (1 - t) * log(1 - x)`, with each logarithm at least -100.
+
+    Args:
+        input: The predicted probabilities `x`, of any shape.
+        target: The true ones `t`, often 0 or 1, in the same shape.
+        weight: A factor for each element, in a shape that broadcasts to theirs.
+
+    >>> round(float(F.binary_cross_entropy(jnd.array([0.5]), jnd.ones(1))), 3)
+    0.693
+    """
     x, t = _same_shape(input, target)
     losses = _binary_entropy(x, t)
     return reduced(losses if weight is None else losses * spread("weight", weight, x), reduction)
 
 
+@documented(LOSS)
 @op
 def binary_cross_entropy_with_logits(
     input: ArrayLike,
@@ -197,22 +238,45 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: ArrayLike | None = None,
 ) -> Loss:
-    """`binary_cross_entropy` of `sigmoid(input)`, with `pos_weight` on the positive term."""
+    """`binary_cross_entropy` of `sigmoid(input)`, without overflow.
+
+    Args:
+        input: Logits, of any shape.
+        target: The true probabilities, often 0 or 1, in the same shape.
+        weight: A factor for each element, in a shape that broadcasts to theirs.
+        pos_weight: A factor for the term of the positives alone, usually one for each class.
+
+    >>> x, t = jnd.array([-200.0]), jnd.ones(1)
+    >>> round(float(F.binary_cross_entropy_with_logits(x, t)), 3)
+    200.0
+    """
     x, t = _same_shape(input, target)
     positive: Any = 1 if pos_weight is None else (spread("pos_weight", pos_weight, x) - 1) * t + 1
     losses = (1 - t) * x - positive * logsigmoid(x).data
     return reduced(losses if weight is None else losses * spread("weight", weight, x), reduction)
 
 
+@documented(LOSS)
 @op
 def multilabel_soft_margin_loss(
     input: ArrayLike, target: ArrayLike, weight: ArrayLike | None = None, *, reduction: str = "mean"
 ) -> Loss:
-    """`binary_cross_entropy_with_logits`, averaged over the classes on the last axis."""
+    """`binary_cross_entropy_with_logits`, averaged over the classes of each sample.
+
+    Args:
+        input: Logits, `(N, C)`.
+        target: `(N, C)`: 1 for each class that applies, and otherwise 0.
+        weight: A factor for each class, `(C,)`.
+
+    >>> x, t = jnd.zeros((1, 3)), jnd.array([[1.0, 0.0, 1.0]])
+    >>> round(float(F.multilabel_soft_margin_loss(x, t)), 3)
+    0.693
+    """
     losses = binary_cross_entropy_with_logits(input, target, weight, reduction="none").data
     return reduced(jnp.atleast_1d(losses).mean(-1), reduction)
 
 
+@documented(LOSS)
 @op(check=lambda input, target: _check_labels(input, target))
 def multi_margin_loss(
     input: Like[Literal[0, 1, 2]],
@@ -223,7 +287,19 @@ def multi_margin_loss(
     *,
     reduction: str = "mean",
 ) -> Loss:
-    """The sum over wrong classes `i` of `max(0, margin - x[target] + x[i]) ** p`, divided by C."""
+    """The hinge loss: `sum(max(0, margin - x[label] + x[i]) ** p) / C` over the wrong classes `i`.
+
+    Args:
+        input: Scores, `(N, C)` or `(C,)`.
+        target: Labels, `(N,)`.
+        p: 1 or 2.
+        margin: How far the right class should lead.
+        weight: `(C,)`: a factor for the samples of each class.
+
+    >>> x, labels = jnd.zeros((2, 4)), jnd.array([0, 3])
+    >>> round(float(F.multi_margin_loss(x, labels)), 3)
+    0.75
+    """
     check_choice("p", p, (1, 2))
     x, given = jnp.atleast_2d(prediction("input", input)), integers("target", target)
     check_shape("target", jnp.atleast_1d(given), x.shape[:1])
@@ -236,13 +312,20 @@ def multi_margin_loss(
     return reduced(losses.reshape(given.shape), reduction)
 
 
+@documented(LOSS)
 @op(check=lambda input, target: _check_labels(input, target, -1))
 def multilabel_margin_loss(
     input: Like[Literal[0, 1, 2]], target: ArrayLike, *, reduction: str = "mean"
 ) -> Loss:
-    """The sum of `max(0, 1 - x[j] + x[i])` over right `j` and wrong `i`, divided by C.
+    """`sum(max(0, 1 - x[j] + x[i])) / C` over the right classes `j` and the wrong ones `i`.
 
-    Each row of `target` lists the right classes, and ends at the first -1.
+    Args:
+        input: Scores, `(N, C)` or `(C,)`.
+        target: In the same shape, a list of each sample's classes that ends at the first -1.
+
+    >>> x, t = jnd.zeros((1, 4)), jnd.array([[3, 0, -1, -1]])
+    >>> round(float(F.multilabel_margin_loss(x, t)), 3)
+    1.0
     """
     given = prediction("input", input)
     x, t = jnp.atleast_2d(given), jnp.atleast_2d(integers("target", target))

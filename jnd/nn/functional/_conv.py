@@ -6,6 +6,7 @@ from typing import Literal
 import jax
 
 from jnd._core.array import ArrayLike, Like, NDArray, wrap
+from jnd._core.docstrings import documented
 from jnd._core.errors import as_int, as_ints, check_choice
 from jnd._core.op import op
 from jnd._kernels.convolution import Conv, InputGradient
@@ -23,9 +24,56 @@ from jnd.nn.functional._arguments import (
     weights,
 )
 
+_CONV = """
+Each output is `bias + sum(weight * window)`, over one window of the input and the channels of its
+group. As in torch, the filter is not flipped. The result has the input's dtype. A size or a step is
+one number for all spatial axes, or a tuple with one for each.
+
+Args:
+    input: `(N, C, <size>)`, or `(C, <size>)` without a batch.
+    weight: The filters, `(O, C / groups, <kernel>)`.
+    bias: `(O,)`.
+    stride: The step between windows.
+    padding: How much is added on both sides, or "valid" for none, or "same" to keep the size.
+    dilation: The step between the elements of a window.
+    groups: The number of groups of channels that do not mix. `C` makes it depthwise.
+
+Returns:
+    `(N, O, <out>)`. An axis of length `n` gets the length
+    `(n + 2 * padding - dilation * (k - 1) - 1) // stride + 1`, for a kernel of length `k`.
+
+>>> F.conv<n>d(jnd.ones((4, 3, <10>)), jnd.ones((8, 3, <3>)), stride=2, padding=1).shape
+(4, 8, <5>)
+"""
+_TRANSPOSED = """
+Each input element adds its filter, scaled by itself, to a window of the output. That is the
+gradient of the convolution with the same arguments. A size or a step is one number for all spatial
+axes, or a tuple with one for each.
+
+Args:
+    input: `(N, C, <size>)`, or `(C, <size>)` without a batch.
+    weight: The filters, `(C, O / groups, <kernel>)`.
+    bias: `(O,)`.
+    stride: The step between windows of the output.
+    padding: How much is cut from both sides of the output.
+    output_padding: How much is then added at the end. A strided convolution maps several sizes to
+        one, and this picks the one to go back to.
+    groups: The number of groups of channels that do not mix.
+    dilation: The step between the elements of a window.
+
+Returns:
+    `(N, O, <out>)`. An axis of length `n` gets the length
+    `(n - 1) * stride - 2 * padding + dilation * (k - 1) + output_padding + 1`, for a kernel of
+    length `k`.
+
+>>> F.conv_transpose<n>d(jnd.ones((4, 8, <5>)), jnd.ones((8, 3, <2>)), stride=2).shape
+(4, 3, <10>)
+"""
+
 Bias = Like[Literal[1]] | None
 
 
+@documented(_CONV, dims=1)
 @op
 def conv1d(
     input: Like[R1d],
@@ -36,10 +84,11 @@ def conv1d(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> NDArray[R1d]:
-    """`conv2d` over one axis: input `(N, C, L)` or `(C, L)`, weight `(O, C / groups, k)`."""
+    """A convolution over one axis."""
     return _conv(input, weight, bias, stride, padding, dilation, groups)
 
 
+@documented(_CONV, dims=2)
 @op
 def conv2d(
     input: Like[R2d],
@@ -50,23 +99,11 @@ def conv2d(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> NDArray[R2d]:
-    """Cross-correlate images with filters, in the input's dtype.
-
-    Args:
-        input: `(N, C, H, W)` or `(C, H, W)`.
-        weight: `(O, C / groups, kH, kW)`.
-        bias: `(O,)`.
-        stride: The step between windows.
-        padding: Zeros added on both sides, or "valid" for none, or "same" to keep the size.
-        dilation: The step between a window's taps.
-        groups: The number of separate groups of channels; `C` makes it depthwise.
-
-    >>> F.conv2d(jnd.iota((1, 8, 8)), jnd.iota((1, 1, 3, 3)))[0, 0].tolist()
-    [474.0, 510.0, 546.0, 582.0, 618.0, 654.0]
-    """
+    """A convolution over two axes."""
     return _conv(input, weight, bias, stride, padding, dilation, groups)
 
 
+@documented(_CONV, dims=3)
 @op
 def conv3d(
     input: Like[R3d],
@@ -77,10 +114,11 @@ def conv3d(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> NDArray[R3d]:
-    """`conv2d` over three axes: input `(N, C, D, H, W)` or `(C, D, H, W)`."""
+    """A convolution over three axes."""
     return _conv(input, weight, bias, stride, padding, dilation, groups)
 
 
+@documented(_TRANSPOSED, dims=1)
 @op
 def conv_transpose1d(
     input: Like[R1d],
@@ -92,10 +130,11 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> NDArray[R1d]:
-    """`conv_transpose2d` over one axis."""
+    """The transpose of `conv1d`, which with a stride makes its input larger."""
     return _transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
+@documented(_TRANSPOSED, dims=2)
 @op
 def conv_transpose2d(
     input: Like[R2d],
@@ -107,13 +146,11 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> NDArray[R2d]:
-    """The transpose of `conv2d` with the same arguments. `weight` is `(C, O / groups, kH, kW)`.
-
-    A strided convolution maps several sizes to one; `output_padding` picks which to go back to.
-    """
+    """The transpose of `conv2d`, which with a stride makes its input larger."""
     return _transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
+@documented(_TRANSPOSED, dims=3)
 @op
 def conv_transpose3d(
     input: Like[R3d],
@@ -125,7 +162,7 @@ def conv_transpose3d(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> NDArray[R3d]:
-    """`conv_transpose2d` over three axes."""
+    """The transpose of `conv3d`, which with a stride makes its input larger."""
     return _transposed(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 

@@ -9,9 +9,10 @@ from jax import lax
 
 from jnd._core.array import ArrayLike, Like, operand
 from jnd._core.bounds import check_concrete, in_range
+from jnd._core.docstrings import documented
 from jnd._core.op import op
 from jnd.nn.functional._arguments import check_shape, integers
-from jnd.nn.functional._reduction import Loss, prediction, reduced
+from jnd.nn.functional._reduction import LOSS, Loss, prediction, reduced
 
 # The log of zero. Minus infinity would put NaN in the gradients.
 _NEVER = -1e30
@@ -30,12 +31,14 @@ def _check(
     check_concrete("input length", input_lengths, 0, shape[0] + 1)
     check_concrete("target length", lengths, 0, labels.shape[-1] + 1)
     if not any(isinstance(x, jax.core.Tracer) for x in (labels, lengths)):
-        counts = np.ravel(lengths)[:, None] if labels.ndim == 2 else np.sum(lengths)
+        counts = np.asarray(lengths).reshape(-1, 1)
+        counts = counts if labels.ndim == 2 else counts.sum()
         used = np.arange(labels.shape[-1]) < counts
         if used.shape == labels.shape:
             check_concrete("target", np.asarray(labels)[used], 0, shape[-1])
 
 
+@documented(LOSS)
 @op(check=_check)
 def ctc_loss(
     log_probs: Like[Literal[2, 3]],
@@ -48,14 +51,20 @@ def ctc_loss(
 ) -> Loss:
     """The negative log-probability of the targets, summed over their alignments with the input.
 
+    This is connectionist temporal classification, for speech and handwriting.
+
     Args:
         log_probs: `(T, N, C)` or `(T, C)`, from `log_softmax`.
-        targets: `(N, S)` and padded, or all of them end to end.
-        input_lengths: `(N,)`.
-        target_lengths: `(N,)`.
+        targets: Labels: `(N, S)` and padded, or all of them end to end.
+        input_lengths: `(N,)`: how many of the `T` steps of each sample count.
+        target_lengths: `(N,)`: how many labels each has.
         blank: The class that stands for no label.
-        reduction: "mean" divides each loss by its target's length first.
+        reduction: "sum", "none", or "mean", which divides each loss by its target's length first.
         zero_infinity: Whether a target too long for its input costs 0 rather than infinity.
+
+    >>> log_probs = jnd.log(jnd.full((2, 1, 2), 0.5))  # Three of the four paths spell the target.
+    >>> round(float(F.ctc_loss(log_probs, jnd.array([[1]]), jnd.array([2]), jnd.array([1]))), 3)
+    0.288
     """
     given = prediction("log_probs", log_probs)
     x = given if given.ndim == 3 else given[:, None]

@@ -16,7 +16,20 @@ from jnd.nn.functional._arguments import Ints, floating, widened
 
 @op(static_argnames="p")
 def normalize(input: Like[R], p: float = 2.0, dim: Ints = 1, eps: float = 1e-12) -> NDArray[R]:
-    """Divide by the `p`-norm along `dim`, or by `eps` where that is larger."""
+    """Scale vectors to a length of 1: `x / max(norm(x), eps)`.
+
+    Args:
+        input: Vectors along `dim`.
+        p: Which norm: 2 is the Euclidean one.
+        dim: The axis along which they lie.
+        eps: The least divisor.
+
+    Returns:
+        An array of the same shape.
+
+    >>> F.normalize(jnd.array([[1.0, 3.0]]), p=1).tolist()
+    [[0.25, 0.75]]
+    """
     given = floating("input", input)
     x = jnp.atleast_1d(widened(given))
     axes = tuple(as_axis("dim", d, x.ndim) for d in (dim if isinstance(dim, Sequence) else [dim]))
@@ -26,7 +39,20 @@ def normalize(input: Like[R], p: float = 2.0, dim: Ints = 1, eps: float = 1e-12)
 
 @op
 def cosine_similarity(x1: ArrayLike, x2: ArrayLike, dim: int = 1, eps: float = 1e-8) -> NDArray:
-    """The cosine of the angle between vectors along `dim`. Norms count as at least `eps`."""
+    """The cosine of the angle between vectors: `x1 · x2 / (norm(x1) * norm(x2))`.
+
+    Args:
+        x1: Vectors along `dim`.
+        x2: Others, in a shape that broadcasts with theirs.
+        dim: The axis along which they lie.
+        eps: A smaller norm counts as this.
+
+    Returns:
+        The broadcast shape, without `dim`.
+
+    >>> F.cosine_similarity(jnd.array([[2.0, 0.0]]), jnd.array([[4.0, 0.0], [0.0, 1.0]])).tolist()
+    [1.0, 0.0]
+    """
     a, b = jnp.broadcast_arrays(floating("x1", x1), floating("x2", x2))
     dtype = jnp.result_type(a, b)
     a, b = jnp.atleast_1d(widened(a)), jnp.atleast_1d(widened(b))
@@ -44,7 +70,21 @@ def cosine_similarity(x1: ArrayLike, x2: ArrayLike, dim: int = 1, eps: float = 1
 def pairwise_distance(
     x1: ArrayLike, x2: ArrayLike, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> NDArray:
-    """The `p`-norm of `x1 - x2 + eps` along the last axis."""
+    """The distance between each vector and its partner: `norm(x1 - x2 + eps)`.
+
+    Args:
+        x1: `(..., D)`.
+        x2: `(..., D)`, in a shape that broadcasts with that of `x1`.
+        p: Which norm: 2 is the Euclidean one.
+        eps: Keeps the gradient finite for equal vectors.
+        keepdim: Whether the last axis stays, with length 1.
+
+    Returns:
+        `(...)`.
+
+    >>> F.pairwise_distance(jnd.array([[3.0, 4.0]]), jnd.zeros((1, 2))).round().tolist()
+    [5.0]
+    """
     a, b = jnp.broadcast_arrays(floating("x1", x1), floating("x2", x2))
     norm = p_norm(jnp.atleast_1d(widened(a - b) + eps), p, (-1,), keepdim and a.ndim > 0)
     return wrap(norm.astype(jnp.result_type(a, b)))
@@ -52,7 +92,18 @@ def pairwise_distance(
 
 @op(static_argnames="p")
 def pdist(input: Like[Literal[2]], p: float = 2.0) -> Rank1:
-    """The `p`-norm distance between each pair of rows: 0 to 1, 0 to 2, ..., 1 to 2, ...."""
+    """The distance between every two rows.
+
+    Args:
+        input: `(N, D)`.
+        p: Which norm: 2 is the Euclidean one.
+
+    Returns:
+        `(N * (N - 1) / 2,)`: from row 0 to each later row, then from row 1, and so on.
+
+    >>> F.pdist(jnd.array([[0.0], [1.0], [5.0]])).tolist()
+    [1.0, 5.0, 4.0]
+    """
     x = floating("input", input)
     if p < 0:
         raise ValueError(f"p cannot be negative, got p={p}")

@@ -9,10 +9,20 @@ from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, Rank2, operand, wrap
 from jnd._core.bounds import check_concrete, in_range
+from jnd._core.docstrings import documented
 from jnd._core.errors import as_int, check_choice
 from jnd._core.op import op
 from jnd._ops.numerics import p_norm, read_repeatedly, widened
 from jnd.nn.functional._arguments import floating, integers, shaped_weights
+
+_TABLE = """
+Args:
+    weight: The table, `(rows, width)`.
+    max_norm: Rows with a larger norm are scaled down to it. The table itself does not change.
+    norm_type: Which norm that is.
+    scale_grad_by_freq: Whether a row's gradient is divided by how often it was looked up.
+    sparse: Ignored: gradients are always dense.
+"""
 
 
 def _check_rows(input: ArrayLike, weight: ArrayLike) -> None:
@@ -29,6 +39,7 @@ def _check_bags(input: ArrayLike, weight: ArrayLike, offsets: ArrayLike | None) 
             raise ValueError(f"offsets must start at 0 and never fall, got offsets={starts}")
 
 
+@documented(_TABLE)
 @op(static_argnames=("max_norm", "norm_type"), check=_check_rows)
 def embedding(
     input: ArrayLike,
@@ -39,16 +50,17 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> NDArray:
-    """The rows of `weight` that `input` names. An index out of range is an error, or NaN if traced.
+    """Look up rows of a table by index. An index out of range is an error, or NaN if it is traced.
 
     Args:
         input: Indices, of any shape.
-        weight: `(rows, width)`.
         padding_idx: A row that gets no gradient.
-        max_norm: Rows with a larger norm are scaled down to it. `weight` itself does not change.
-        norm_type: Which norm that is.
-        scale_grad_by_freq: Whether a row's gradient is divided by how often it was looked up.
-        sparse: Ignored: gradients are always dense.
+
+    Returns:
+        `(*input.shape, width)`.
+
+    >>> F.embedding(jnd.array([2, 0]), jnd.iota((3, 2))).tolist()
+    [[4.0, 5.0], [0.0, 1.0]]
     """
     table = floating("weight", weight)
     rows = _rows(
@@ -82,6 +94,7 @@ def _rows(
     return jnp.where(valid, rows, jnp.nan)
 
 
+@documented(_TABLE)
 @op(static_argnames=("max_norm", "norm_type"), check=_check_bags)
 def embedding_bag(
     input: Like[Literal[1, 2]],
@@ -96,10 +109,22 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Rank2:
-    """The "sum", "mean" or "max" of the embeddings in each bag; zeros for an empty bag.
+    """Look up rows of a table, and reduce each bag of them to one. An empty bag gives zeros.
 
-    A bag is a row of `input`, or the run of a rank-1 `input` that starts at one of `offsets`.
-    `padding_idx` is left out of every bag.
+    Args:
+        input: Indices: `(bags, length)`, or with `offsets` all the bags end to end.
+        offsets: `(bags,)`: where each bag starts.
+        mode: "sum", "mean" or "max".
+        per_sample_weights: For "sum", a factor for each index, in the shape of `input`.
+        include_last_offset: Whether `offsets` has one more entry, the end of the last bag.
+        padding_idx: An index that is left out of every bag.
+
+    Returns:
+        `(bags, width)`.
+
+    >>> indices, offsets = jnd.array([0, 2, 1]), jnd.array([0, 2])
+    >>> F.embedding_bag(indices, jnd.iota((3, 2)), offsets, mode="sum").tolist()
+    [[4.0, 6.0], [2.0, 3.0]]
     """
     check_choice("mode", mode, ("sum", "mean", "max"))
     index = integers("input", input)
@@ -130,10 +155,19 @@ def embedding_bag(
 
 
 def one_hot(tensor: ArrayLike, num_classes: int = -1) -> NDArray:
-    """A new last axis that is 1 at each index and 0 elsewhere, as integers.
+    """A new last axis that is 1 at each index and 0 elsewhere.
 
-    `num_classes` is by default one more than the largest index, which cannot be known under `jit`.
-    A traced index out of range gives a row of zeros, or an error under `jnd.checked`.
+    Args:
+        tensor: Indices, of any shape. A traced one that is out of range gives a row of zeros, or an
+            error under `jnd.checked`.
+        num_classes: The length of the new axis. By default it is one more than the largest index,
+            which cannot be known under `jit`.
+
+    Returns:
+        Integers, `(*tensor.shape, num_classes)`.
+
+    >>> F.one_hot(jnd.array([2, 0]), 3).tolist()
+    [[0, 0, 1], [1, 0, 0]]
     """
     if num_classes == -1:
         index = operand(tensor)

@@ -35,6 +35,13 @@ def grid_sample(
         mode: "bilinear", "nearest", or for rank 4 "bicubic".
         padding_mode: What lies outside: "zeros", "border" or "reflection".
         align_corners: Whether -1 and 1 are the centres of the corner pixels, not their edges.
+
+    Returns:
+        `(N, C, H', W')` or `(N, C, D', H', W')`.
+
+    >>> x, centre = jnd.array([[[[0.0, 2.0], [4.0, 6.0]]]]), jnd.zeros((1, 1, 1, 2))
+    >>> F.grid_sample(x, centre, align_corners=False).item()
+    3.0
     """
     given, points = floating("input", input), widened(floating("grid", grid))
     check_rank("input", given.shape, (4, 5))
@@ -72,9 +79,23 @@ def grid_sample(
 def affine_grid(
     theta: Like[Literal[3]], size: Sequence[int], align_corners: bool | None = None
 ) -> NDArray:
-    """The grid for `grid_sample` that maps an output of shape `size` by the matrices `theta`.
+    """The grid with which `grid_sample` turns, scales, shears or shifts images.
 
-    `theta` is `(N, 2, 3)` for a size `(N, C, H, W)`, and `(N, 3, 4)` for `(N, C, D, H, W)`.
+    Each point `(x, y)` of the output, with both running from -1 to 1, is taken from the point
+    `theta @ (x, y, 1)` of the input.
+
+    Args:
+        theta: The matrices: `(N, 2, 3)` for images, or `(N, 3, 4)` for volumes.
+        size: The shape of the output: `(N, C, H, W)` or `(N, C, D, H, W)`.
+        align_corners: Whether -1 and 1 are the centres of the corner pixels, rather than their
+            edges. Give `grid_sample` the same.
+
+    Returns:
+        `(N, H, W, 2)` or `(N, D, H, W, 3)`.
+
+    >>> mirror, x = jnd.array([[[-1.0, 0, 0], [0, 1, 0]]]), jnd.iota((1, 1, 1, 4))
+    >>> F.grid_sample(x, F.affine_grid(mirror, x.shape, False), "nearest", "zeros", False).tolist()
+    [[[[3.0, 2.0, 1.0, 0.0]]]]
     """
     matrices = floating("theta", theta)
     if len(size) not in (4, 5):

@@ -36,7 +36,7 @@ def interpolate(
     """Resize the spatial axes of `(N, C, ...)` input, to `size` or by `scale_factor`.
 
     Args:
-        input: Rank 3, 4 or 5.
+        input: `(N, C, L)`, `(N, C, H, W)` or `(N, C, D, H, W)`.
         size: The new lengths.
         scale_factor: What to multiply the lengths by; they are rounded down.
         mode: "nearest", "nearest-exact" or "area" at any rank; "linear" at rank 3; "bilinear",
@@ -45,7 +45,11 @@ def interpolate(
         recompute_scale_factor: Whether to sample by the rounded size, not by `scale_factor`.
         antialias: Whether to widen the filter when shrinking, as Pillow does. For rank 4.
 
-    >>> F.interpolate(jnd.array([[[0.0, 3.0]]]), 4, mode="linear", align_corners=True).tolist()
+    Returns:
+        `(N, C, *size)`.
+
+    >>> x = jnd.array([[[0.0, 3.0]]])
+    >>> F.interpolate(x, size=4, mode="linear", align_corners=True).tolist()
     [[[0.0, 1.0, 2.0, 3.0]]]
     """
     given = raw(input)

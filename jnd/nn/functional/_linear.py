@@ -14,7 +14,19 @@ from jnd.nn.functional._arguments import check_min_rank, inexact, shaped_weights
 
 @op
 def linear(input: ArrayLike, weight: Like[Literal[1, 2]], bias: ArrayLike | None = None) -> NDArray:
-    """`input @ weight.T + bias` in the input's dtype, for a weight of shape `(out, in)`."""
+    """`input @ weight.T + bias`, over the last axis and in the input's dtype.
+
+    Args:
+        input: `(..., in_features)`.
+        weight: `(out_features, in_features)`, or `(in_features,)` for one output and no axis.
+        bias: `(out_features,)`.
+
+    Returns:
+        `(..., out_features)`.
+
+    >>> F.linear(jnd.array([1.0, 2.0]), jnd.array([[1.0, 1.0], [1.0, -1.0]])).tolist()
+    [3.0, -1.0]
+    """
     x = inexact("input", input)
     w = weights("weight", weight, x)
     _check_features("input", x, w.shape[-1])
@@ -32,7 +44,20 @@ def bilinear(
     weight: Like[Literal[3]],
     bias: Like[Literal[1]] | None = None,
 ) -> NDArray:
-    """`input1 @ weight[o] @ input2 + bias[o]` for each output `o`."""
+    """`input1 @ weight[o] @ input2 + bias[o]` for each output `o`.
+
+    Args:
+        input1: `(..., in1_features)`.
+        input2: `(..., in2_features)`, with the same leading axes.
+        weight: `(out_features, in1_features, in2_features)`.
+        bias: `(out_features,)`.
+
+    Returns:
+        `(..., out_features)`.
+
+    >>> F.bilinear(jnd.ones(2), jnd.ones(3), jnd.ones((1, 2, 3))).tolist()
+    [6.0]
+    """
     a = inexact("input1", input1)
     b, w = weights("input2", input2, a), weights("weight", weight, a)
     _check_features("input1", a, w.shape[1])

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
+from jnd._core.docstrings import documented
 from jnd._core.errors import as_int
 from jnd._core.op import op
 from jnd._kernels.norm import ChannelNorm, RowNorm, StoredNorm
@@ -22,9 +23,29 @@ from jnd.nn.functional._arguments import (
     widened,
 )
 
+_AFFINE = """
+Args:
+    input: `(N, C, ...)`.
+    weight: A scale for each channel, `(C,)`.
+    bias: A shift for each channel, `(C,)`.
+    momentum: The weight of the new batch in the running statistics.
+    eps: Keeps the divisor above 0.
+
+Returns:
+    An array like the input.
+"""
+_LAST_AXES = """
+Args:
+    input: `(..., *normalized_shape)`.
+    normalized_shape: The lengths of the axes to normalise over: usually one, the width.
+    weight: A scale for each element, in that shape.
+    bias: A shift for each element, in that shape.
+"""
+
 PerChannel = Like[Literal[1]] | None
 
 
+@documented(_AFFINE)
 @op(static_argnames="eps")
 def batch_norm(
     input: ArrayLike,
@@ -36,11 +57,18 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    """Normalise each channel of `(N, C, ...)` input, then scale by `weight` and add `bias`.
+    """Normalise each channel over the batch: `(x - mean) / sqrt(var + eps) * weight + bias`.
 
-    In inference it uses the running statistics and returns the output. In training it uses the
-    batch's mean and biased variance, and returns `(output, new_mean, new_var)`: the running
-    statistics moved by `momentum` towards that mean and the unbiased variance, or None for None.
+    In training, `mean` and `var` are the batch's, and the running statistics move towards them. In
+    inference they are the running statistics.
+
+    Args:
+        running_mean: `(C,)`, or in training None.
+        running_var: `(C,)`, or in training None. It follows the unbiased variance.
+        training: Whether to use the batch's statistics.
+
+    Returns:
+        An array like the input. In training, `(output, new_mean, new_var)`.
 
     >>> x = jnd.array([[1.0], [3.0]])
     >>> y, mean, var = F.batch_norm(x, jnd.zeros(1), jnd.ones(1), training=True, momentum=0.5)
@@ -63,6 +91,7 @@ def batch_norm(
     return wrap(y.astype(given.dtype)), moved, _moved(running_var, _unbiased(var, count), momentum)
 
 
+@documented(_AFFINE)
 @op(static_argnames="eps")
 def instance_norm(
     input: ArrayLike,
@@ -74,10 +103,18 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    """Normalise each channel of each sample of `(N, C, ...)` input.
+    """Normalise each channel of each sample: `(x - mean) / sqrt(var + eps) * weight + bias`.
 
-    Given running statistics to update, it returns `(output, new_mean, new_var)` as `batch_norm`
-    does. With `use_input_stats=False` it normalises by them instead.
+    Args:
+        running_mean: `(C,)`: an average of the samples' means to keep up, or None.
+        running_var: Likewise for their variances.
+        use_input_stats: With False, it normalises by the running statistics instead.
+
+    Returns:
+        An array like the input. If it updates running statistics, `(output, new_mean, new_var)`.
+
+    >>> F.instance_norm(jnd.array([[[1.0, 3.0], [10.0, 30.0]]])).round().tolist()
+    [[[-1.0, 1.0], [-1.0, 1.0]]]
     """
     given, x, scale, shift = _per_channel(input, weight, bias, running_mean, running_var)
     if not use_input_stats:
@@ -93,6 +130,7 @@ def instance_norm(
     return output, _moved(running_mean, mean, momentum), _moved(running_var, var, momentum)
 
 
+@documented(_AFFINE)
 @op(static_argnames="eps")
 def group_norm(
     input: Like[R],
@@ -101,13 +139,24 @@ def group_norm(
     bias: PerChannel = None,
     eps: float = 1e-5,
 ) -> NDArray[R]:
-    """Normalise each of `num_groups` groups of channels in each sample of `(N, C, ...)` input."""
+    """Normalise groups of channels in each sample: `(x - mean) / sqrt(var + eps) * weight + bias`.
+
+    The statistics are over a group's channels and all positions, so the batch's size does not
+    matter.
+
+    Args:
+        num_groups: The number of groups, which divides `C`.
+
+    >>> F.group_norm(jnd.array([[1.0, 3.0, 10.0, 30.0]]), 2).round().tolist()
+    [[-1.0, 1.0, -1.0, 1.0]]
+    """
     given, x, scale, shift = _per_channel(input, weight, bias, None, None)
     if x.shape[1] % as_int("num_groups", num_groups, 1):
         raise ValueError(f"num_groups={num_groups} must divide the channels of shape {x.shape}")
     return wrap(ChannelNorm(num_groups, eps)(x, scale, shift)[0].astype(given.dtype))
 
 
+@documented(_LAST_AXES, _AFFINE)
 @op(static_argnames="eps")
 def layer_norm(
     input: Like[R],
@@ -116,10 +165,15 @@ def layer_norm(
     bias: ArrayLike | None = None,
     eps: float = 1e-5,
 ) -> NDArray[R]:
-    """Normalise over the last axes, which must have `normalized_shape`, as the weights must."""
+    """Normalise over the last axes: `(x - mean) / sqrt(var + eps) * weight + bias`.
+
+    >>> F.layer_norm(jnd.array([[1.0, 3.0], [30.0, 10.0]]), 2).round().tolist()
+    [[-1.0, 1.0], [1.0, -1.0]]
+    """
     return _by_rows(RowNorm(True, eps), input, normalized_shape, weight, bias)
 
 
+@documented(_LAST_AXES, _AFFINE)
 @op(static_argnames="eps")
 def rms_norm(
     input: Like[R],
@@ -127,16 +181,34 @@ def rms_norm(
     weight: ArrayLike | None = None,
     eps: float | None = None,
 ) -> NDArray[R]:
-    """Divide by the root mean square over the last axes. `eps` defaults to the machine epsilon."""
+    """Scale the last axes to a root mean square of 1: `x / sqrt(mean(x ** 2) + eps) * weight`.
+
+    Args:
+        eps: Keeps the divisor above 0. By default it is the machine epsilon, of at least float32.
+
+    >>> F.rms_norm(jnd.array([[5.0, -5.0]]), 2).round().tolist()
+    [[1.0, -1.0]]
+    """
     eps = float(np.finfo(widened(floating("input", input)).dtype).eps) if eps is None else eps
     return _by_rows(RowNorm(False, eps), input, normalized_shape, weight, None)
 
 
+@documented(_AFFINE)
 @op
 def local_response_norm(
     input: Like[R], size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> NDArray[R]:
-    """`x / (k + alpha * mean(x²)) ** beta`, with the mean over `size` neighbouring channels."""
+    """AlexNet's norm: `x / (k + alpha * mean(x ** 2)) ** beta`, with the mean over nearby channels.
+
+    Args:
+        size: How many channels the mean covers.
+        alpha: The weight of that mean.
+        beta: The power.
+        k: What is added before the power is taken.
+
+    >>> F.local_response_norm(jnd.ones((2, 8, 5, 5)), size=3).shape
+    (2, 8, 5, 5)
+    """
     given = floating("input", input)
     check_min_rank("input", given, 3)
     x, ones = widened(given), (1,) * given.ndim

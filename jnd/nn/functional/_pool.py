@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
+from jnd._core.docstrings import documented
 from jnd._core.errors import as_ints
 from jnd._core.op import op
 from jnd._kernels import pool as kernels
@@ -25,7 +26,50 @@ from jnd.nn.functional._arguments import (
     widened,
 )
 
+_WINDOWS = """
+Each channel is pooled on its own. A size or a step is one number for all spatial axes, or a tuple
+with one for each.
 
+Args:
+    input: `(N, C, <size>)`, or `(C, <size>)` without a batch.
+    kernel_size: The size of a window.
+    stride: The step between windows. By default it is their size, so they do not overlap.
+    padding: How much is added on both sides: at most half a window.
+    ceil_mode: Whether to keep a last window that hangs over the end.
+
+Returns:
+    `(N, C, <out>)`. An axis of length `n` gets the length
+    `(n + 2 * padding - k) // stride + 1`, for a window that spans `k` elements.
+"""
+_MAX = """
+Padding is never the largest, and NaN always is. Among equal elements the first gets the gradient.
+
+Args:
+    dilation: The step between the elements of a window.
+    return_indices: Whether to return `(values, indices)`. An index is a position in the channel
+        once it is flattened, as `max_unpool<n>d` takes them.
+
+>>> F.max_pool<n>d(jnd.ones((2, 3, <8>)), kernel_size=2).shape
+(2, 3, <4>)
+"""
+_MEAN = """
+Args:
+    count_include_pad: Whether the padding counts as zeros. What `ceil_mode` adds never counts.
+    divisor_override: What to divide each sum by, in place of the count.
+
+>>> F.avg_pool<n>d(jnd.ones((2, 3, <8>)), kernel_size=3, stride=2, padding=1).shape
+(2, 3, <4>)
+"""
+_NORM = """
+Args:
+    norm_type: The power. 1 gives the sum, and large ones approach the maximum.
+
+>>> F.lp_pool<n>d(jnd.ones((2, 3, <8>)), norm_type=2, kernel_size=2).shape
+(2, 3, <4>)
+"""
+
+
+@documented(_MAX, _WINDOWS, dims=1)
 @op
 def max_pool1d(
     input: Like[R1d],
@@ -36,10 +80,11 @@ def max_pool1d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """`max_pool2d` over one axis."""
+    """The largest element of each window over one axis."""
     return max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
+@documented(_MAX, _WINDOWS, dims=2)
 @op
 def max_pool2d(
     input: Like[R2d],
@@ -50,24 +95,11 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """The largest element of each window. The first of equals takes the gradient, and NaN wins.
-
-    Args:
-        input: `(N, C, H, W)` or `(C, H, W)`.
-        kernel_size: The window.
-        stride: The step between windows; by default their size.
-        padding: Added on both sides, and never the largest. At most half the window.
-        dilation: The step between a window's taps.
-        ceil_mode: Whether to keep a last window that hangs over the end.
-        return_indices: Whether to return `(values, indices)`, with each winner's position in its
-            flattened `H * W` plane, as `max_unpool2d` takes them.
-
-    >>> F.max_pool2d(jnd.iota((1, 4, 4)), 2).tolist()
-    [[[5.0, 7.0], [13.0, 15.0]]]
-    """
+    """The largest element of each window over two axes."""
     return max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
+@documented(_MAX, _WINDOWS, dims=3)
 @op
 def max_pool3d(
     input: Like[R3d],
@@ -78,10 +110,11 @@ def max_pool3d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """`max_pool2d` over three axes."""
+    """The largest element of each window over three axes."""
     return max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
+@documented(_MEAN, _WINDOWS, dims=1)
 @op
 def avg_pool1d(
     input: Like[R1d],
@@ -91,10 +124,11 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> NDArray[R1d]:
-    """`avg_pool2d` over one axis."""
+    """The mean of each window over one axis."""
     return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
 
 
+@documented(_MEAN, _WINDOWS, dims=2)
 @op
 def avg_pool2d(
     input: Like[R2d],
@@ -105,15 +139,12 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> NDArray[R2d]:
-    """The mean of each window. Its first arguments are those of `max_pool2d`.
-
-    With `count_include_pad` the padding counts as zeros; what `ceil_mode` overhangs never counts.
-    `divisor_override` divides each sum in place of the count.
-    """
+    """The mean of each window over two axes."""
     options = (ceil_mode, count_include_pad, divisor_override)
     return _avg_pool(2, input, kernel_size, stride, padding, *options)
 
 
+@documented(_MEAN, _WINDOWS, dims=3)
 @op
 def avg_pool3d(
     input: Like[R3d],
@@ -124,11 +155,12 @@ def avg_pool3d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> NDArray[R3d]:
-    """`avg_pool2d` over three axes."""
+    """The mean of each window over three axes."""
     options = (ceil_mode, count_include_pad, divisor_override)
     return _avg_pool(3, input, kernel_size, stride, padding, *options)
 
 
+@documented(_NORM, _WINDOWS, dims=1)
 @op(static_argnames="norm_type")
 def lp_pool1d(
     input: Like[R1d],
@@ -137,10 +169,11 @@ def lp_pool1d(
     stride: Ints | None = None,
     ceil_mode: bool = False,
 ) -> NDArray[R1d]:
-    """`lp_pool2d` over one axis."""
+    """`sum(x ** p) ** (1 / p)` for each window over one axis, where `p` is `norm_type`."""
     return _lp_pool(1, input, norm_type, kernel_size, stride, ceil_mode)
 
 
+@documented(_NORM, _WINDOWS, dims=2)
 @op(static_argnames="norm_type")
 def lp_pool2d(
     input: Like[R2d],
@@ -149,10 +182,11 @@ def lp_pool2d(
     stride: Ints | None = None,
     ceil_mode: bool = False,
 ) -> NDArray[R2d]:
-    """`sum(x ** p) ** (1 / p)` over each window, where `p` is `norm_type`."""
+    """`sum(x ** p) ** (1 / p)` for each window over two axes, where `p` is `norm_type`."""
     return _lp_pool(2, input, norm_type, kernel_size, stride, ceil_mode)
 
 
+@documented(_NORM, _WINDOWS, dims=3)
 @op(static_argnames="norm_type")
 def lp_pool3d(
     input: Like[R3d],
@@ -161,7 +195,7 @@ def lp_pool3d(
     stride: Ints | None = None,
     ceil_mode: bool = False,
 ) -> NDArray[R3d]:
-    """`lp_pool2d` over three axes."""
+    """`sum(x ** p) ** (1 / p)` for each window over three axes, where `p` is `norm_type`."""
     return _lp_pool(3, input, norm_type, kernel_size, stride, ceil_mode)
 
 

@@ -10,12 +10,21 @@ import numpy.typing as npt
 from jax import lax
 
 from jnd._core.array import Like, NDArray, R, raw, wrap
+from jnd._core.docstrings import documented
 from jnd._core.dtypes import cast_exactly, is_half
 from jnd._core.errors import as_int, as_ints, check_choice
 from jnd._core.op import op
 from jnd._kernels.window import Window
 from jnd.nn.functional._arguments import Ints, check_min_rank
 from jnd.nn.functional._conv import conv_window
+
+_WINDOWS = """
+Args:
+    kernel_size: The size of a window: one number, or `(kH, kW)`, as for the next three.
+    dilation: The step between the elements of a window.
+    padding: The zeros around the image, on both sides.
+    stride: The step between windows.
+"""
 
 _NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -32,6 +41,9 @@ def pad(
             torch's order; `jnd.pad` takes a pair for each axis from the first.
         mode: "constant", "reflect", "replicate" or "circular".
         value: What "constant" fills with; 0 by default.
+
+    Returns:
+        The array, longer along those axes by `before + after`.
 
     >>> F.pad(jnd.array([[1, 2, 3]]), (2, 1), mode="reflect").tolist()
     [[3, 2, 1, 2, 3, 2]]
@@ -62,6 +74,7 @@ def pad(
     return wrap(y if mode == "circular" else lax.pad(y, zero, crop))
 
 
+@documented(_WINDOWS)
 @op
 def unfold(
     input: Like[Literal[3, 4]],
@@ -70,7 +83,17 @@ def unfold(
     padding: Ints = 0,
     stride: Ints = 1,
 ) -> NDArray:
-    """Each window of `(N, C, H, W)` or `(C, H, W)` as a column: `(N, C * kH * kW, windows)`."""
+    """Each window of an image as a column, so that a convolution becomes a matrix product.
+
+    Args:
+        input: `(N, C, H, W)`, or `(C, H, W)` without a batch.
+
+    Returns:
+        `(N, C * kH * kW, windows)`, with the windows in reading order.
+
+    >>> F.unfold(jnd.ones((1, 3, 8, 8)), kernel_size=4, stride=4).shape
+    (1, 48, 4)
+    """
     x = raw(input)
     window, index = _patches(x.shape[-2:], kernel_size, dilation, padding, stride)
     x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + list(window.padding))
@@ -78,6 +101,7 @@ def unfold(
     return wrap(patches.reshape(*x.shape[:-3], x.shape[-3] * len(index), index.shape[1]))
 
 
+@documented(_WINDOWS)
 @op
 def fold(
     input: Like[Literal[2, 3]],
@@ -87,7 +111,18 @@ def fold(
     padding: Ints = 0,
     stride: Ints = 1,
 ) -> NDArray:
-    """The transpose of `unfold`: add the columns up into images of `output_size`."""
+    """The transpose of `unfold`: lay columns out as windows, and add them where they overlap.
+
+    Args:
+        input: `(N, C * kH * kW, windows)`, or that without `N`.
+        output_size: `(H, W)`.
+
+    Returns:
+        `(N, C, H, W)`.
+
+    >>> F.fold(jnd.ones((1, 2, 2)), output_size=(1, 3), kernel_size=(1, 2)).tolist()
+    [[[[1.0, 2.0, 1.0]]]]
+    """
     x, sizes = raw(input), as_ints("output_size", output_size, 2, 1)
     window, index = _patches(sizes, kernel_size, dilation, padding, stride)
     taps, positions = index.shape
@@ -106,7 +141,18 @@ def fold(
 
 @op
 def pixel_shuffle(input: Like[R], upscale_factor: int) -> NDArray[R]:
-    """`(..., C * r * r, H, W)` to `(..., C, H * r, W * r)`."""
+    """Turn channels into a finer grid of pixels, as super-resolution networks do.
+
+    Args:
+        input: `(..., C * r * r, H, W)`.
+        upscale_factor: `r`.
+
+    Returns:
+        `(..., C, H * r, W * r)`.
+
+    >>> F.pixel_shuffle(jnd.arange(4).reshape(4, 1, 1), upscale_factor=2).tolist()
+    [[[0, 1], [2, 3]]]
+    """
     x, r = raw(input), as_int("upscale_factor", upscale_factor, 1)
     check_min_rank("input", x, 3)
     *batch, channels, height, width = x.shape
@@ -118,7 +164,18 @@ def pixel_shuffle(input: Like[R], upscale_factor: int) -> NDArray[R]:
 
 @op
 def pixel_unshuffle(input: Like[R], downscale_factor: int) -> NDArray[R]:
-    """`(..., C, H * r, W * r)` to `(..., C * r * r, H, W)`."""
+    """Turn blocks of pixels into channels: the inverse of `pixel_shuffle`.
+
+    Args:
+        input: `(..., C, H * r, W * r)`.
+        downscale_factor: `r`.
+
+    Returns:
+        `(..., C * r * r, H, W)`.
+
+    >>> F.pixel_unshuffle(jnd.ones((3, 8, 8)), downscale_factor=2).shape
+    (12, 4, 4)
+    """
     x, r = raw(input), as_int("downscale_factor", downscale_factor, 1)
     check_min_rank("input", x, 3)
     *batch, channels, height, width = x.shape
@@ -130,7 +187,18 @@ def pixel_unshuffle(input: Like[R], downscale_factor: int) -> NDArray[R]:
 
 @op
 def channel_shuffle(input: Like[R], groups: int) -> NDArray[R]:
-    """Interleave `groups` groups of the channels of `(N, C, ...)` input."""
+    """Interleave groups of channels, as ShuffleNet does after a grouped convolution.
+
+    Args:
+        input: `(N, C, ...)`.
+        groups: The number of groups, which divides `C`.
+
+    Returns:
+        An array of the same shape.
+
+    >>> F.channel_shuffle(jnd.arange(6).reshape(1, 6, 1), groups=2).flatten().tolist()
+    [0, 3, 1, 4, 2, 5]
+    """
     x = raw(input)
     check_min_rank("input", x, 3)
     if x.shape[1] % as_int("groups", groups, 1):

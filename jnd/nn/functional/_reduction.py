@@ -10,6 +10,17 @@ from jnd._core.array import ArrayLike, raw, wrap
 from jnd._core.errors import check_choice
 from jnd.nn.functional._arguments import floating, widened
 
+# What the docstring of every loss shares.
+LOSS = """
+Args:
+    input: The predictions `x`, of any shape.
+    target: The targets `t`, in the same shape.
+    reduction: "mean" or "sum" of the losses, or "none" to keep them apart.
+
+Returns:
+    A bare JAX scalar, as `jax.grad` needs. With `reduction="none"`, an array of the losses.
+"""
+
 # A bare scalar, which `jax.grad` accepts; or with reduction="none", an `NDArray`.
 Loss: TypeAlias = Any
 

@@ -8,9 +8,28 @@ import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, Like, NDArray, operand, wrap
 from jnd._core.bounds import check_concrete, in_range
+from jnd._core.docstrings import documented
 from jnd._core.errors import as_ints, check_rank
 from jnd._core.op import op
 from jnd.nn.functional._arguments import Ints, R1d, R2d, R3d, check_shape, floating, integers
+
+_UNPOOL = """
+Args:
+    input: The pooled values: `(N, C, <size>)`, or `(C, <size>)` without a batch.
+    indices: Their positions, from `return_indices=True`, in the same shape.
+    kernel_size: That of the pool.
+    stride: That of the pool.
+    padding: That of the pool.
+    output_size: Pooling maps several sizes to one, and this picks one other than the smallest.
+
+Returns:
+    `(N, C, <out>)`. An axis of length `n` gets the length
+    `(n - 1) * stride - 2 * padding + kernel_size`, unless `output_size` gives another.
+
+>>> values, indices = F.max_pool<n>d(jnd.ones((2, 3, <8>)), 2, return_indices=True)
+>>> F.max_unpool<n>d(values, indices, kernel_size=2).shape
+(2, 3, <8>)
+"""
 
 
 def _index_check(dims: int) -> Callable[..., None]:
@@ -29,6 +48,7 @@ def _index_check(dims: int) -> Callable[..., None]:
     return check
 
 
+@documented(_UNPOOL, dims=1)
 @op(check=_index_check(1))
 def max_unpool1d(
     input: Like[R1d],
@@ -38,10 +58,11 @@ def max_unpool1d(
     padding: Ints = 0,
     output_size: Sequence[int] | None = None,
 ) -> NDArray[R1d]:
-    """`max_unpool2d` over one axis."""
+    """Put the values of `max_pool1d` back where they came from, among zeros."""
     return _unpool(1, input, indices, kernel_size, stride, padding, output_size)
 
 
+@documented(_UNPOOL, dims=2)
 @op(check=_index_check(2))
 def max_unpool2d(
     input: Like[R2d],
@@ -51,13 +72,11 @@ def max_unpool2d(
     padding: Ints = 0,
     output_size: Sequence[int] | None = None,
 ) -> NDArray[R2d]:
-    """Zeros, with each value of `input` at the index that `max_pool2d` returned for it.
-
-    Pooling maps several sizes to one: `output_size` picks one other than the smallest.
-    """
+    """Put the values of `max_pool2d` back where they came from, among zeros."""
     return _unpool(2, input, indices, kernel_size, stride, padding, output_size)
 
 
+@documented(_UNPOOL, dims=3)
 @op(check=_index_check(3))
 def max_unpool3d(
     input: Like[R3d],
@@ -67,7 +86,7 @@ def max_unpool3d(
     padding: Ints = 0,
     output_size: Sequence[int] | None = None,
 ) -> NDArray[R3d]:
-    """`max_unpool2d` over three axes."""
+    """Put the values of `max_pool3d` back where they came from, among zeros."""
     return _unpool(3, input, indices, kernel_size, stride, padding, output_size)
 
 
