@@ -67,6 +67,7 @@ def main():
         for file in ("zip.pt", "legacy.pt"):
             (theirs, _), (ours, peak) = row("torch", file), row("jnd", file)
             print(f"  {theirs / ours:.2f}x torch's speed, peak {peak:.2f}x the file's size")
+        row("jnd", "zip.pt", verify=False)
         row("jnd", "model.safetensors")
         for file in ("zip.pt", "model.safetensors"):
             row("jnd", file, key="layer0.weight")

@@ -3,14 +3,14 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from jnd.io._programs.outline import put_together, take_apart
-from jnd.porting._example import Example, agree, flatten
+from jnd.porting._example import Example, Observed, agree, flatten
 from jnd.porting._program import Calling
 
 
@@ -20,8 +20,7 @@ def export(
     path: Path,
     *,
     dynamic: str,
-    state: Iterable[str],
-    expected: list[Any],
+    seen: Observed,
     seconds: float,
     decompose: bool = False,
 ) -> Calling:
@@ -32,13 +31,12 @@ def export(
         training: The mode to capture.
         path: Where to save it.
         dynamic: The axes that may vary, where torch can let them: "all", "batch" or "none".
-        state: The attributes that the module assigns to.
-        expected: What the module gives for the example, in inference.
+        seen: What calling the module showed.
         seconds: The processor time after which to give up.
         decompose: Whether to rewrite it in torch's core ops.
     """
     module, outlines = example.fresh_module(training), []
-    for key in state:  # Export sees an assignment only if it is to a buffer.
+    for key in seen.buffers:  # Export sees an assignment only if it is to a buffer.
         owner, name = module.get_submodule(key.rpartition(".")[0]), key.rpartition(".")[2]
         if torch.is_tensor(vars(owner).get(name)):
             owner.register_buffer(name, vars(owner).pop(name), persistent=False)
@@ -73,7 +71,7 @@ def export(
     if (
         wider is not example
         and not training
-        and not agree(example.run(program.module()), expected, 1e-3)
+        and not agree(example.run(program.module()), seen.output, 1e-3)
     ):
         raise ValueError("the module treats a single sample differently")
     return Calling(outputs=outlines[-1])
@@ -87,10 +85,15 @@ def _any_length(module: Any, dynamic: str) -> Iterator[None]:
         return
     from torch.export import _patches  # If a release moves it, the next way is tried.
 
-    with (
-        _patches.register_lstm_while_loop_decomposition(),
-        _patches.register_gru_while_loop_decomposition(),
-    ):
+    def forget() -> None:  # torch goes on using the rule that an op was first exported with.
+        for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+            op._dispatch_cache.clear()
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(forget)
+        stack.enter_context(_patches.register_lstm_while_loop_decomposition())
+        stack.enter_context(_patches.register_gru_while_loop_decomposition())
+        forget()
         yield
 
 

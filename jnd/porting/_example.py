@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,7 +24,7 @@ _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 
 @dataclasses.dataclass
 class Example:
-    """A call of a module. The module itself is never run or changed: its copies are."""
+    """A call of a module. The module itself is never run: its copies are."""
 
     module: torch.nn.Module
     args: tuple[Any, ...]
@@ -110,20 +110,49 @@ class Example:
         finally:
             torch.backends.mha.set_fastpath_enabled(fast)
 
-    def observe(self) -> tuple[list[Any], dict[str, bool]]:
-        """The output in inference, and the attributes that carry state to the next call.
-
-        Each attribute comes with whether it is a tensor that keeps its shape, as a buffer does.
-        """
+    def observe(self) -> "Observed":
+        """Call the module in inference, and see which attributes carry state to the next call."""
         module = self.fresh_module(training=False)
-        before = _attributes(module)
+        start = _attributes(module)
         output = self.run(module)
-        after = _attributes(module)
-        changed = [key for key, value in after.items() if not _same(before.get(key), value)]
-        # What is only recorded, or cached, does not change the next result.
-        if not changed or agree(output, self.run(module), 1e-6):
-            return output, {}
-        return output, {key: _could_be_buffer(before.get(key), after[key]) for key in changed}
+        first = _attributes(module)
+        if not (changed := _changed(start, first)):
+            return Observed(output, [], [], [])
+        alike = agree(output, self.run(module), 1e-6)
+        second = _attributes(module)
+        # A cache is written once. What is written every time may be state, or only a record.
+        again = _changed(first, second)
+        if alike and not self._depends_on(
+            module, [x for key in again for x in second[key][1]], output
+        ):
+            counters = [key for key in again if key in first and first[key][0] != second[key][0]]
+            return Observed(output, [], [], counters)
+        state = again or changed
+        buffers = [key for key in state if _could_be_buffer(start.get(key), second[key])]
+        return Observed(output, buffers, [key for key in state if key not in buffers], [])
+
+    def _depends_on(self, module: Any, tensors: list[Any], output: list[Any]) -> bool:
+        """Whether other values in these tensors change the output. An input of zeros hides that."""
+        floats = [x for x in tensors if x.is_floating_point() and type(x) is torch.Tensor]
+        for x in floats:
+            x.data = x.data + torch.linspace(1, 2, x.numel()).reshape(x.shape).to(x)
+        return bool(floats) and not agree(output, self.run(module), 1e-6)
+
+
+class Observed(NamedTuple):
+    """What calling a module showed. Its attributes are given by their dotted names.
+
+    Attributes:
+        output: The tensors that it returned.
+        buffers: State that is a tensor of fixed shape, which export keeps if it is a buffer.
+        lost: Any other state.
+        counters: Plain values that change with each call, but have not changed the output so far.
+    """
+
+    output: list[Any]
+    buffers: list[str]
+    lost: list[str]
+    counters: list[str]
 
 
 def flatten(output: Any) -> tuple[Outline, list[Any]]:
@@ -176,9 +205,11 @@ def _attributes(module: Any) -> dict[str, tuple[Outline, list[Any]]]:
     }
 
 
-def _same(before: Any, after: Any) -> bool:
-    alike = before is not None and before[0] == after[0]
-    return alike and all(a is b for a, b in zip(before[1], after[1], strict=True))
+def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    def same(old: Any, new: Any) -> bool:
+        return old[0] == new[0] and all(a is b for a, b in zip(old[1], new[1], strict=True))
+
+    return [key for key in after if key not in before or not same(before[key], after[key])]
 
 
 def _could_be_buffer(before: Any, after: Any) -> bool:

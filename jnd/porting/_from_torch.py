@@ -47,7 +47,8 @@ def from_torch(
 
     The layer is called as the module is, and has a copy of its weights under the same keys. It
     needs no torch from then on, and works with `jit`, `vmap`, `grad`, `nn.run` and `training.fit`.
-    Parameters that do not require a gradient are frozen. The module is not changed.
+    Parameters that do not require a gradient are frozen. The module's mode, buffers and attributes
+    stay as they are.
 
     It tries `torch.export` first, with every size of the inputs dynamic where torch can do that.
     If it has to fix the sizes, or to script or trace the module, a warning says so and why.
@@ -111,31 +112,35 @@ def _ways(
         yield _Way("Saving", _capture.script)
         return
     try:
-        expected, state = example.observe()
+        seen = example.observe()
     except Exception as error:
         error.add_note("porting.from_torch: torch raised this, running the module on the example")
         raise
     scripting = _Way("Scripting", _capture.script, "the module was scripted, not exported")
-    lost = [key for key, fits_a_buffer in state.items() if not fits_a_buffer]
-    if lost:
-        failures["Export"] = ValueError(f"it would drop the writes to {lost[0]!r}")
+    if unkept := seen.lost or seen.counters:
+        failures["Export"] = ValueError(
+            f"it would drop the writes to {unkept[0]!r}, which is not a tensor of fixed shape. If "
+            "it becomes one at the first call, call the module once before converting it"
+        )
         yield scripting
+    if seen.lost:
         return
+    dropped = f"the writes to {unkept[0]!r} are dropped" if unkept else ""
     has_images = any(x.ndim > 3 for x in example.tensors())
     for i, axes in enumerate(list(_EXPORTS)[list(_EXPORTS).index(dynamic or "all") :]):
         name, caveat = _EXPORTS[axes]
         seconds = _PATIENCE if has_images and not dynamic and not i else math.inf
-        save = partial(
-            _capture.export, dynamic=axes, state=state, expected=expected, seconds=seconds
-        )
-        yield _Way(name, save, caveat if i else "")
+        save = partial(_capture.export, dynamic=axes, seen=seen, seconds=seconds)
+        caveat = ", and ".join(filter(None, [caveat if i else "", dropped]))
+        yield _Way(name, save, caveat)
         if isinstance(failures[name], io.UnsupportedOps):
-            yield _Way(name, partial(save, decompose=True), caveat if i else "")
+            yield _Way(name, partial(save, decompose=True), caveat)
             break
         if "DataDependent" in type(failures[name]).__name__:  # Fixing sizes would not help.
             break
-    yield scripting
-    if not state:
+    if not unkept:
+        yield scripting
+    if not (unkept or seen.buffers):
         yield _Way(
             "Tracing",
             _capture.trace,
@@ -157,7 +162,7 @@ def _quietly() -> Iterator[None]:
 
 def _convert(example: "Example", way: _Way, training: bool) -> nn.Layer:
     # Imported here, so that only those who convert a model wait for the table of ops.
-    from jnd.io._base.byte_reader import open_source
+    from jnd.io._base.byte_reader import Source
     from jnd.io._load_model import read_program
     from jnd.io._programs.weights import Weights
     from jnd.porting._program import Captured
@@ -166,7 +171,7 @@ def _convert(example: "Example", way: _Way, training: bool) -> nn.Layer:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as files:
         for mode in (False, True)[: 1 + training]:
             calling = way.save(example, mode, path := Path(folder, f"{mode}.pt2"))
-            source = files.enter_context(open_source(files.enter_context(path.open("rb")), _LIMITS))
+            source = Source(path, _LIMITS, files)
             weights = weights or Weights(source)
             weights.suffix = "_in_training" if mode else ""
             modes.append((read_program(source, weights), calling))

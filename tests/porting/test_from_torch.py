@@ -58,6 +58,8 @@ def test_one_sample_gives_a_dynamic_batch_and_length():
 
 def test_a_recurrent_layer_whose_batch_is_its_second_axis():
     module, x, h = T.GRU(3, 2), torch.tensor(randn(6, 3, 3)), torch.tensor(randn(1, 3, 2))
+    with warnings.catch_warnings(action="ignore"):
+        torch.export.export(module, (x, h))  # An earlier export leaves its traces in torch.
     model = porting.from_torch(module, torch.ones(4, 1, 3), torch.ones(1, 1, 2))
     assert_same_outputs(run(model, x, h), module(x, h))
 
@@ -145,10 +147,50 @@ class Total(T.Module):
 
 def test_state_in_attributes_is_kept():
     chunks, module = randn(3, 2), Total()
-    assert_close(scanned(porting.from_torch(module, chunks[0]), chunks), in_torch(module, chunks))
+    assert_close(
+        scanned(porting.from_torch(module, torch.zeros(2)), chunks), in_torch(module, chunks)
+    )
     with pytest.warns(UserWarning, match="(?s)scripted.*drop the writes"):
         model = porting.from_torch(module := Diary(), chunks[0])
     assert_close(streamed(model, chunks)[0], in_torch(module, chunks))
+
+
+class Counter(T.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (self.calls // 3)
+
+
+class Recording(T.Module):
+    def forward(self, x):
+        self.seen = y = x * 2
+        return y
+
+
+class Lazy(T.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = None
+
+    def forward(self, x):
+        self.total = x if self.total is None else self.total + x
+        return self.total
+
+
+def test_state_is_told_from_records():
+    chunks = randn(4, 2)
+    with pytest.warns(UserWarning, match="scripted"):
+        model = porting.from_torch(Counter(), chunks[0])
+    assert_close(streamed(model, chunks)[0], in_torch(Counter(), chunks))
+    assert_close(porting.from_torch(Recording(), chunks[0])(chunks[1]), chunks[1] * 2)
+    with pytest.raises(ValueError, match=r"'total'.*call the module once"):
+        porting.from_torch(module := Lazy(), chunks[0])
+    module(torch.zeros(2))
+    assert_close(scanned(porting.from_torch(module, chunks[0]), chunks), chunks.cumsum(0))
 
 
 def test_a_scripted_module_needs_no_example():
@@ -162,7 +204,7 @@ def test_refusals():
         def forward(self, x):
             return torch.special.airy_ai(x)
 
-    with pytest.raises(ValueError, match=r"(?s)Export.*airy_ai.*register_op.*Tracing"):
+    with pytest.raises(ValueError, match=r"(?s)Export.*airy_ai.*register_op"):
         porting.from_torch(Airy(), torch.ones(2))
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         porting.from_torch(T.Linear(3, 2), torch.ones(2))

@@ -24,6 +24,7 @@ _UNDEFINED = ("empty", "new_empty", "resize", "bfloat16")
 # Where a difference is no fault, by op and dtype.
 KNOWN = {
     ("nn.functional.batch_norm", "float32"): "an input of shape (0,) is refused",
+    ("linalg.eigh", "float32"): "the sign of each vector is a free choice",
     ("kthvalue", "int64"): "torch leaves open which of equal elements it picks",
     ("topk", "int64"): "torch leaves open which of equal elements it picks",
 }

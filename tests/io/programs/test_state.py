@@ -45,7 +45,8 @@ class Ring(T.Module):
 
     def forward(self, x):
         self.past.index_copy_(0, self.count[:1] % 3, x[None])
-        self.count[:1].add_(1)
+        with torch.no_grad():
+            self.count[:1].add_(1)
         self.gain.mul_(0.5)
         return self.past.sum(0) + self.gain
 
@@ -61,6 +62,13 @@ def test_writes_in_place_are_kept_under_scan(form):
     assert_close(streamed(model, chunks)[0], expected)
     with pytest.warns(UserWarning, match="nn.run"):
         model(chunks[0])
+
+
+def test_an_embedding_limits_the_norms_in_its_table():
+    module, ids = T.Embedding(4, 3, max_norm=0.5), torch.tensor([1, 2, 1])
+    y, model = nn.run(reopen(module, [ids], "export"), ids.numpy())
+    assert_close(y, module(ids))
+    assert_close(model.weight, module.weight)
 
 
 @torch.jit.script

@@ -19,6 +19,8 @@ FUNCTIONS = {
     "cumprod": lambda x: (x * 3).cumprod(0) % 11,
     "product": lambda x: x @ x % 13,
     "cast": lambda x: (x * 2.0**20).long() // 2**20,
+    "index_put": lambda x: (x * 0).index_put((x * 0,), x * 42_000, accumulate=True) // 7,
+    "scatter_reduce": lambda x: x.scatter_reduce(0, x * 0, x, "prod") % 7,
     "index_add": lambda x: torch.zeros_like(x).index_add(0, x * 0, x * 42_000) // 7,
 }
 
@@ -45,6 +47,9 @@ def test_under_other_transforms():
     assert mapped(np.stack([small, small])).tolist() == [expected] * 2
     with pytest.raises(Exception, match="jax_enable_x64"):
         mapped(np.stack([small, large])).tolist()
+    mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
+    split = jax.shard_map(model, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    assert jax.jit(split)(small).tolist() == expected
     with pytest.raises(OverflowError):
         jnd.checked(jax.jit(model))(large)
     assert (

@@ -175,6 +175,12 @@ def _embedding(
     return F.embedding(indices, weight, padding, scale_grad_by_freq=by_frequency)
 
 
+@aten("embedding_renorm")
+def _embedding_renorm(self: Array, indices: Array, max_norm: float, norm_type: float) -> Array:
+    rows = indices.ravel()
+    return self.at[rows].set(raw(F.embedding(rows, self, None, max_norm, norm_type)))
+
+
 @aten("embedding_dense_backward")
 def _embedding_backward(grad: Array, indices: Array, rows: int, *settings: Any) -> Any:
     table = jnp.zeros((rows, grad.shape[-1]), grad.dtype)

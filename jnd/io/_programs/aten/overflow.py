@@ -27,12 +27,23 @@ _IN_FLOATS: dict[str, Function | None] = {
     "bitwise_left_shift": lambda a, b: a * 2.0**b,
     "__lshift__": lambda a, b: a * 2.0**b,
     "lcm": lambda a, b: abs(a * b) / jnp.maximum(jnp.gcd(jnp.int32(a), jnp.int32(b)), 1),
-    **dict.fromkeys(("_to_copy", "copy", "scatter_add", "index_add")),
 }
-_WATCHED = {qualified(name): f for name, f in _IN_FLOATS.items()}
-# The third argument of these is an index, which must not become a float.
-_INDEXED = ("aten::scatter_add", "aten::index_add")
 _CASTS = ("aten::_to_copy", "aten::copy")
+# The ops that write by index, each with the position of that index, which must not become a float.
+_INDEXED = {
+    qualified(name): 1 if name == "index_put" else 2
+    for name in (
+        "scatter",
+        "scatter_add",
+        "scatter_reduce",
+        "index_add",
+        "index_reduce",
+        "index_put",
+    )
+}
+_WATCHED = {qualified(name): f for name, f in _IN_FLOATS.items()} | dict.fromkeys(
+    (*_CASTS, *_INDEXED)
+)
 
 
 def guarded(name: str, function: Function, result: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -50,7 +61,9 @@ def guarded(name: str, function: Function, result: Any, args: Any, kwargs: dict[
     else:
         floats = list(map_nested(_as_float, args))
         if name in _INDEXED:
-            floats[2] = args[2]
+            if not _accumulates(name, (*args[3:], *kwargs.values())):
+                return result
+            floats[_INDEXED[name]] = args[_INDEXED[name]]
         settings = {k: v for k, v in kwargs.items() if k != "dtype"}
         wrapped = has_wrapped(y, raw((_WATCHED[name] or function)(*floats, **settings)))
     if not isinstance(wrapped, jax.core.Tracer):
@@ -61,6 +74,11 @@ def guarded(name: str, function: Function, result: Any, args: Any, kwargs: dict[
         return result
     # The result has to depend on the check, or else the compiler would drop it.
     return jnp.where(_fail_p.bind(wrapped, name=name), 0, y)
+
+
+def _accumulates(name: str, settings: tuple[Any, ...]) -> bool:
+    """Whether a write by index combines values, as `accumulate=True` or a reduction's name asks."""
+    return name.endswith("_add") or any(x is True or isinstance(x, str) for x in settings)
 
 
 def _as_float(x: Any) -> Any:
@@ -79,7 +97,8 @@ def _lower(ctx: Any, wrapped: Any, name: str) -> Any:
         return mlir.lower_fun(lambda flag: [jnp.zeros_like(flag)])(ctx, wrapped)
 
     def fail(flag: jax.Array) -> Any:
-        return jax.pure_callback(functools.partial(_fail_if, name=name), flag, flag)
+        # Under `shard_map`, `flag |` gives both branches the same type.
+        return flag | jax.pure_callback(functools.partial(_fail_if, name=name), flag, flag)
 
     check = mlir.lower_fun(lambda flag: [lax.cond(flag.any(), fail, lambda flag: flag, flag)])
     return check(ctx, wrapped)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -81,6 +82,9 @@ class Graph:
         origins = {name: i for i, name in enumerate(self.inputs) if isinstance(name, Name)}
         written = set()
         for node in self.nodes:
+            if node.op.startswith("higher_order::wrap_"):  # A region, and then its inputs.
+                body, *given = dropwhile(lambda arg: not isinstance(arg, Graph), node.args)
+                written |= {origins[given[i]] for i in body.written_inputs() if given[i] in origins}
             first = node.args[0] if node.args else None
             if isinstance(first, Name) and first in origins and aten.may_alias(node.op):
                 origins |= {out: origins[first] for out in node.outputs if isinstance(out, Name)}
