@@ -34,22 +34,26 @@ plugins:
 
 nav:
   - Start: index.md
-  - Manual:
+  - Tutorial:
+      - tutorial.md
+      - recipes.md
+      - pytorch.md
+      - notebooks.md
+      - comparison.md
+  - Guides:
       - arrays.md
       - layers.md
       - training.md
-      - pytorch.md
       - jax.md
+      - models.md
+      - language-models.md
       - files.md
       - torch-models.md
       - saved-models.md
-      - models.md
-      - scaling.md
       - export.md
-      - notebooks.md
+      - devices.md
+      - scaling.md
       - speed.md
-      - parity.md
-      - architecture.md
   - Reference:
       - api/jnd.md
       - api/random.md
@@ -65,3 +69,5 @@ nav:
       - api/models.md
       - api/porting.md
       - api/export.md
+      - parity.md
+      - architecture.md
