@@ -124,7 +124,7 @@ power = pow
 radians = deg2rad
 right_shift = bitwise_right_shift
 true_divide = divide
-# And torch's.
+# torch's names for these functions.
 cat = concat
 clamp = clip
 lgamma = gammaln

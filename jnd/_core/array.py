@@ -27,7 +27,7 @@ class NDArray(Members[R]):
     """
 
     __slots__ = ("data",)
-    # Above NumPy's and JAX's, so that `numpy_array + x` is ours to answer.
+    # Higher than NumPy's and JAX's, so that `numpy_array + x` calls our `__radd__`.
     __array_priority__ = 200
 
     data: jax.Array
@@ -132,7 +132,8 @@ class NDArray(Members[R]):
     def __format__(self, spec: str) -> str:
         return format(self.data, spec) if spec else repr(self)
 
-    if not TYPE_CHECKING:  # A checker would stop reporting misspelt attributes.
+    # Hidden from type checkers, which would otherwise accept any misspelt attribute.
+    if not TYPE_CHECKING:
 
         def __getattr__(self, name):
             raise AttributeError(missing_member(NDArray, name), name=name, obj=self)

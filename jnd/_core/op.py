@@ -68,7 +68,7 @@ def make_op(
     name = getattr(f, "__name__", "op").lstrip("_")
     compiled: _Compiled | None = None
 
-    # One frame and plain loops: a small eager op is to cost little more than JAX's own.
+    # This runs on every eager call, so it avoids helper calls and comprehensions.
     @functools.wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal compiled

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-# Keywords of torch and NumPy, each with jnd's, of which an op has one.
+# Each keyword of torch or NumPy, with jnd's names for it. An op takes one of those names.
 KEYWORDS = {
     "dim": ("axis", "axes"),
     "dims": ("axis", "axes", "repetitions"),
@@ -32,7 +32,7 @@ _MEDIAN = (
     "in torch returns the lower of the middle two with its index, and in NumPy their mean. Write "
     '{0}(x, axis=...) for NumPy\'s, or jnd.quantile(x, 0.5, axis, method="lower")'
 )
-# The ops for which `dim=` shows that the caller expects something else.
+# Ops that differ from torch's of the same name. `dim=` suggests that the caller wants torch's.
 _NOT_THE_SAME = {
     **dict.fromkeys(("max", "min", "sort"), _BOTH + "x.{0}(axis=...) and x.arg{0}(axis=...)"),
     **dict.fromkeys(("var", "std", "nanvar", "nanstd"), _SPREAD),

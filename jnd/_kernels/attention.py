@@ -14,7 +14,7 @@ from jax import lax
 from jnd._kernels import cudnn_attention, native
 from jnd._kernels.dispatch import Arrays, Kernel, Slopes
 
-# XLA's form takes this many queries at a time, once a head has more scores than the second number.
+# The XLA form takes `_BLOCK` queries at a time if a head has more than `_MOST_SCORES` scores.
 _BLOCK, _MOST_SCORES = 128, 512 * 512
 # A causal loop cannot skip hidden keys, so it is cut into this many loops that each see fewer.
 _CAUSAL_LOOPS = 4
@@ -76,7 +76,7 @@ class Attention(Kernel):
         q, k, v, scale, *masks = operands
         if list(slopes) != [0] or max(wanted) > 2 or not self._suits(q, k, v):
             return None
-        # A thread takes whole heads of keys. With few of those, several share the queries of each.
+        # Each thread takes one key head. If there are few, their queries are split among threads.
         shares = min(-(-8 // math.prod(k.shape[:2])), -(-q.shape[2] // _BLOCK))
         shapes = [q.shape, (shares, *k.shape), (shares, *v.shape)]
         inputs = [q, k, v, masks[0] if masks else None, *kept, slopes[0], scale]
@@ -86,7 +86,7 @@ class Attention(Kernel):
     def cuda(self, devices: int, *operands: jax.Array) -> Arrays | None:
         if (fused := cudnn_attention.attend(devices, self.causal, operands)) is None:
             return None
-        # Off a CPU, all that is read of the statistics is which queries see nothing.
+        # Off a CPU, the softmax statistics are read only to find fully masked queries.
         total = jnp.ones(operands[0].shape[:3], jnp.float32)
         for mask in operands[4:]:
             total *= cudnn_attention.sees_a_key(self.causal, total.shape[2], mask)

@@ -41,7 +41,8 @@ class _Family(OwnRules):
     def mapped(self, operands: Arrays, axes: Sequence[int | None]) -> Arrays | None:
         count = len(operands[axes.index(0)])
         of_weights = isinstance(self, WeightGradient)
-        if not of_weights and 0 not in axes[1:]:  # One set of weights: the batch grows.
+        # The weights are shared, so the mapped axis can join the batch.
+        if not of_weights and 0 not in axes[1:]:
             x = operands[0]
             (y,) = self(x.reshape(count * x.shape[1], *x.shape[2:]), *operands[1:])
             return [y.reshape(*x.shape[:2], *y.shape[1:])]
@@ -68,7 +69,7 @@ class _Family(OwnRules):
 
     def _suits_native(self, batch: int, weight_shape: Sequence[int], *arrays: jax.Array) -> bool:
         positions = batch * math.prod(self.window.output_shape(self.lengths))
-        # XLA is slowest where a filter is short, so those count for more.
+        # XLA is slowest for filters with few terms, so their work is rounded up.
         terms = max(math.prod(weight_shape[1:]), native.ELEMENT_WORK)
         return native.suits(positions * weight_shape[0] * terms, *arrays)
 

@@ -97,9 +97,8 @@ class Recurrence(Kernel):
         from_input, h, c, weight, _, live = operands
         dh = slopes.get(0, jnp.zeros_like(kept[0]))
         inputs = [from_input, h, c, weight, live, *kept, dh, slopes.get(1)]
-        apart = (
-            self.cell == "gru"
-        )  # The other cells add the two shares, so those have one gradient.
+        # Other cells add the input's and the state's gate terms, so both have the same gradient.
+        apart = self.cell == "gru"
         shapes = [from_input.shape, from_input.shape if apart else (0,), h.shape, c.shape]
         dinput, dhidden, *first = native.call(
             "recurrence_backward", inputs, shapes, self._settings()
@@ -110,7 +109,7 @@ class Recurrence(Kernel):
     def mapped(self, operands: Arrays, axes: Sequence[int | None]) -> Arrays | None:
         if 0 in (*axes[3:5], *axes[6:]):
             return None
-        # With one set of weights, the items join the batch.
+        # If the weights are shared, the mapped axis can join the batch.
         count, joined = len(operands[axes.index(0)]), list(operands)
         for i, axis in {0: 1, 1: 0, 2: 0, 5: 1}.items():
             x = operands[i] if axes[i] == 0 else lax.broadcast(operands[i], [count])

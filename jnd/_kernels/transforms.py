@@ -38,8 +38,8 @@ class _Derivative(Kernel):
 
     inner: Kernel
     count: int
-    varied: Positions  # Among the operands of `inner`.
-    results: Positions  # Among its outputs.
+    varied: Positions  # Positions among the operands of `inner`.
+    results: Positions  # Positions among the outputs of `inner`.
 
     def _by(self, form: Form, *given: jax.Array) -> Arrays:
         raise NotImplementedError

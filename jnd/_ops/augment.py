@@ -17,9 +17,9 @@ from jnd._core.op import op
 from jnd._ops.image import R, as_images, layout_hint
 from jnd._ops.numerics import widened
 
-# A number stands for a range around the value that changes nothing.
+# A single number means a range of that radius around the neutral value.
 Range = float | Sequence[float]
-# A box is drawn so many times, and the first that fits is taken.
+# How many random boxes are tried. The first that fits the image is used.
 _TRIES = 10
 _LUMA = (0.2989, 0.587, 0.114)
 

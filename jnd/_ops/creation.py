@@ -63,7 +63,7 @@ def _is_on_host(obj: Any) -> bool:
 
 def _fitted(values: np.ndarray[Any, Any], dtype: DType) -> Any:
     if values.dtype.kind in "OSUMm":
-        narrow(values)  # Says what is wrong with them.
+        narrow(values)  # Raises the error that explains this dtype.
     if values.dtype.kind == "c" and dtype.kind not in "cb":
         raise TypeError(f"dtype={dtype} would drop the imaginary part")
     return cast_exactly(values, dtype, f"use a wider dtype, or {ENABLE_X64}")

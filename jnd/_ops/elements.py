@@ -125,7 +125,7 @@ def copy_into(dst: Like[R], src: Like[R], start: ArrayLike) -> NDArray[R]:
     if whole.dtype != block.dtype:
         raise TypeError(f"dst is {whole.dtype} and src is {block.dtype}: convert one with astype")
     check_rank("src", block.shape, [whole.ndim])
-    # One by one, so that those which are concrete stay so under `jit`.
+    # The offsets stay separate, so that concrete ones can be checked under `jit`.
     offsets: list[Any] = list(
         start if isinstance(start, Sequence) else positions("start", start).ravel()
     )

@@ -202,7 +202,7 @@ def clip(x: Like[R], /, min: ArrayLike | None = None, max: ArrayLike | None = No
 
 def _bound(value: Any, x: Any, tighter: Callable[[int, int], int]) -> Any:
     if type(value) is int and hasattr(x, "dtype") and x.dtype.kind in "iu":
-        # A bound that the dtype cannot reach holds nothing back.
+        # A bound outside the dtype's range clips nothing.
         info = jnp.iinfo(x.dtype)
         value = tighter(value, int(info.min if tighter is builtins.max else info.max))
     return None if value is None else beside(value, x)

@@ -124,7 +124,7 @@ def _update(method: str, x: NDArray, index: Any, values: ArrayLike) -> NDArray:
         parts, valid = _resolve(data.shape, index)
         new = storable("values", values, data.dtype)
         if len(parts) == 1 and _is_traced_mask(parts[0]) and new.ndim == 0:
-            # How many are picked is unknown, but one value serves any number.
+            # A traced mask selects an unknown number of elements, which is fine for a scalar value.
             mask = parts[0]
             if mask.shape != data.shape[: mask.ndim]:
                 raise IndexError(f"a mask of shape {mask.shape} does not fit shape {data.shape}")

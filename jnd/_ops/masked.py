@@ -63,7 +63,7 @@ class Masked:
     """
 
     __slots__ = ("data", "mask")
-    __array_priority__ = 300  # Above NDArray's.
+    __array_priority__ = 300  # Higher than NDArray's, so that `x + masked` is masked.
     __array_ufunc__ = None
     __hash__ = None  # type: ignore[assignment]  # `==` is elementwise.
 

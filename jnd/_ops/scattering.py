@@ -106,7 +106,7 @@ def combined(
     if reduce == "mean" and is_floating(dtype):
         start = wrap(widened(start.data))
     if not include_self:
-        # An extreme is the same with any one of the values in the place of the old.
+        # For a max or min, overwriting the old value with any new one leaves the old one out.
         start = Selection(start, key).set({"add": 0, "multiply": 1}.get(how, values))
     total: NDArray = getattr(Selection(start, key), how)(values)
     if reduce != "mean":

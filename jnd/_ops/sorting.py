@@ -59,7 +59,7 @@ def sort(
     x: Like[R], /, axis: int = -1, *, descending: bool = False, stable: bool = True
 ) -> NDArray[R]:
     """`x` sorted along an axis."""
-    # Through the indices, so that among ties the gradient follows them.
+    # Gathering by sorted indices sends the gradient of ties to the elements that `argsort` names.
     return wrap(jnp.take_along_axis(raw(x), _order(x, axis, descending, stable), axis))
 
 

@@ -237,7 +237,7 @@ class Bert(TextModel):
         return [(f"{self._prefix}.embeddings.word_embeddings.weight", f"{head}.decoder.weight")]
 
     def _from_file(self, state: State) -> State:
-        older = {"gamma": "weight", "beta": "bias"}  # The names of TensorFlow.
+        older = {"gamma": "weight", "beta": "bias"}  # Files converted from TensorFlow use these.
         state = {re.sub(r"\b(gamma|beta)$", lambda m: older[m[0]], k): x for k, x in state.items()}
         for head in ("cls.predictions", "lm_head"):  # The decoder's bias has a second name.
             if f"{head}.bias" in state:

@@ -52,9 +52,9 @@ _INERT = re.compile(
 class Config:
     """A subclass has a field for each setting, under the name that transformers gives it."""
 
-    # The end of the name of the class in transformers, for each head. The first is the usual one.
+    # For each head, the suffix of its class name in transformers. The first head is the default.
     _heads: ClassVar[Mapping[str, str]]
-    # The start of that name, for each `model_type`.
+    # For each `model_type`, the prefix of its class names in transformers.
     _families: ClassVar[Mapping[str, str]]
     # Further fields of which only one value is supported.
     _only: ClassVar[Mapping[str, Any]] = {}

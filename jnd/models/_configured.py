@@ -90,7 +90,7 @@ class Configured(nn.Layer):
         self._check_fits(state)
         if (ties := self._ties()) and all(state[a].data is state[b].data for a, b in ties):
             state = {name: x for name, x in state.items() if name not in {b for _, b in ties}}
-        elif ties:  # As after merging an adapter on one of the pair.
+        elif ties:  # The tied weights differ now, for instance after a LoRA merge into one.
             fields["tie_word_embeddings"] = False
         if self._labels:
             fields["id2label"] = dict(enumerate(self._labels))

@@ -19,7 +19,7 @@ from jnd.models._sampling import Sampling, choose
 Tokens = npt.NDArray[np.int32]
 
 _SHORTEST_CACHE, _SHORTEST_BUFFER = 256, 64
-# A prompt is read in pieces of this share of the buffer, and of no more tokens than this.
+# A prompt is read in pieces of 1/`_PIECES` of the token buffer, up to `_LONGEST_PIECE` tokens.
 _PIECES, _LONGEST_PIECE = 8, 512
 
 
@@ -85,7 +85,7 @@ def _buffer_size(model: Any, longest: int, steps: int, cached: bool) -> int:
             f"max_new_tokens can be at most {max(most - longest + 1, 0)}, got {steps}"
         )
     if not cached and not hasattr(model, "max_length"):
-        return needed  # Any more might be too many for it.
+        return needed  # The model states no limit, so padding might exceed its length.
     size = max(1 << (needed - 1).bit_length(), _SHORTEST_CACHE if cached else _SHORTEST_BUFFER)
     return size if most is None else min(size, int(most))
 

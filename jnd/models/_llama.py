@@ -112,7 +112,7 @@ class LlamaConfig(Config):
     @classmethod
     def _translated(cls, fields: dict[str, Any]) -> dict[str, Any]:
         fields = _DEFAULTS[fields["model_type"]] | fields
-        if fields.get("pad_token_id") == -1:  # Early conversions wrote this for none.
+        if fields.get("pad_token_id") == -1:  # Early Llama files use -1 for no padding token.
             del fields["pad_token_id"]
         newer = fields.pop("rope_parameters", None)
         check_field("rope_parameters", newer, Mapping[str, Any] | None)

@@ -144,7 +144,7 @@ class Preprocessing:
         )
         if not given["do_resize"]:
             resize = None
-        elif kind == "ConvNext":  # It crops by itself, and only below 384.
+        elif kind == "ConvNext":  # This processor crops on its own, for sizes below 384.
             if crop or not isinstance(resize, int):
                 raise ValueError("ConvNext's processor takes one size, and no do_center_crop")
             crop = (resize, resize)

@@ -67,7 +67,7 @@ class Repository:
         for name in _WEIGHT_FILES:
             try:
                 path = self._find(name)
-            except ConnectionError as error:  # A later one may be in the cache.
+            except ConnectionError as error:  # A file later in the list may be in the cache.
                 problem = problem if isinstance(problem, ConnectionError) else error
                 continue
             if path is not None:
@@ -82,7 +82,7 @@ class Repository:
         if self._remote:
             return self._download(name)
         if self._path.is_file() and self._path.name not in _WEIGHT_FILES:
-            return None  # A config beside it may well belong to something else.
+            return None  # A config beside a lone weights file may belong to another model.
         path = (self._path if self._path.is_dir() else self._path.parent) / name
         return path if path.is_file() else None
 
@@ -97,7 +97,7 @@ class Repository:
             answer = getattr(error.__cause__ if local else error, "response", None)
             if getattr(answer, "status_code", None) in _NOT_OFFERED:
                 return None
-            self._reachable = False  # Each further try would wait as long.
+            self._reachable = False  # Later requests would only wait for the same timeout.
             raise ConnectionError(
                 f"could not reach Hugging Face for {self.name!r}, whose {name} is not in the "
                 "cache. Check the network and HF_HUB_OFFLINE, or pass a folder with the model"

@@ -362,7 +362,8 @@ _TORCH_NAMES = {
     "Parameter": "any float array that a layer holds is a parameter",
     "utils": "see nn.weight_norm, nn.spectral_norm and optax.clip_by_global_norm",
 }
-if not _typing.TYPE_CHECKING:  # A checker would stop reporting misspelt names.
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not _typing.TYPE_CHECKING:
 
     def __getattr__(name):
         advice = f": {_TORCH_NAMES[name]}" if name in _TORCH_NAMES else ""

@@ -358,7 +358,7 @@ def sparse(
     )
 
 
-if not TYPE_CHECKING:  # A checker would stop reporting misspelt names.
+if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any misspelt name.
 
     def __getattr__(name):
         pure = name.removesuffix("_")

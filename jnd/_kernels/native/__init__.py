@@ -13,7 +13,7 @@ from jnd._kernels.native import build
 
 # In multiply-adds. A smaller op is left to XLA, so small programs never wait for the build.
 LEAST_WORK = 1 << 21
-# What one element of an op that is bound by memory counts for.
+# The cost, in multiply-adds, of one element of a memory-bound op.
 ELEMENT_WORK = 64
 
 _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)

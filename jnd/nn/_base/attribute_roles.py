@@ -18,9 +18,9 @@ class Structure:
     # The arrays and layers among them.
     children: tuple[str, ...] = ()
     static: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
-    # What is compared in the place of `static`.
+    # Copies of `static` from when the layer was built. Equality uses these.
     snapshots: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
-    # Further names for a child layer, each with the first.
+    # From each alias of a child layer to the attribute that holds it.
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)
     buffers: frozenset[str] = frozenset()
     # Buffers that the state dict leaves out.
@@ -29,7 +29,7 @@ class Structure:
     fixed: frozenset[str] = frozenset()
     # Arrays that are held as JAX's, and not as `NDArray`s.
     bare: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
-    # Places, at any depth, that show another's array and are no leaves. Each comes with its source.
+    # From each tied array, at any depth, to its source. Only the source is a leaf.
     ties: dict[Route, Route] = dataclasses.field(default_factory=dict)
 
     def __hash__(self) -> int:

@@ -16,7 +16,8 @@ from jnd.nn._base.sealing import Marked, check_unsealed, seal
 
 
 class _LayerType(abc.ABCMeta):
-    if not TYPE_CHECKING:  # A checker would take this for the signature of every constructor.
+    # Hidden from type checkers, which would take it for every constructor's signature.
+    if not TYPE_CHECKING:
 
         def __call__(cls, /, *args, **kwargs):
             tell_flax()
@@ -87,7 +88,8 @@ class Layer(Node, metaclass=_LayerType):
     def _repr_html_(self) -> str:
         return layer_html(self)
 
-    if not TYPE_CHECKING:  # A checker would stop reporting misspelt attributes.
+    # Hidden from type checkers, which would otherwise accept any misspelt attribute.
+    if not TYPE_CHECKING:
 
         def __setattr__(self, name, value):
             check_unsealed(self, name)

@@ -41,7 +41,8 @@ def _check_static(name: str, value: Any) -> None:
                 "saved. If it should be, keep arrays and jnd layers in a list, a dict or a Layer",
                 stacklevel=4,
             )
-        # Through other objects a layer may be in reach and never be used, so this only warns.
+        # A layer that is reached only through other objects may never be called, so this only
+        # warns.
         reached = static_values.contents(list(static_values.captured(part)), Node)
         if (held := next(filter(has_weights, (part, *reached)), None)) is not None:
             warnings.warn(f"{name} {_stale(held)}", stacklevel=4)

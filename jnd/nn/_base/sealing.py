@@ -114,7 +114,8 @@ def seal(
 
 
 def _holds_children(value: Any) -> bool:
-    if isinstance(value, (*static_values.SEQUENCES, Mapping)):  # Not as a tree: keys need not sort.
+    # Walked by hand, because `jax.tree` needs keys that can be sorted.
+    if isinstance(value, (*static_values.SEQUENCES, Mapping)):
         return any(map(_holds_children, value.values() if isinstance(value, Mapping) else value))
     leaves = jax.tree.leaves(value, is_leaf=lambda x: isinstance(x, Node | NDArray))
     if any(isinstance(x, (Node, Marked, *_ARRAYS)) or is_torch_tensor(x) for x in leaves):

@@ -18,7 +18,7 @@ from jnd.nn._base.static_values import fields, is_from_library, is_own_class, is
 
 # A longer container is data, such as a vocabulary, and too slow to compare on every call.
 _MAX_ITEMS = 4096
-# The globals of an installed function are its package's caches, and no one's settings.
+# The globals of functions in these folders are not compared: they are caches, not user settings.
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
@@ -45,7 +45,7 @@ def snapshot(value: Any, inside: tuple[int, ...] = ()) -> Any:
     if type(value) in (bool, int, str, type(None)):
         return type(value), value
     if type(value) is float:
-        return repr(value)  # NaN is like NaN, and -0 is unlike 0.
+        return repr(value)  # NaN equals NaN here, and -0.0 differs from 0.0.
     if id(value) in inside:
         return inside.index(id(value))
     each = functools.partial(snapshot, inside=(*inside, id(value)))

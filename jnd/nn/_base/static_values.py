@@ -12,7 +12,7 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NoReturn
 
-# The objects of these packages are no one's settings, and keep caches that change by themselves.
+# Objects from these packages are not compared by content, since their caches change by themselves.
 _LIBRARIES = {"flax", "jax", "jaxlib", "jnd", "numpy", "optax", "torch", *sys.stdlib_module_names}
 # The flag of a class that is written in Python.
 _HEAP_TYPE = 1 << 9
@@ -74,7 +74,8 @@ def is_from_library(module: Any) -> bool:
 
 def is_own_class(cls: type) -> bool:
     """Whether the program defined this class itself, or had it made, as by `make_dataclass`."""
-    if cls.__module__ in ("builtins", "types"):  # Also the homes of classes made at run time.
+    # Classes made at run time also claim these modules.
+    if cls.__module__ in ("builtins", "types"):
         return bool(cls.__flags__ & _HEAP_TYPE)
     return not is_from_library(cls.__module__)
 

@@ -107,7 +107,8 @@ class KVCache(Layer):
                 f"of shape {self.keys.shape}, got {q.shape}"
             )
         if q.shape[2] == 1:
-            # The heads of a group act as so many queries, and the cache is read once for them all.
+            # The query heads of a group are treated as extra queries, so the cache is read once per
+            # group.
             factor = jnp.asarray(width**-0.5 if scale is None else scale, widened(q).dtype)
             grouped, stored = (
                 q.reshape(batch, groups, -1, width),

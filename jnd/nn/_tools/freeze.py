@@ -25,7 +25,7 @@ class Frozen(Layer):
                 "nn.set_trainable can hold parts fixed; or call this one with ctx.inference()"
             )
         run = functools.partial(call, self.model, args, kwargs, ctx or Context.inference())
-        # Whoever watches the layers needs the values between them, and state cannot leave a trace.
+        # Fusion is skipped when `nn.capture` needs each layer's output, or when state is updated.
         return run() if observer.get() or (ctx and ctx.stateful) else with_fused_convolutions(run)
 
     def __getattr__(self, name: str) -> Any:

@@ -20,7 +20,7 @@ from jnd._kernels.norm import StoredNorm
 from jnd._ops import activation
 from jnd._ops.elementwise import add
 
-# By the name of the op: the native kernel's name for it, and a call of the op that means that.
+# For each activation op: its name in the native kernel, and the call that the kernel reproduces.
 _ACTIVATIONS: dict[str, tuple[str, Callable[[jax.Array], jax.Array]]] = {
     "relu": ("relu", lambda x: activation.relu(x).data),
     "relu6": ("relu6", lambda x: activation.relu6(x).data),

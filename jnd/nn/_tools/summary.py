@@ -155,6 +155,6 @@ def _flops(jaxpr: core.Jaxpr) -> int:
         else:
             inner = [_flops(sub) for sub in core.jaxprs_in_params(eqn.params)]
             if eqn.params.get("branches_platforms"):
-                inner = inner[-1:]  # The plain form, not the CPU's.
+                inner = inner[-1:]  # Count the portable branch; the native one is opaque.
             total += max(inner, default=0) * eqn.params.get("length", 1)
     return total

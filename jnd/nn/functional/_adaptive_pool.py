@@ -204,7 +204,7 @@ def _fractional(
     kernel = as_ints("kernel_size", kernel_size, dims, 1)
     sizes = as_ints("output_size", output_size, dims, 1)
     if samples is not None:
-        used = raw(samples)[: len(x)]  # As in torch, there may be rows to spare.
+        used = raw(samples)[: len(x)]  # torch ignores rows beyond the batch.
         offsets = shaped_weights("_random_samples", used, widened(x), (*x.shape[:2], dims))
         # torch lists the width first in two dimensions, and last in three.
         offsets = jnp.moveaxis(offsets, 2, 0)[:: -1 if dims == 2 else 1, ..., None]

@@ -30,7 +30,8 @@ def linear(input: ArrayLike, weight: Like[Literal[1, 2]], bias: ArrayLike | None
     x = inexact("input", input)
     w = weights("weight", weight, x)
     _check_features("input", x, w.shape[-1])
-    y = kernels.linear(x, raw(weight))  # Not `w`: narrow weights are quicker to read as they are.
+    # The uncast weight is passed, since bfloat16 is quicker to read.
+    y = kernels.linear(x, raw(weight))
     if bias is not None:
         shape = () if raw(bias).ndim == 0 else w.shape[:-1]
         y += lax.broadcast_to_rank(shaped_weights("bias", bias, x, shape), y.ndim)

@@ -91,7 +91,8 @@ def _one_way(
     from_input = linear(x, cell.weight_ih, cell.bias_ih if kind == "gru" else None).data
     h, c = start if kind == "lstm" else (start[0], start[0][:, :0])
     bias = jnp.zeros(from_input.shape[2]) if cell.bias_hh is None else cell.bias_hh
-    if kind != "gru" and cell.bias_ih is not None:  # These cells add the shares, so one bias does.
+    # These cells sum both gate terms, so the two biases can be added once.
+    if kind != "gru" and cell.bias_ih is not None:
         bias = weights("bias", bias, x) + weights("bias", cell.bias_ih, x)
     own = [cell.weight_hh, bias, *([] if cell.weight_hr is None else [cell.weight_hr])]
     weight, bias, *projection = (weights("weight", each, x) for each in own)
