@@ -1,5 +1,28 @@
+import gc
 import os
 
-# Nearly all the suite's time is compilation of tiny programs, and most of that is LLVM's.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+import jax
+import jax.numpy as jnp
+
+# Nearly all the suite's time is compilation of tiny programs. Most of that is LLVM's optimising and
+# XLA's newer emitters. XLA aborts at a flag that it lacks, so a later JAX keeps its emitters.
+_FLAGS = ["--xla_backend_optimization_level=0"]
+_FLAGS += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Several processes share a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Tracing makes many small objects, which the collector would otherwise walk again and again.
+gc.set_threshold(100_000, 20, 20)
+
+
+def _rounds_products():
+    """Whether float32 products may lose bits by default, as with TF32 and on a TPU."""
+    x = jnp.full((2, 2), 1 + 2**-20)
+    return jax.default_backend() != "cpu" or (x @ x)[0, 0] == 2
+
+
+# A CPU keeps the default, since the highest precision would turn off Winograd's convolution.
+if _rounds_products():
+    jax.config.update("jax_default_matmul_precision", "highest")
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # For the processes that tests start.
