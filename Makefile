@@ -39,7 +39,7 @@ test-native: $(VENV)/.dev  ## The C++ kernels at each vector width, under ASan a
 	done
 
 docs: $(VENV)/.dev  ## Build the manual in site/
-	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict --quiet
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@ site_name: jnd
 site_description: A functional tensor toolkit on JAX, with PyTorch's numbers and files.
 use_directory_urls: false  # So that the built pages open from disk.
 exclude_docs: _build/
+validation: {omitted_files: warn, anchors: warn}
 
 theme:
   name: material
@@ -22,7 +23,7 @@ plugins:
         python:
           options:
             extensions: [docs/_build/extensions.py]
-            docstring_options: {warnings: false, returns_multiple_items: false, returns_named_value: false}
+            docstring_options: {warnings: false}
             docstring_section_style: list
             filters: ["!^_", "^__call__$", "!^replace$"]
             inherited_members: true

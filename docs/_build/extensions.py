@@ -29,7 +29,11 @@ class MadeFunctions(griffe.Extension):
             value = getattr(griffe.dynamic_import(mod.path), name, None)
             if inspect.isfunction(value) and value.__doc__:
                 parameters = griffe.Parameters(*map(described, parameters_of(value)))
-                docstring = griffe.Docstring(as_markdown(inspect.getdoc(value)), parser="google")
+                docstring = griffe.Docstring(
+                    as_markdown(inspect.getdoc(value)),
+                    parser="google",
+                    parser_options={"warnings": False},
+                )
                 function = griffe.Function(name, parameters=parameters, docstring=docstring)
                 mod.set_member(name, function)
 
@@ -52,6 +56,8 @@ def as_markdown(doc):
         return "**Inputs:**\n\n" + re.sub(r"^ {4}(\w+):", r"- **`\1`** –", section[1], flags=re.M)
 
     doc = re.sub(r"^Inputs:\n((?: {4}.*\n?)+)", as_list, doc, flags=re.M)
+    # Griffe would make a list of one item, which begins with a dash for the missing type.
+    doc = re.sub(r"^(Returns|Yields):\n {4}", r"**\1:** ", doc, flags=re.M)
     # Markdown would take `>>>` for a quotation.
     return re.sub(r"^>>> .*(?:\n.+)*", r"```pycon\n\g<0>\n```", doc, flags=re.M)
 

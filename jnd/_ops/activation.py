@@ -325,7 +325,7 @@ def softplus(input: Like[R], beta: float = 1.0, threshold: float = 20.0) -> NDAr
 @documented(_ELEMENTWISE)
 @op
 def hardswish(input: Like[R]) -> NDArray[R]:
-    """`x * hardsigmoid(x)`, a cheap likeness of `silu`.
+    """`x * hardsigmoid(x)`, a cheap approximation of `silu`.
 
     >>> round(F.hardswish(1.5).item(), 3)
     1.125

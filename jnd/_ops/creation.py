@@ -212,7 +212,7 @@ def eye(
 
     Args:
         n_rows: The number of rows.
-        n_cols: That of columns: by default the same.
+        n_cols: The number of columns: by default the same.
     """
     rows = as_int("n_rows", n_rows, 0)
     columns = rows if n_cols is None else as_int("n_cols", n_cols, 0)
@@ -330,7 +330,7 @@ def indices(shape: ShapeLike, dtype: DTypeLike = int) -> NDArray:
     """For each axis of `shape`, every element's index along it, stacked on a new first axis.
 
     Args:
-        shape: That of the array whose indices are wanted.
+        shape: The shape of the array whose indices are wanted.
     """
     return array(np.indices(_lengths(shape)), dtype)
 

@@ -54,7 +54,7 @@ def tri(n: int, m: int | None = None, k: int = 0, dtype: DTypeLike = float) -> R
 
     Args:
         n: The number of rows.
-        m: That of columns: by default the same.
+        m: The number of columns: by default the same.
     """
     return array(np.tri(n, m, k, bool), dtype)
 
@@ -65,7 +65,7 @@ def tril_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Rank1, ...]:
 
     Args:
         n: The number of rows.
-        m: That of columns: by default the same.
+        m: The number of columns: by default the same.
     """
     return tuple(map(array, np.tril_indices(n, k, m)))
 
@@ -76,7 +76,7 @@ def triu_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Rank1, ...]:
 
     Args:
         n: The number of rows.
-        m: That of columns: by default the same.
+        m: The number of columns: by default the same.
     """
     return tuple(map(array, np.triu_indices(n, k, m)))
 

@@ -226,7 +226,7 @@ def choice(
 
     Args:
         a: An array, or an int.
-        shape: That of the draws, which takes the place of `axis`.
+        shape: The shape of the draws, which takes the place of `axis`.
         replace: Whether one slice can be drawn twice.
         p: The odds of each slice. By default they are even.
 

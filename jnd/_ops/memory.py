@@ -32,7 +32,7 @@ def frombuffer(data: Any, dtype: DTypeLike = np.float32, shape: ShapeLike | None
 
     Args:
         data: The bytes.
-        dtype: That of their elements.
+        dtype: The dtype of their elements.
 
     >>> jnd.frombuffer(bytes([1, 0, 2, 0]), "<u2").tolist()
     [1, 2]

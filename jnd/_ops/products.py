@@ -78,7 +78,7 @@ def contract(a: ArrayLike, b: ArrayLike, axis_a: int, axis_b: int) -> NDArray:
 
     Args:
         axis_a: The axis of `a` to sum over.
-        axis_b: That of `b`.
+        axis_b: The matching axis of `b`.
     """
     left, right = raw(a), raw(b)
     i, j = as_axis("axis_a", axis_a, left.ndim), as_axis("axis_b", axis_b, right.ndim)

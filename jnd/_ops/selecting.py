@@ -148,7 +148,7 @@ def unravel_index(indices: Like[R], shape: Sequence[int]) -> tuple[NDArray[R], .
 
     Args:
         indices: Row-major positions.
-        shape: That of the array that they lie in.
+        shape: The shape of the array that they lie in.
     """
     flat, lengths = positions("indices", indices), as_shape("shape", shape)
     check_concrete("index", flat, 0, size := int(np.prod(lengths)))

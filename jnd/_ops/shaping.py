@@ -211,7 +211,7 @@ def squeeze_to(x: ArrayLike, rank: int) -> NDArray:
     """`x` at `rank`, reached by dropping axes of length 1, leftmost first. `rank=1` flattens.
 
     Args:
-        rank: That of the result.
+        rank: The rank of the result.
     """
     data = raw(x)
     if as_int("rank", rank, 0) == 1:

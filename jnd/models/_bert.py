@@ -33,7 +33,7 @@ class BertConfig(Config):
         classifier_dropout: That in a classifying head: `hidden_dropout_prob` by default.
         max_position_embeddings: The size of the table of positions.
         type_vocab_size: The number of segment types.
-        layer_norm_eps: That of the norms.
+        layer_norm_eps: What the norms add to the variance.
         initializer_range: The standard deviation of fresh weights.
         pad_token_id: The padding token. RoBERTa's is 1, and its positions start after that.
         tie_word_embeddings: Whether the "masked_lm" head's weight is the embedding table.
@@ -134,7 +134,7 @@ class Bert(TextModel):
     Args:
         config: A `BertConfig`.
         key: Draws the weights.
-        dtype: That of the weights.
+        dtype: The dtype of the weights.
 
     >>> config = jnd.models.BertConfig(
     ...     vocab_size=50, hidden_size=24, num_hidden_layers=1, head="sequence"

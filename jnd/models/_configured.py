@@ -136,7 +136,7 @@ class Configured(nn.Layer):
 
     @abc.abstractmethod
     def _head_parts(self, key: jax.Array) -> dict[str, Any]:
-        """Those of the head."""
+        """The layers of the head, by attribute name."""
 
     def _first_value(self, name: str, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
         if len(shape) == 1:

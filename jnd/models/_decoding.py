@@ -97,7 +97,7 @@ def _read(flat: _Flat, ids: jax.Array, positions: jax.Array, cache: Any) -> Any:
 
 @functools.partial(jax.jit, donate_argnames="cache")
 def _logits(flat: _Flat, buffer: jax.Array, last: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
-    """Those of the token after position `last` of each row."""
+    """The logits of the token after position `last` of each row."""
     model, rows = flat.model(), jnp.arange(len(buffer))
     if cache is None:
         ids, output = buffer, model(wrap(buffer))

@@ -41,13 +41,13 @@ class Dinov2Config(Config):
         use_swiglu_ffn: Whether they are gated instead, with two thirds of that width.
         image_size: The side of the images that the table of positions was made for.
         patch_size: The side of a patch.
-        num_channels: Those of the images.
+        num_channels: The number of channels in the images.
         qkv_bias: Whether queries, keys and values have biases.
         layerscale_value: The first value of the factors on what each block adds.
         hidden_dropout_prob: The rate of dropout on the embeddings.
         attention_probs_dropout_prob: That on the attention weights.
         drop_path_rate: How often in training an image skips half a block.
-        layer_norm_eps: That of the norms.
+        layer_norm_eps: What the norms add to the variance.
         initializer_range: The standard deviation of fresh weights.
         use_mask_token: Whether the model holds the token that pretraining put on hidden patches.
         num_labels: The number of classes of an "image" head.
@@ -132,7 +132,7 @@ class Dinov2(Configured):
     Args:
         config: A `Dinov2Config`.
         key: Draws the weights.
-        dtype: That of the weights.
+        dtype: The dtype of the weights.
 
     >>> config = jnd.models.Dinov2Config(hidden_size=24, num_hidden_layers=1)
     >>> jnd.models.Dinov2(config, key=jax.random.key(0))(jnd.ones((1, 3, 28, 42))).shape

@@ -29,11 +29,11 @@ class GPT2Config(Config):
         n_layer: The number of blocks.
         n_head: The number of attention heads.
         n_inner: The width inside each block's perceptron: `4 * n_embd` by default.
-        activation_function: That of the perceptrons.
+        activation_function: The activation in the MLPs.
         resid_pdrop: The rate of dropout on what each block adds.
         embd_pdrop: That on the embeddings.
         attn_pdrop: That on the attention weights.
-        layer_norm_epsilon: That of the norms.
+        layer_norm_epsilon: What the norms add to the variance.
         initializer_range: The standard deviation of fresh weights.
         scale_attn_weights: Whether scores are divided by the root of a head's width.
         scale_attn_by_inverse_layer_idx: Whether they are also divided by the block's number.
@@ -119,7 +119,7 @@ class GPT2(LanguageModel):
     Args:
         config: A `GPT2Config`.
         key: Draws the weights.
-        dtype: That of the weights.
+        dtype: The dtype of the weights.
 
     >>> config = jnd.models.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2)
     >>> jnd.models.GPT2(config, key=jax.random.key(0))(jnd.array([[3, 1, 4]])).shape

@@ -45,7 +45,7 @@ class LlamaConfig(Config):
         head_dim: The width of a head: `hidden_size / num_attention_heads` by default.
         hidden_act: The activation of the gates.
         max_position_embeddings: The length that the model was trained for. It is no limit.
-        rms_norm_eps: That of the norms.
+        rms_norm_eps: What the norms add to the mean square.
         rope_theta: The base of the rotary embedding.
         rope_scaling: A dict whose "rope_type" is "linear", "llama3" or "yarn", with its settings.
         sliding_window: For Mistral and Qwen, how many of the latest tokens each one sees.
@@ -185,7 +185,7 @@ class Llama(LanguageModel):
     Args:
         config: A `LlamaConfig`.
         key: Draws the weights.
-        dtype: That of the weights.
+        dtype: The dtype of the weights.
 
     >>> config = jnd.models.LlamaConfig(
     ...     vocab_size=50, hidden_size=16, intermediate_size=32, num_hidden_layers=1,

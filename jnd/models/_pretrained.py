@@ -148,7 +148,7 @@ def pretrained(
     Args:
         weights: A Hugging Face repository, such as "distilbert/distilgpt2", or a folder laid out
             like one. The weights may be safetensors or torch's files, whole or in shards.
-        dtype: That of the weights. By default it is the file's, and float32 for ResNets and ViTs.
+        dtype: The dtype of the weights. By default the file's, or float32 for ResNets and ViTs.
         revision: A branch, a tag or a commit of the repository.
         device: Where the weights go, as in `io.load`. A function is given keys of the state dict.
         head: Another head than the config names, such as "none", or a `Bert`'s "token".

@@ -49,7 +49,7 @@ class ViT(Classifier):
         heads: The number of attention heads.
         hidden: The width inside each block's perceptron.
         num_classes: The number of logits.
-        eps: That of the layer norms.
+        eps: What the layer norms add to the variance.
         key: Draws the weights.
     """
 

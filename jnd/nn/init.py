@@ -23,7 +23,7 @@ from jnd.nn._base.fresh_weights import weight_dtype
 _SHARED = """
 Args:
     key: The source of the values.
-    shape: That of the result. A weight has torch's layout, `(out, in, *kernel)`.
+    shape: The shape of the result. A weight has torch's layout, `(out, in, *kernel)`.
     mean: The centre of the normal distribution.
     std: Its standard deviation.
     dtype: A floating dtype.
@@ -213,7 +213,7 @@ def dirac(shape: Sequence[int], groups: int = 1, *, dtype: DTypeLike = np.float3
     """The kernel with which a convolution passes on its input channels unchanged.
 
     Args:
-        groups: Those of the convolution.
+        groups: The number of groups in the convolution.
 
     >>> nn.init.dirac((1, 1, 3)).tolist()
     [[[0.0, 1.0, 0.0]]]

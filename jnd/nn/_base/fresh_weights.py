@@ -13,7 +13,7 @@ from jnd._core.errors import as_int
 ARGUMENTS = """
 Args:
     key: Draws the first weights, as from `jnd.random.key(seed)`.
-    dtype: That of the weights. A call computes in the dtype of its input.
+    dtype: The dtype of the weights. A call computes in the dtype of its input.
 """
 
 

@@ -20,8 +20,8 @@ from jnd.nn.functional._conv import conv_window, transposed_size
 
 _FILTERS = """
 Args:
-    in_channels: Those of the input, `C`.
-    out_channels: Those of the output, `O`.
+    in_channels: The number of channels in the input, `C`.
+    out_channels: The number of channels in the output, `O`.
     kernel_size: The size of a window.
     bias: Whether to add a learned number to each output channel.
 """

@@ -24,7 +24,7 @@ class GatedMLP(Layer):
         activation: A function or a layer. `F.silu` makes this SwiGLU, and `F.gelu` GeGLU.
         bias: Whether the three projections have biases.
         key: Draws the weights.
-        dtype: That of the weights.
+        dtype: The dtype of the weights.
 
     >>> nn.GatedMLP(8, 24, key=jax.random.key(0))(jnd.ones((2, 5, 8))).shape
     (2, 5, 8)

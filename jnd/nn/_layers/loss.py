@@ -223,7 +223,7 @@ class LinearCrossEntropyLoss(Layer):
         label_smoothing: The share of each label's probability that is spread over all classes.
         options: Ignored. In torch it chooses how the rows are cut into pieces.
         key: Draws the weights.
-        dtype: That of the weights.
+        dtype: The dtype of the weights.
 
     >>> loss = nn.LinearCrossEntropyLoss(8, 1000, key=jax.random.key(0))
     >>> round(float(loss(jnd.zeros((4, 8)), jnd.array([7, 0, 999, 5]))), 2)  # log(1000)

@@ -214,7 +214,7 @@ class GroupNorm(_Affine):
     """This is `F.group_norm` with the parameters `weight` and `bias`.
 
     Args:
-        num_channels: Those of the input, `C`.
+        num_channels: The number of channels in the input, `C`.
 
     >>> nn.GroupNorm(2, 6)(jnd.ones((4, 6, 5, 5))).shape
     (4, 6, 5, 5)

@@ -48,7 +48,7 @@ class GroupedQueryAttention(Layer):
         scale: Multiplies the scores: `1 / sqrt(head_dim)` by default.
         dropout: The rate of dropout on the attention weights, in training without a cache.
         key: Draws the weights.
-        dtype: That of the weights.
+        dtype: The dtype of the weights.
 
     >>> key = jax.random.key(0)
     >>> layer = nn.GroupedQueryAttention(16, 4, 2, rotary=nn.RotaryEmbedding(4), key=key)

@@ -28,7 +28,7 @@ Args:
     dim_feedforward: The width inside the feed-forward network.
     dropout: The rate of every dropout, that on the attention weights too.
     activation: "relu", "gelu", a function or a layer.
-    layer_norm_eps: That of the norms.
+    layer_norm_eps: What the norms add to the variance.
     batch_first: Whether the batch is the first axis, rather than the second.
     norm_first: Whether a step is `x + f(norm(x))`, rather than `norm(x + f(x))`.
     bias: Whether the linear layers and the norms have biases.

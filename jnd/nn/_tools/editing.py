@@ -115,7 +115,7 @@ def mask(model: L, *globs: str, exclude: str | Iterable[str] = ()) -> L:
     Args:
         model: The model.
         *globs: Paths or globs of the layers and arrays that are True. With none, all are.
-        exclude: Those of the ones that are False all the same.
+        exclude: Paths or globs of parameters that are False even if `globs` match them.
 
     >>> model = nn.Sequential(nn.Linear(2, 2, key=jax.random.key(0)), nn.LayerNorm(2))
     >>> jax.tree.leaves(nn.mask(model, "*.weight", exclude="1"))

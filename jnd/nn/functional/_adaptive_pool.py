@@ -75,21 +75,21 @@ Ratios: TypeAlias = float | Sequence[float] | None
 @documented(_MEAN, _ADAPTIVE, dims=1)
 @op
 def adaptive_avg_pool1d(input: Like[R1d], output_size: OutputSize) -> NDArray[R1d]:
-    """Means over one axis, in windows that are chosen to give a size."""
+    """Average pooling over one axis, with windows chosen to give `output_size`."""
     return adaptive_avg_pool(1, input, output_size)
 
 
 @documented(_MEAN, _ADAPTIVE, dims=2)
 @op
 def adaptive_avg_pool2d(input: Like[R2d], output_size: OutputSize) -> NDArray[R2d]:
-    """Means over two axes, in windows that are chosen to give a size."""
+    """Average pooling over two axes, with windows chosen to give `output_size`."""
     return adaptive_avg_pool(2, input, output_size)
 
 
 @documented(_MEAN, _ADAPTIVE, dims=3)
 @op
 def adaptive_avg_pool3d(input: Like[R3d], output_size: OutputSize) -> NDArray[R3d]:
-    """Means over three axes, in windows that are chosen to give a size."""
+    """Average pooling over three axes, with windows chosen to give `output_size`."""
     return adaptive_avg_pool(3, input, output_size)
 
 
@@ -98,7 +98,7 @@ def adaptive_avg_pool3d(input: Like[R3d], output_size: OutputSize) -> NDArray[R3
 def adaptive_max_pool1d(
     input: Like[R1d], output_size: OutputSize, return_indices: bool = False
 ) -> Any:
-    """Maxima over one axis, in windows that are chosen to give a size."""
+    """Max pooling over one axis, with windows chosen to give `output_size`."""
     return _adaptive_max_pool(1, input, output_size, return_indices)
 
 
@@ -107,7 +107,7 @@ def adaptive_max_pool1d(
 def adaptive_max_pool2d(
     input: Like[R2d], output_size: OutputSize, return_indices: bool = False
 ) -> Any:
-    """Maxima over two axes, in windows that are chosen to give a size."""
+    """Max pooling over two axes, with windows chosen to give `output_size`."""
     return _adaptive_max_pool(2, input, output_size, return_indices)
 
 
@@ -116,7 +116,7 @@ def adaptive_max_pool2d(
 def adaptive_max_pool3d(
     input: Like[R3d], output_size: OutputSize, return_indices: bool = False
 ) -> Any:
-    """Maxima over three axes, in windows that are chosen to give a size."""
+    """Max pooling over three axes, with windows chosen to give `output_size`."""
     return _adaptive_max_pool(3, input, output_size, return_indices)
 
 
@@ -132,7 +132,7 @@ def fractional_max_pool2d(
     *,
     key: jax.Array | None = None,
 ) -> Any:
-    """Maxima over two axes, in windows at random uneven steps."""
+    """Max pooling over two axes, with windows at random uneven steps."""
     return _fractional(
         2, input, kernel_size, output_size, output_ratio, return_indices, _random_samples, key
     )
@@ -150,7 +150,7 @@ def fractional_max_pool3d(
     *,
     key: jax.Array | None = None,
 ) -> Any:
-    """Maxima over three axes, in windows at random uneven steps."""
+    """Max pooling over three axes, with windows at random uneven steps."""
     return _fractional(
         3, input, kernel_size, output_size, output_ratio, return_indices, _random_samples, key
     )

@@ -140,7 +140,7 @@ def poisson_nll_loss(
     eps: float = 1e-8,
     reduction: str = "mean",
 ) -> Loss:
-    """The negative log-likelihood of counts under a Poisson law: `rate - t * log(rate)`.
+    """The negative log-likelihood of Poisson counts: `rate - t * log(rate)`.
 
     Args:
         input: The logarithm of the predicted rate, of any shape.
@@ -175,7 +175,7 @@ def gaussian_nll_loss(
     eps: float = 1e-6,
     reduction: str = "mean",
 ) -> Loss:
-    """The negative log-likelihood under a normal law: `(log(var) + (x - t) ** 2 / var) / 2`.
+    """The negative log-likelihood under a Gaussian: `(log(var) + (x - t) ** 2 / var) / 2`.
 
     Args:
         input: The predicted means `x`, of any shape.

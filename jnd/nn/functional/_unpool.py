@@ -17,9 +17,9 @@ _UNPOOL = """
 Args:
     input: The pooled values: `(N, C, <size>)`, or `(C, <size>)` without a batch.
     indices: Their positions, from `return_indices=True`, in the same shape.
-    kernel_size: That of the pool.
-    stride: That of the pool.
-    padding: That of the pool.
+    kernel_size: The window of the pooling that is undone.
+    stride: The stride of that pooling.
+    padding: The padding of that pooling.
     output_size: Pooling maps several sizes to one, and this picks one other than the smallest.
 
 Returns:
