@@ -5,7 +5,7 @@ model never looks at what lies further on. Lengths are rounded up, so that few s
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -104,6 +104,8 @@ def _logits(flat: _Flat, buffer: jax.Array, last: jax.Array, cache: Any) -> tupl
     else:
         ids = buffer[rows, last][:, None]
         output, cache = model.decode(wrap(ids), wrap(last[:, None]), cache)
+    if isinstance(output, Mapping) and "logits" in output:  # As transformers' models give them.
+        output = output["logits"]
     shape = getattr(output, "shape", None)
     if shape is None or len(shape) != 3 or shape[:2] != ids.shape:
         raise ValueError(

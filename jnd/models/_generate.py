@@ -145,6 +145,11 @@ def _begin(
         raise TypeError(
             f"a {type(model).__name__} does not predict the next token, so cannot generate"
         )
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((model, ids, mask, key))):
+        raise TypeError(
+            "generate compiles its own steps: call it outside jit, vmap and grad. For several "
+            "samples of one prompt, repeat it along the batch"
+        )
     steps, prompts = as_int("max_new_tokens", max_new_tokens, 0), _prompts(ids, mask)
     vocabulary = getattr(getattr(model, "config", None), "vocab_size", 2**31)
     check_concrete("token", np.concatenate(prompts), 0, vocabulary)
@@ -170,8 +175,6 @@ def _is_list_of_prompts(ids: Prompts) -> bool:
 
 
 def _prompts(ids: Prompts, mask: ArrayLike | None) -> list[Tokens]:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(ids)):
-        raise TypeError("generate compiles its own steps: call it outside jit, vmap and grad")
     given: Any = ids if _is_list_of_prompts(ids) else np.atleast_2d(np.asarray(ids))
     rows = [np.asarray(row) for row in given]
     if any(row.size and row.dtype.kind not in "iu" for row in rows):

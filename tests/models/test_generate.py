@@ -151,3 +151,17 @@ def test_a_model_that_gives_no_logits_is_named():
         models.generate(lambda ids: fixed(ids)[:, -1], [[1]])
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda ids: models.generate(fixed, ids))(np.ones((1, 1), int))
+    with pytest.raises(TypeError, match="repeat it along the batch"):
+        jax.vmap(lambda key: models.generate(fixed, [[1]], key=key))(jax.random.split(KEY))
+
+
+def test_a_live_model_of_transformers_gives_its_tokens():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.GPTNeoXConfig(
+        **sizes, vocab_size=50, num_hidden_layers=1, use_cache=False, eos_token_id=None
+    )
+    torch.manual_seed(0)
+    theirs = transformers.GPTNeoXForCausalLM(config).eval()
+    ids = torch.tensor([[3, 1, 4, 1, 5], [2, 7, 1, 8, 2]])
+    got = models.generate(jnd.porting.from_torch(theirs, ids), ids, 4)
+    assert got.tolist() == theirs.generate(ids, max_new_tokens=4).tolist()
