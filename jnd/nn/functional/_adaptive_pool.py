@@ -220,7 +220,7 @@ def _fractional(
                 f"for an input of size {x.shape[2:]}"
             )
         step = (n - k) / max(m - 1, 1)
-        starts = jnp.floor((np.arange(m)[None, None] + u) * step) - jnp.floor(u * step)
+        starts = jnp.trunc((np.arange(m)[None, None] + u) * step) - jnp.trunc(u * step)
         windows.append(
             starts.astype(int).at[..., -1].set(n - k)[..., None] + np.arange(k)[None, None, None]
         )
