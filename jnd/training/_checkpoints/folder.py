@@ -1,59 +1,35 @@
 """A folder of checkpoints, which may hold the user's files too. Importing this is slow (Orbax)."""
 
-import contextlib
 import itertools
 import logging
 import re
-import shutil
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from jnd.training._checkpoints import format
+from jnd.training._checkpoints import format, storage
 from jnd.training._checkpoints.format import Checkpoint, MismatchError
+from jnd.training._checkpoints.storage import COMMITTED, INDEX, UNFINISHED, Folder
 from jnd.training._processes import from_each
 
 # A step's number, with a suffix if the user has something of that name.
 _NAME = re.compile(r"([0-9]+)(?:_[0-9]+)?")
-_UNFINISHED = ".orbax-checkpoint-tmp"
-_ENTRIES = {"state", "run", "callbacks", "_CHECKPOINT_METADATA", "commit_success.txt"}
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Make the folder, and keep other runs out of it. The system frees the lock of a killed run."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock, is_taken = filelock.FileLock(path := folder / ".jnd.lock"), False
-    with contextlib.ExitStack() as stack:
-        if jax.process_index() == 0:
-            try:
-                stack.enter_context(lock.acquire(blocking=False))
-                stack.callback(_unlink, path)
-            except filelock.Timeout:
-                is_taken = True
-        if from_each(np.bool_(is_taken), jax.process_count()).any():
-            raise ValueError(
-                f"another run is saving its checkpoints in {folder}. Stop it, or give this run a "
-                "folder of its own"
-            )
-        yield
+_ENTRIES = {"state", "run", "callbacks", INDEX, COMMITTED}
 
 
 def newest(
-    folder: Path, like: Any, settings: dict[str, Any], processes: int
-) -> tuple[Checkpoint, int, list[Path]] | None:
+    folder: Folder, like: Any, settings: dict[str, Any], processes: int
+) -> tuple[Checkpoint, int, list[Folder]] | None:
     """The newest sound checkpoint, its step, and the damaged ones after it."""
     found = _checkpoints(folder)
     if len(set(from_each(np.int32(found[0][0] if found else -1), processes))) > 1:
         raise ValueError(f"the processes see different checkpoints in {folder}: it must be shared")
-    damaged: dict[Path, str] = {}
+    damaged: dict[Folder, str] = {}
     for step, path in found:
         cause = ""
         try:
@@ -85,14 +61,14 @@ def newest(
 class Writer:
     """Saves in the background. Once a save is complete, it deletes all but the last `keep`."""
 
-    def __init__(self, folder: Path, keep: int, damaged: list[Path]) -> None:
+    def __init__(self, folder: Folder, keep: int, damaged: list[Folder]) -> None:
         self._folder, self._keep = folder, keep
         if jax.process_index() == 0:
             for path in damaged:
                 _set_aside(path)
-            for path in folder.glob(f"*{_UNFINISHED}"):
-                if _NAME.fullmatch(path.stem) and _holds_only_ours(path):
-                    shutil.rmtree(path)
+            for path in _entries(folder):
+                if _is_unfinished(path) and _holds_only_ours(path):
+                    storage.delete(path)
         from_each(np.True_, jax.process_count())  # Nobody lists the folder before that is done.
         # Orbax finds the files of its packed format by a glob that includes the folder's own name.
         self._is_packed = "[" not in str(folder)
@@ -127,7 +103,7 @@ class Writer:
         """Orbax warns of every save that is not in its packed format."""
         return self._is_packed or "Skipping merge of OCDBT" not in str(record.msg)
 
-    def _finish(self, saved: Path) -> None:
+    def _finish(self, saved: Folder) -> None:
         self._orbax.wait_until_finished()
         if jax.process_index() > 0:
             return
@@ -143,38 +119,42 @@ class Writer:
             if same_run and record.get("step", step) == step and _holds_only_ours(path):
                 kept += 1
                 if kept > self._keep:
-                    shutil.rmtree(path.rename(path.with_name(path.name + _UNFINISHED)))
+                    storage.delete(path)
 
 
-def _checkpoints(folder: Path) -> list[tuple[int, Path]]:
+def _checkpoints(folder: Folder) -> list[tuple[int, Folder]]:
     """What looks like a checkpoint of jnd's, sound or not, with its step. The newest is first."""
-    named = ((_NAME.fullmatch(path.name), path) for path in folder.glob("*"))
+    named = ((_NAME.fullmatch(path.name), path) for path in _entries(folder))
     found = [(int(name[1]), path) for name, path in named if name and _has_our_layout(path)]
-    return sorted(found, reverse=True)
+    return sorted((each for each in found if not storage.was_cut_off(each[1])), reverse=True)
 
 
-def _has_our_layout(path: Path) -> bool:
-    index = path / "_CHECKPOINT_METADATA"
-    return (path / "run" / "metadata").is_file() or (
-        index.is_file() and b'"run"' in index.read_bytes()
+def _entries(folder: Folder) -> list[Folder]:
+    return list(folder.iterdir()) if folder.is_dir() else []
+
+
+def _has_our_layout(path: Folder) -> bool:
+    return storage.is_file(path / "run" / "metadata") or (
+        storage.is_file(path / INDEX) and b'"run"' in (path / INDEX).read_bytes()
     )
 
 
-def _holds_only_ours(path: Path) -> bool:
-    if path.is_symlink() or not path.is_dir():
+def _is_unfinished(path: Folder) -> bool:
+    if path.suffix == UNFINISHED:
+        return bool(_NAME.fullmatch(path.stem))
+    return bool(_NAME.fullmatch(path.name)) and _has_our_layout(path) and storage.was_cut_off(path)
+
+
+def _holds_only_ours(path: Folder) -> bool:
+    if storage.is_link(path) or not path.is_dir():
         return False
-    return {entry.name.removesuffix(_UNFINISHED) for entry in path.iterdir()} <= _ENTRIES
+    return {entry.name.removesuffix(UNFINISHED) for entry in path.iterdir()} <= _ENTRIES
 
 
-def _set_aside(path: Path) -> None:
+def _set_aside(path: Folder) -> None:
     """Rename a damaged checkpoint. It is kept, in case the fault was in the reading."""
     path.rename(_unused(path.parent, (f"damaged-{path.name}-{n}" for n in itertools.count(1))))
 
 
-def _unused(folder: Path, names: Iterator[str]) -> Path:
+def _unused(folder: Folder, names: Iterator[str]) -> Folder:
     return next(folder / name for name in names if not (folder / name).exists())
-
-
-def _unlink(path: Path) -> None:
-    with contextlib.suppress(OSError):  # Windows cannot delete an open file.
-        path.unlink()

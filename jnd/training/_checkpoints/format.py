@@ -17,6 +17,7 @@ from etils import epath
 from jnd import nn
 from jnd.nn._base.layer import named_layers
 from jnd.training._checkpoints.leaves import by_position, checksums, from_plain
+from jnd.training._checkpoints.storage import Folder
 from jnd.training._diagnosis import array_name
 from jnd.training._state import model_of
 
@@ -75,7 +76,7 @@ def split_memories(memories: Memories) -> tuple[dict[str, Any], dict[str, Any]]:
     return described, {item: array for item, array in arrays.items() if array.size}
 
 
-def read_record(folder: Path) -> dict[str, Any]:
+def read_record(folder: Folder) -> dict[str, Any]:
     """The record of a checkpoint. Any error but `MismatchError` means that it is damaged."""
     sealed = json.loads((folder / "run" / "metadata").read_bytes())
     if sealed["format"] > FORMAT:
@@ -89,7 +90,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def check_same_run(
-    folder: Path, record: dict[str, Any], like: Any, settings: dict[str, Any]
+    folder: Folder, record: dict[str, Any], like: Any, settings: dict[str, Any]
 ) -> None:
     """Raise `MismatchError` unless the record is of a state such as `like`, with these settings."""
     for what, saved, ours in [
@@ -105,7 +106,7 @@ def check_same_run(
                 )
 
 
-def read_arrays(folder: Path, record: dict[str, Any], like: Any) -> tuple[Any, Any]:
+def read_arrays(folder: Folder, record: dict[str, Any], like: Any) -> tuple[Any, Any]:
     """The state's arrays, laid out as in `like`, and the callbacks'. This waits for no process."""
     wanted = {
         name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
@@ -140,16 +141,17 @@ def crc(value: Any) -> int:
     return zlib.crc32(json.dumps(value, sort_keys=True).encode())
 
 
-def _restore(item: Path, wanted: dict[str, Any]) -> Any:
+def _restore(item: Folder, wanted: dict[str, Any]) -> Any:
     with _with_manifest(item) as path:
         arguments = ocp.args.StandardRestore(wanted)
         return ocp.StandardCheckpointHandler().restore(epath.Path(path), args=arguments)
 
 
 @contextlib.contextmanager
-def _with_manifest(item: Path) -> Iterator[Path]:
+def _with_manifest(item: Folder) -> Iterator[Folder]:
     """The item, or links to its files if Orbax left them unmerged, as brackets in a path do."""
-    if (item / "manifest.ocdbt").exists() or not (own := item / "ocdbt.process_0").exists():
+    own = item / "ocdbt.process_0"
+    if not isinstance(item, Path) or (item / "manifest.ocdbt").exists() or not own.exists():
         yield item
         return
     with tempfile.TemporaryDirectory() as links:

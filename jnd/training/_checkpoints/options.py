@@ -2,11 +2,11 @@
 
 import dataclasses
 import os
-from pathlib import Path
+import re
 from typing import TypeVar
 
 from jnd._core.errors import as_int
-from jnd.training._state import donatable
+from jnd.training._sharding import donatable
 
 T = TypeVar("T")
 
@@ -15,11 +15,20 @@ T = TypeVar("T")
 class Checkpoints:
     """Where and how often `fit` saves its run. If the folder holds one, `fit` resumes it.
 
-    Attributes:
-        folder: A folder that no other run uses, and that every process can see.
+    Args:
+        folder: A folder that no other run uses, and that every process can see. It may be a
+            `gs://` URL, which is the one kind to which Orbax writes arrays.
         every: The number of steps between saves. By default there is one with each entry of the
             history. The end of the run is always saved, and so is a run that is interrupted.
         keep: How many of the newest to keep.
+
+    >>> import optax
+    >>> data, key = (np.eye(2), [0, 1]), jax.random.key(0)
+    >>> start = jnd.training.TrainState.create(nn.Linear(2, 2, key=key), optax.sgd(1.0), key=key)
+    >>> saving = jnd.training.Checkpoints("run", every=100, keep=2)
+    >>> _ = jnd.training.fit(start, data, epochs=3, checkpoints=saving)
+    >>> int(saving.restore(start).step)
+    3
     """
 
     folder: str | os.PathLike[str]
@@ -29,23 +38,31 @@ class Checkpoints:
     def __post_init__(self) -> None:
         if not isinstance(self.folder, str | os.PathLike):
             raise TypeError(f"checkpoints must be a folder or a Checkpoints, got {self.folder!r}")
-        if "://" in str(self.folder):
-            raise ValueError(f"checkpoints need a folder, not a URL: mount {self.folder} as one")
+        name = os.fspath(self.folder)
+        if name.startswith("gs:/") and not re.match(r"gs://[^/]", name):
+            raise ValueError(
+                f'a bucket must be given as a string such as "gs://bucket/run", got {self.folder!r}'
+            )
+        if "://" in name and not name.startswith("gs://"):
+            raise ValueError(
+                "checkpoints need a folder or a gs:// URL, since Orbax writes arrays nowhere "
+                f"else: mount {name} as a folder"
+            )
         as_int("keep", self.keep, 1)
         if self.every is not None:
             as_int("every", self.every, 1)
 
     def restore(self, like: T) -> T:
-        """The newest sound state in the folder, which is only read. `like` gives its structure."""
-        from jnd.training._checkpoints.folder import newest
+        """The newest sound state in the folder, which is only read.
 
-        found = newest(resolved_folder(self), donatable(like), {}, processes=1)
+        Args:
+            like: A state with the same structure, whose arrays lie where these are to go.
+        """
+        from jnd.training._checkpoints.folder import newest
+        from jnd.training._checkpoints.storage import resolved
+
+        found = newest(resolved(self.folder), donatable(like), {}, processes=1)
         if found is None:
             raise FileNotFoundError(f"there is no checkpoint in {self.folder}")
         state: T = found[0].state
         return state
-
-
-def resolved_folder(options: Checkpoints) -> Path:
-    """The folder's absolute path."""
-    return Path(options.folder).expanduser().resolve()

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jnd.training._checkpoints import folder
+from jnd.training._checkpoints import folder, storage
 from jnd.training._checkpoints.format import Checkpoint, Memories, crc, split_memories
 from jnd.training._checkpoints.leaves import by_position, checksums
-from jnd.training._checkpoints.options import Checkpoints, resolved_folder
+from jnd.training._checkpoints.options import Checkpoints
 from jnd.training._data.batches import Arrays
 from jnd.training._data.feed import Feed
 from jnd.training._progress import Progress
@@ -36,10 +36,10 @@ class Saver:
         self, options: Checkpoints, settings: dict[str, Any], stack: contextlib.ExitStack
     ) -> None:
         self.options, self._settings, self._stack = options, settings, stack
-        self._folder = resolved_folder(options)
+        self._folder = storage.resolved(options.folder)
         self._ours: dict[str, int | None] = dict.fromkeys(_WORDS)
         self._theirs: dict[str, int | None] | None = None
-        stack.enter_context(folder.locked(self._folder))
+        stack.enter_context(storage.locked(self._folder))
 
     def resume(
         self, state: Any, progress: Progress, key: Any, feeds: list[Feed]

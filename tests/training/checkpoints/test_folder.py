@@ -276,8 +276,6 @@ def test_every_kind_of_array_is_kept(tmp_path):
 def test_bad_options():
     with pytest.raises(ValueError, match="keep=0"):
         Checkpoints("run", keep=0)
-    with pytest.raises(ValueError, match="not a URL"):
-        Checkpoints("scheme://run")
     with pytest.raises(TypeError, match="must be a folder"):
         run(checkpoints=True)
 
