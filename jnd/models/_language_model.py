@@ -1,15 +1,18 @@
 """What the models that predict the next token have in common."""
 
 import abc
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jnd import nn
 from jnd._core.array import ArrayLike, NDArray, Rank3
-from jnd._core.dtypes import DTypeLike
+from jnd._core.dtypes import DType, DTypeLike, as_dtype
+from jnd._kernels.cudnn_attention import HEADS_AXIS
 from jnd.models._configured import TextModel, token_count
 
 Cache = tuple[nn.KVCache, ...]
@@ -53,11 +56,14 @@ class LanguageModel(TextModel):
     def init_cache(self, batch: int, length: int, dtype: DTypeLike | None = None) -> Cache:
         """An empty `nn.KVCache` for each block, for `batch` sequences of up to `length` tokens.
 
-        Its `dtype` is that of the embeddings by default.
+        Its `dtype` is that of the embeddings by default. If the model lies on a mesh with an axis
+        "model", each device holds only its own heads.
         """
         heads, width = self._cache_heads()
-        dtype = jax.tree.leaves(self._body)[0].dtype if dtype is None else dtype
-        return tuple(nn.KVCache(batch, heads, length, width, dtype=dtype) for _ in self._blocks())
+        table = jax.tree.leaves(self._body)[0]
+        floats = table.dtype if dtype is None else as_dtype(dtype)
+        make = _cache_maker((batch, heads, length, width), floats, _by_heads(table, heads))
+        return tuple(make() for _ in self._blocks())
 
     def decode(
         self, input_ids: ArrayLike, positions: ArrayLike, cache: Cache
@@ -117,3 +123,19 @@ class LanguageModel(TextModel):
 
     @abc.abstractmethod
     def _last_norm(self, x: NDArray) -> Rank3: ...
+
+
+def _by_heads(weight: Any, heads: int) -> NamedSharding | None:
+    """The sharding of a cache on the mesh of `weight`, if that can split so many heads."""
+    mesh = getattr(getattr(weight, "sharding", None), "mesh", None)
+    if not isinstance(mesh, Mesh) or HEADS_AXIS not in mesh.shape or heads % mesh.shape[HEADS_AXIS]:
+        return None
+    return NamedSharding(mesh, PartitionSpec(None, HEADS_AXIS))
+
+
+@functools.lru_cache(maxsize=16)
+def _cache_maker(
+    shape: tuple[int, ...], dtype: DType, sharding: NamedSharding | None
+) -> Callable[[], nn.KVCache]:
+    make = functools.partial(nn.KVCache, *shape, dtype=dtype)
+    return make if sharding is None else jax.jit(make, out_shardings=sharding)

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -48,7 +48,8 @@ def load(
         blank = jax.eval_shape(lambda: cls(config, key=jax.random.key(0)))
         extras = _extras(blank, repository, fields, keep_labels=not changes or key is None)
     if key is not None and not changes:
-        model = cls(config, key=key, dtype=dtype or jnp.float32)
+        with staging(device):
+            model = cls(config, key=key, dtype=dtype or jnp.float32)
         return placed(model, nn.state_dict(model), device).replace(**extras)
 
     path = repository.weights()
@@ -60,7 +61,8 @@ def load(
     if "pooler" in vars(blank) and not any("pooler." in name for name in state):
         config = dataclasses.replace(config, add_pooling_layer=False)  # type: ignore[call-arg]
     blank = jax.eval_shape(lambda: cls(config, key=jax.random.key(0), dtype=dtype))
-    state = _for_model(blank, state, drop_head=bool(changes), draw_from=key)
+    with staging(device):
+        state = _for_model(blank, state, drop_head=bool(changes), draw_from=key)
     try:
         return placed(blank, state, device).replace(**extras)
     except ValueError as error:
@@ -76,6 +78,11 @@ def read_state(repository: Repository, dtype: DType | None, device: Placement = 
             f"{repository.name}: it holds one {type(state).__name__}, not a state dict"
         )
     return {str(name): value for name, value in state.items()}
+
+
+def staging(device: Placement) -> AbstractContextManager[Any]:
+    """A context in which new arrays that are bound for `device` wait in host memory."""
+    return nullcontext() if device is None else jax.default_device(place_for("cpu", "", ()))
 
 
 def placed(model: Any, state: State, device: Placement) -> Any:

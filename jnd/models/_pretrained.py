@@ -172,12 +172,13 @@ def pretrained(
     build = _classifier_builder(repository, config)
     if head is not None:
         raise ValueError("a ResNet or a ViT has one kind of head: for a new one, pass num_classes=")
-    if key is not None and num_classes is None:
-        classes = config.get("num_classes") or len(config.get("id2label", ())) or 1000
-        model = _configured(build(num_classes=classes, key=key), repository, config)
-    else:
-        model = _made(build, repository, config, key, num_classes)
-    model = nn.map_parameters(lambda _, p: p.astype(floats or jnp.float32), model)
+    with _loading.staging(device):
+        if key is not None and num_classes is None:
+            classes = config.get("num_classes") or len(config.get("id2label", ())) or 1000
+            model = _configured(build(num_classes=classes, key=key), repository, config)
+        else:
+            model = _made(build, repository, config, key, num_classes)
+        model = nn.map_parameters(lambda _, p: p.astype(floats or jnp.float32), model)
     return _loading.placed(model, nn.state_dict(model), device)
 
 

@@ -9,6 +9,8 @@ from jnd.training._data.batches import Batch, Dataset, batches
 from jnd.training._evaluate import evaluate, predict
 from jnd.training._history import History
 from jnd.training._loop.fit import fit
+from jnd.training._placement import placement, shard
+from jnd.training._rules import transformer_rules
 from jnd.training._state import AveragedTrainState, TrainState
 from jnd.training._steps.compiled import make_step
 from jnd.training._steps.metrics import accuracy, weighted_mean
@@ -32,7 +34,10 @@ __all__ = [
     "evaluate",
     "fit",
     "make_step",
+    "placement",
     "predict",
+    "shard",
+    "transformer_rules",
     "weighted_mean",
 ]
 

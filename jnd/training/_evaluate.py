@@ -11,10 +11,12 @@ from jax.sharding import Mesh
 from jnd import nn
 from jnd.nn.functional import cross_entropy
 from jnd.training._data.batches import Data
-from jnd.training._data.feed import Feed, Needs, Start, feed
+from jnd.training._data.feed import Feed, Needs, Start, feed, home_of
 from jnd.training._data.trees import FlatBatch, ordered, wrapped
 from jnd.training._diagnosis import check_labels
+from jnd.training._gathering import call_gathered
 from jnd.training._processes import local
+from jnd.training._rules import Rules
 from jnd.training._sharding import Sharding
 from jnd.training._state import check_key
 from jnd.training._steps.compiled import evaluation_step
@@ -34,23 +36,48 @@ def evaluate(
     mesh: Mesh | None = None,
     objective: ObjectiveFunction | None = None,
     key: jax.Array | None = None,
+    fsdp: bool = False,
+    rules: Rules | None = None,
 ) -> dict[str, float]:
-    """The mean loss and metrics of `model` over `data`, in inference. Arguments are as in `fit`.
+    """The mean loss and metrics of `model` over `data`, in inference.
 
-    An objective draws from `key`. By default that is `jnd.random.key(0)`, as in the validation of
-    `fit`, so that two models are scored on the same noise.
+    Args:
+        model: The model, such as `state.model`.
+        data: A tuple of arrays `(inputs, *targets)`, or any other data that `fit` takes.
+        batch_size: The number of samples that go through the model at once.
+        loss: Called as `loss(output, *targets)`, it returns the batch's mean.
+        metrics: Further such functions, by name. With the default loss, `accuracy`.
+        mesh: The devices among which to split each batch.
+        objective: In place of `loss` and `metrics`, a function `objective(model, batch, ctx)` that
+            returns the loss, or the loss and a dict of scalars.
+        key: The source of the objective's keys. By default it is `jnd.random.key(0)`, as in the
+            validation of `fit`, so that two models are scored on the same noise.
+        fsdp: Whether to split the model among the devices too, and gather a few weights at a time.
+        rules: Partition specs for tensor parallelism, as in `fit`.
+
+    Returns:
+        "loss" and each metric, by name.
 
     >>> jnd.training.evaluate(nn.Identity(), (np.eye(4), [0, 1, 2, 0]))["accuracy"]
     0.75
     """
     _check_model("evaluate", model)
-    goal, sharding = goal_of(loss, metrics, objective), Sharding.of(mesh)
+    goal, sharding = goal_of(loss, metrics, objective), Sharding.of(mesh, fsdp, rules)
     with sharding.active():
-        return Evaluator(goal, data, batch_size, sharding, key).scores(sharding.place_model(model))
+        evaluator = Evaluator(goal, data, batch_size, sharding, home_of(model), key)
+        return evaluator.scores(sharding.place_model(model))
 
 
 @users_frames_only
-def predict(model: nn.Layer, data: Data, *, batch_size: int = 256, mesh: Mesh | None = None) -> Any:
+def predict(
+    model: nn.Layer,
+    data: Data,
+    *,
+    batch_size: int = 256,
+    mesh: Mesh | None = None,
+    fsdp: bool = False,
+    rules: Rules | None = None,
+) -> Any:
     """The outputs of `model` for all of `data`, in inference and in order.
 
     Args:
@@ -59,16 +86,19 @@ def predict(model: nn.Layer, data: Data, *, batch_size: int = 256, mesh: Mesh | 
             `(inputs, *targets)` and the targets are not used.
         batch_size: The number of samples that go through the model at once.
         mesh: The devices among which to split each batch.
+        fsdp: Whether to split the model among them too, and gather a few weights at a time.
+        rules: Partition specs for tensor parallelism, as in `fit`.
 
     >>> model = nn.Linear(3, 2, key=jax.random.key(0))
     >>> jnd.training.predict(model, np.ones((10, 3)), batch_size=4).shape
     (10, 2)
     """
     _check_model("predict", model)
-    sharding, outputs = Sharding.of(mesh), []
+    sharding, outputs = Sharding.of(mesh, fsdp, rules), []
     with sharding.active():
         model, step = sharding.place_model(model), _prediction_step(sharding)
-        for batch in feed(data, batch_size, Needs(sharding, any_tree=True)).epoch(Start()):
+        needs = Needs(sharding, any_tree=True, home=home_of(model))
+        for batch in feed(data, batch_size, needs).epoch(Start()):
             outputs.append(step(model, batch))
             # The batch before goes to the host while the devices work on this one.
             outputs[-2:-1] = jax.device_get(local(outputs[-2:-1]))
@@ -79,12 +109,19 @@ class Evaluator:
     """The scoring of one set of data, which may be repeated."""
 
     def __init__(
-        self, goal: Goal, data: Data, batch_size: int, sharding: Sharding, key: Any = None
+        self,
+        goal: Goal,
+        data: Data,
+        batch_size: int,
+        sharding: Sharding,
+        home: frozenset[Any],
+        key: Any = None,
     ) -> None:
         if key is not None:
             check_key(key)
         self.goal, self._step = goal, evaluation_step(goal, sharding)
-        self.feed: Feed = feed(data, batch_size, Needs(sharding, isinstance(goal, UserObjective)))
+        needs = Needs(sharding, isinstance(goal, UserObjective), home=home)
+        self.feed: Feed = feed(data, batch_size, needs)
         self._key = jax.random.key(0) if key is None else key
 
     def names(self, model: Any) -> list[str]:
@@ -116,7 +153,7 @@ def _prediction_step(sharding: Sharding) -> Any:
     def predict_batch(model: nn.Layer, batch: FlatBatch) -> Any:
         tree = sharding.unflattened(batch)
         inputs = tree[0] if type(tree) is tuple else tree
-        outputs = ordered(sharding.gathered(model)(wrapped(inputs)))
+        outputs = call_gathered(lambda model: ordered(model(wrapped(inputs))), model, sharding)
         for y in jax.tree.leaves(outputs):
             if np.shape(y)[:1] != (batch.rows,):
                 raise ValueError(

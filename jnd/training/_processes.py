@@ -17,6 +17,12 @@ def from_each(tree: Any, processes: int) -> Any:
     return multihost_utils.process_allgather(tree)
 
 
+def spans_processes(tree: Any) -> bool:
+    """Whether `tree` has an array of which this process holds only some shards."""
+    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
+    return any(not x.is_fully_addressable and not x.is_fully_replicated for x in arrays)
+
+
 def local(tree: T, *, gather: bool = True) -> T:
     """`tree` with a copy of this process's own for each array that spans processes.
 

@@ -1,31 +1,44 @@
 """Everything that a training run carries from one step to the next."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
+from jax.sharding import Mesh
 
 from jnd import nn
 from jnd._ops.numerics import widened
 from jnd.nn._base.parameters import overlay
-
-T = TypeVar("T")
+from jnd.training._placement import on_mesh
+from jnd.training._rules import Rules
+from jnd.training._sharding import Sharding, donatable
 
 
 class TrainState(struct.PyTreeNode):
     """A model in training. It is a pytree, and `replace(...)` gives a changed copy.
 
-    Attributes:
+    Make one with `TrainState.create`, which fills in these fields.
+
+    Args:
         model: The model.
         opt_state: The optimiser's state.
         step: How many steps have been taken.
         key_data: The run's random key, as plain integers so that any format can store it.
         optimizer: The optax transformation, which is static.
         key_impl: The key's implementation, such as "rbg"; None for JAX's default. Static.
+
+    Attributes:
         ema: The moving average of the model, or None if `create` was given no `ema`.
+
+    >>> import optax
+    >>> key = jax.random.key(0)
+    >>> state = jnd.training.TrainState.create(nn.Linear(2, 3, key=key), optax.adam(0.1), key=key)
+    >>> int(state.step), state.model(jnd.ones(2)).shape
+    (0, (3,))
     """
 
     model: Any
@@ -50,43 +63,77 @@ class TrainState(struct.PyTreeNode):
     @classmethod
     def create(
         cls,
-        model: nn.Layer,
+        model: nn.Layer | Callable[[], nn.Layer],
         optimizer: optax.GradientTransformation,
         *,
         key: jax.Array,
         ema: float | None = None,
+        mesh: Mesh | None = None,
+        fsdp: bool = False,
+        rules: Rules | None = None,
     ) -> "TrainState":
         """The state before the first step.
 
         Args:
-            model: The model, which is copied.
+            model: The model, which is copied; or a function of no arguments that makes it.
             optimizer: An optax transformation.
             key: It decides the shuffling, the dropout and the augmentation.
             ema: A decay, such as 0.999, with which to keep an average of the model in `state.ema`.
+            mesh: The devices on which to create the state. With a function for `model`, no device
+                ever holds more than its own shards. Give `fit` the same `mesh`, `fsdp` and `rules`.
+            fsdp: Whether to split the model and the optimiser's state among those devices.
+            rules: Partition specs for tensor parallelism, by globs of state dict keys.
+
+        >>> import optax
+        >>> key, mesh = jax.random.key(0), jax.make_mesh((1,), ("batch",))
+        >>> state = jnd.training.TrainState.create(
+        ...     lambda: nn.Linear(2, 3, key=key), optax.adam(0.1), key=key, mesh=mesh, fsdp=True
+        ... )
+        >>> state.model.weight.data.sharding.spec == jax.P("batch")
+        True
         """
-        if not isinstance(model, nn.Layer):
-            raise TypeError(f"model must be an nn.Layer, got {type(model).__name__}")
         if not hasattr(optimizer, "init"):
             raise TypeError(f"optimizer must be one such as optax.adamw(1e-3), got {optimizer!r}")
         check_key(key)
-        try:
-            opt_state = optimizer.init(nn.parameters(model))
-        except ValueError as error:
-            error.add_note("Labels or a mask for optax must have the shape of nn.parameters(model)")
-            raise
-        fields = model, opt_state, jnp.zeros((), jnp.int32), jax.random.key_data(key), optimizer
         impl: Any = jax.random.key_impl(key)
-        impl = None if impl == jax.config.values["jax_default_prng_impl"] else impl
-        if ema is None:
-            return donatable(cls(*fields, key_impl=impl))
-        if isinstance(ema, bool) or not 0 <= ema < 1:
-            raise ValueError(f"ema must be a decay from 0 to below 1, such as 0.999, got ema={ema}")
-        averaged = AveragedTrainState if cls is TrainState else cls
-        if not issubclass(averaged, AveragedTrainState):
-            raise TypeError(f"for ema=, {cls.__name__} must subclass training.AveragedTrainState")
-        # In half precision, a step of a thousandth would be rounded away.
-        average = overlay(model, jax.tree.map(widened, nn.parameters(model)))
-        return donatable(averaged(*fields, key_impl=impl, ema=average, ema_decay=float(ema)))
+        settings = {
+            "key_impl": None if impl == jax.config.values["jax_default_prng_impl"] else impl
+        }
+        kind = cls
+        if ema is not None:
+            if isinstance(ema, bool) or not 0 <= ema < 1:
+                raise ValueError(
+                    f"ema must be a decay from 0 to below 1, such as 0.999, got ema={ema}"
+                )
+            kind = AveragedTrainState if cls is TrainState else cls
+            if not issubclass(kind, AveragedTrainState):
+                raise TypeError(
+                    f"for ema=, {cls.__name__} must subclass training.AveragedTrainState"
+                )
+            settings["ema_decay"] = float(ema)
+
+        sharding = Sharding.of(mesh, fsdp, rules)
+        with sharding.active():
+            model = on_mesh(model, sharding)
+            try:
+                opt_state = sharding.made(optimizer.init, nn.parameters(model))
+            except ValueError as error:
+                error.add_note(
+                    "Labels or a mask for optax must have the shape of nn.parameters(model)"
+                )
+                raise
+            if ema is not None:
+                # In half precision, a step of a thousandth would be rounded away.
+                settings["ema"] = overlay(model, jax.tree.map(widened, nn.parameters(model)))
+            step, key_data = jnp.zeros((), jnp.int32), jax.random.key_data(key)
+            state = sharding.place(kind(model, opt_state, step, key_data, optimizer, **settings))
+            # Each array is let go as soon as it has been copied, so the state is never held twice.
+            leaves, structure = jax.tree.flatten(state)
+            del model, opt_state, settings, state
+            for i in range(len(leaves)):
+                leaves[i] = donatable(leaves[i])
+        created: TrainState = jax.tree.unflatten(structure, leaves)
+        return created
 
     @property
     def key(self) -> jax.Array:
@@ -95,9 +142,15 @@ class TrainState(struct.PyTreeNode):
 
 
 class AveragedTrainState(TrainState):
-    """What `TrainState.create(..., ema=decay)` gives.
+    """A `TrainState` with a moving average of its model, from `TrainState.create(..., ema=decay)`.
 
-    Attributes:
+    Args:
+        model: The model that is trained.
+        opt_state: The optimiser's state.
+        step: How many steps have been taken.
+        key_data: The run's random key, as plain integers.
+        optimizer: The optax transformation, which is static.
+        key_impl: The key's implementation, which is static.
         ema: A whole model. After each step its parameters become `decay * ema + (1 - decay) * new`,
             in float32 at least, and its buffers become those of `model`.
         ema_decay: The decay, which is static.
@@ -139,12 +192,3 @@ def check_key(key: object) -> None:
 def model_of(state: Any) -> Any:
     """What validation scores: the state's `model`, or a state without one as a whole."""
     return getattr(state, "model", state)
-
-
-def donatable(tree: T) -> T:
-    """A copy that a step may consume, so that the caller's arrays stay alive.
-
-    Weak types are dropped too: they would not survive a step, which would then compile twice.
-    """
-    copy: T = jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x), copy=True), tree)
-    return copy

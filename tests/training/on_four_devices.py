@@ -1,4 +1,4 @@
-"""Tests that need four devices. test_devices.py runs them, in a process that has them."""
+"""Tests that need four devices. test_sharding.py runs them, in a process that has them."""
 
 import math
 

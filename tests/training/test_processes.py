@@ -8,14 +8,18 @@ import numpy as np
 import pytest
 
 from jnd import io, nn
-from jnd.training import Checkpoints, evaluate
+from jnd.training import Checkpoints, TrainState, evaluate, placement
+from jnd.training._processes import local
 from tests.training import research
 from tests.training.runs import (
+    KEY,
     LABELS,
+    OPTIMIZER,
     ROWS,
     assert_same_run,
     finish,
     in_batches,
+    mlp,
     python,
     run,
     start,
@@ -74,6 +78,16 @@ def worker(rank, folder):
         research.with_objective(folder / "research", preempt_one, mesh=mesh)
 
     streams = [run(own_half(batches, rank), mesh=mesh) for batches in (in_batches(), UNEVEN)]
+    # The axis that the rules split spans both processes, which therefore share their rows.
+    split = {"mesh": jax.make_mesh((2, 2), ("model", "batch")), "fsdp": True}
+    split["rules"] = {"0.weight": jax.P("model"), "4.weight": jax.P(None, "model")}
+    io.save(path := folder / f"start-{rank}.pt", start().model)
+    model = nn.load_state_dict(jax.eval_shape(mlp), io.load(path, device=placement(**split)))
+    in_shards = TrainState.create(model, OPTIMIZER, key=KEY, **split)
+    for data in ((ROWS, LABELS), own_half(in_batches(), rank)):
+        state, history = run(data, in_shards, **split)
+        assert not state.model[0].weight.data.is_fully_addressable
+        streams.append((local(state), history))
     plain = [(jax.device_get(jax.tree.leaves(state)), dict(history)) for state, history in streams]
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(plain))
 
@@ -87,7 +101,7 @@ def test_two_processes_reach_the_result_of_one(tmp_path):
     finish(*(python("-c", LAUNCH, address, rank, tmp_path, devices=2) for rank in range(2)))
 
     alone = state, _ = run(validation=(ROWS, LABELS))
-    streams = [run(batches) for batches in (in_batches(), UNEVEN)]
+    streams = [run(batches) for batches in (in_batches(), UNEVEN, (ROWS, LABELS), in_batches())]
     for rank in range(2):
         history, scores, outputs = json.loads((tmp_path / f"{rank}.json").read_text())
         model = nn.load_state_dict(state.model, io.load(tmp_path / f"{rank}.pt"))

@@ -1,6 +1,8 @@
 """Layers that run others under `scan` and `remat`, with the context carried through."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -12,6 +14,18 @@ from jnd.nn._base.containers import Sequential
 from jnd.nn._base.context import Context, adopt_buffers, call, train_from
 from jnd.nn._base.layer import Layer
 from jnd.nn._base.parameters import buffers, overlay
+
+_is_unrolled = ContextVar("is_unrolled", default=False)
+
+
+@contextlib.contextmanager
+def unrolled() -> Iterator[None]:
+    """In this block, a `Scan` calls its layers in a plain loop."""
+    token = _is_unrolled.set(True)
+    try:
+        yield
+    finally:
+        _is_unrolled.reset(token)
 
 
 class Remat(Layer):
@@ -81,6 +95,10 @@ class Scan(Sequential):
                 )
 
     def __call__(self, x: Any, *args: Any, ctx: Context | None = None, **kwargs: Any) -> Any:
+        if _is_unrolled.get():
+            for layer in self:
+                x = _as_carry(call(layer, (_as_carry(x), *args), kwargs, ctx))
+            return x
         active = ctx if ctx is not None and ctx.stateful else None
         steps = [active.current(step) if active else step for step in self]
         distinct = len({id(step) for step in self})

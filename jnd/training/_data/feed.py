@@ -1,5 +1,6 @@
 """Bringing data to the devices, an epoch at a time."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -7,9 +8,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jnd._core.array import operand
+from jnd._core.array import NDArray, operand
 from jnd._core.errors import as_int
 from jnd.training._data.batches import (
     Arrays,
@@ -50,11 +52,13 @@ class Needs(NamedTuple):
         sharding: Where they go.
         any_tree: Whether they may be other than `(inputs, *targets)`.
         parts: In training, the number of parts into which a full batch must divide on each device.
+        home: With no mesh, the devices that hold the model.
     """
 
     sharding: Sharding
     any_tree: bool
     parts: int | None = None
+    home: frozenset[Any] = frozenset()
 
 
 class SampleFeed:
@@ -142,7 +146,9 @@ class StreamFeed:
         needs = self._needs
         batch = unpadded(item) if isinstance(item, Batch) else item
         batch = tuple(batch) if isinstance(batch, list) else batch
-        leaves, structure = jax.tree.flatten(map_arrays(_copy, batch, is_list))
+        leaves, structure = jax.tree.flatten(
+            map_arrays(functools.partial(_copy, needs), batch, is_list)
+        )
         may_be_ragged = needs.any_tree and needs.sharding.mesh is None and needs.parts in (None, 1)
         if not (rows := leading_rows(leaves) if may_be_ragged else row_count(leaves)):
             raise ValueError("the data gave a batch with no samples")
@@ -151,7 +157,7 @@ class StreamFeed:
     def _joined(self, source: "Iterator[_Read]") -> Iterator[FlatBatch]:
         """This process's rows of each batch, once the rows of all processes have been counted."""
         needs, sharding = self._needs, self._needs.sharding
-        full = 0
+        full, shares_rows = 0, sharding.shares < sharding.processes
         leaves: list[Any] = []
         structure = None
         while True:
@@ -170,7 +176,7 @@ class StreamFeed:
             if not full and needs.parts:
                 sharding.check_divides(total, needs.parts)
             full, own = full or total, leaves
-            if total % sharding.devices or min(counts) != max(counts):
+            if total % sharding.devices or min(counts) != max(counts) or shares_rows:
                 own = _shared_out(leaves, np.asarray(counts), sharding)
             yield _flat(own, structure, total, full, needs)
 
@@ -197,10 +203,15 @@ def _placed(batches: Iterator[FlatBatch], sharding: Sharding) -> Iterator[FlatBa
         yield batch
 
 
-def _copy(x: Any) -> Any:
+def _copy(needs: Needs, x: Any) -> Any:
     # Loaders turn tuples of arrays into lists.
     if isinstance(x, list) and x and all(getattr(part, "ndim", 0) for part in x):
-        return tuple(map(_copy, x))
+        return tuple(_copy(needs, part) for part in x)
+    x = x.data if isinstance(x, NDArray) else x
+    if isinstance(x, jax.Array) and _is_at_hand(x, needs):
+        copy = jnp.copy(x)  # A step of the user's own may consume its batch.
+        # On a CPU the array may be a view of the loader's memory.
+        return copy.block_until_ready() if jax.default_backend() == "cpu" else copy
     values = np.asarray(x)
     # Labels are mostly int64, and for a small batch this test is far quicker than the general one.
     if values.dtype == np.int64 and jax.dtypes.canonicalize_dtype(values.dtype) == np.int32:
@@ -208,6 +219,18 @@ def _copy(x: Any) -> Any:
         if (narrow == values).all():
             return narrow
     return operand(values.copy())
+
+
+def _is_at_hand(x: jax.Array, needs: Needs) -> bool:
+    """Whether `x` lies on devices of the step, so that it need not pass through the host."""
+    mesh = needs.sharding.mesh
+    return x.devices() == needs.home if mesh is None else x.devices() <= set(mesh.local_devices)
+
+
+def home_of(model: Any) -> frozenset[Any]:
+    """The devices that hold `model`, or the one to which JAX will send it."""
+    arrays = (x for x in jax.tree.leaves(model) if isinstance(x, jax.Array))
+    return frozenset(next((x.devices() for x in arrays), jax.local_devices()[:1]))
 
 
 def _shared_out(leaves: list[Any], counts: Any, sharding: Sharding) -> list[Any]:

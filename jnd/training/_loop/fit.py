@@ -14,7 +14,7 @@ from jnd.nn.functional import cross_entropy
 from jnd.training._callbacks.protocol import Callback
 from jnd.training._checkpoints.options import Checkpoints
 from jnd.training._data.batches import Data
-from jnd.training._data.feed import Needs, feed
+from jnd.training._data.feed import Needs, feed, home_of
 from jnd.training._evaluate import Evaluator
 from jnd.training._history import History
 from jnd.training._loop import checks
@@ -23,10 +23,11 @@ from jnd.training._loop.hooks import Hooks
 from jnd.training._loop.loop import Loop, Plan
 from jnd.training._loop.signals import Signals
 from jnd.training._loop.steppers import OwnStepper, StepFunction, UserStepper
-from jnd.training._processes import local
+from jnd.training._processes import local, spans_processes
 from jnd.training._progress import Progress
-from jnd.training._sharding import Sharding
-from jnd.training._state import TrainState, donatable, run_key
+from jnd.training._rules import Rules, check_rules
+from jnd.training._sharding import Sharding, donatable
+from jnd.training._state import TrainState, model_of, run_key
 from jnd.training._steps.compiled import STEP_LOGS, Augment, Recipe, log_names
 from jnd.training._steps.objective import Metric, ObjectiveFunction, cache_key, goal_of
 from jnd.training._tracebacks import users_frames_only
@@ -64,11 +65,14 @@ def fit(
     log: Collection[str] = (),
     step: StepFunction | None = None,
     key: jax.Array | None = None,
+    rules: Rules | None = None,
+    donate: bool = False,
 ) -> tuple[S, History]:
     """Train for some passes over the data, or for some steps.
 
     Args:
-        state: From `TrainState.create`, or from an earlier `fit`. It is not changed.
+        state: From `TrainState.create`, or from an earlier `fit`. It is not changed, unless
+            `donate` is set.
         data: A tuple of arrays `(inputs, *targets)` or a `Dataset`, which is shuffled anew for each
             pass. Or an iterable of such tuples as batches, or a function that makes one from the
             epoch's number, counted from 0. With `objective` or `step`, any pytree may stand for the
@@ -79,10 +83,11 @@ def fit(
         metrics: Further such functions to report, by name. With the default loss, `accuracy`.
         validation: Data on which to score `state.model` for each entry of the history.
         progress: Whether to show a bar.
-        mesh: The devices among which to split each batch, along all of its axes.
+        mesh: The devices among which to split each batch, along all axes that `rules` leave.
         fsdp: Whether to split the model and the optimiser's state among them too.
         accumulate: The number of parts in which a batch goes through the model, to save memory.
-        checkpoints: A folder or a `Checkpoints`, in which to save the run and from which to resume.
+        checkpoints: A folder, a `gs://` URL or a `Checkpoints`, in which to save the run and from
+            which to resume it.
         steps: The number of steps, including any that the checkpoints have seen. It takes as many
             passes as it needs, unless `epochs` is given too and ends the run sooner.
         validate_every: The number of steps between entries of the history. By default there is one
@@ -97,6 +102,10 @@ def fit(
             then be any pytree of arrays. `loss`, `metrics` and `objective` serve for validation.
         key: With `step`, the source of the shuffling and of `augment`'s keys. By default it is the
             key of a `TrainState`, and `jnd.random.key(0)` for any other state.
+        rules: For tensor parallelism, partition specs by globs of state dict keys, such as
+            `transformer_rules()`. The first that matches an array splits it.
+        donate: Whether to train in the memory of `state`, which then cannot be used again. By
+            default `fit` works on a copy, so the devices hold the state twice.
 
     Returns:
         The new state, whose `model` is the trained one, and the history of the scores.
@@ -113,7 +122,7 @@ def fit(
     >>> history["accuracy"][-1]
     1.0
     """
-    goal, sharding = goal_of(loss, metrics, objective), Sharding.of(mesh, fsdp)
+    goal, sharding = goal_of(loss, metrics, objective), Sharding.of(mesh, fsdp, rules)
     parts, logs = as_int("accumulate", accumulate, 1), log_names(log, (*STEP_LOGS, "throughput"))
     step_logs = tuple(name for name in logs if name in STEP_LOGS)
     augment = None if augment is None else cache_key("augment", augment)
@@ -123,18 +132,20 @@ def fit(
         checks.check_for_users_step(state, key, parts, step_logs)
         if validation is not None and objective is None:
             checks.check_has_model(state)
+    check_rules(sharding.rules, model_of(state))
     most_steps = math.inf if steps is None else as_int("steps", steps, 0)
     most_epochs = math.inf if steps is not None and epochs is _ONE else as_int("epochs", epochs, 0)
     if validate_every is not None:
         validate_every = as_int("validate_every", validate_every, 1)
 
-    source = feed(data, batch_size, Needs(sharding, bool(objective or step), parts))
+    home = home_of(state)
+    source = feed(data, batch_size, Needs(sharding, bool(objective or step), parts, home))
     if source.is_single_use and steps is None and most_epochs > 1:
         raise checks.single_use_error("data", data, f"there are {epochs} epochs")
     evaluator = None
     if validation is not None:
         checks.check_same_classes(data, validation)
-        evaluator = Evaluator(goal, validation, -(-batch_size // parts), sharding)
+        evaluator = Evaluator(goal, validation, -(-batch_size // parts), sharding, home)
         if evaluator.feed.is_single_use and not checks.has_one_entry(
             source, most_epochs, most_steps, validate_every
         ):
@@ -144,7 +155,9 @@ def fit(
     # Signals come first, so that SIGTERM ends the process only once all else has been closed.
     with Signals() as signals, sharding.active(), ExitStack() as stack:
         first = int(state.step) if isinstance(state, TrainState) else 0
-        state, reached = sharding.place(donatable(state)), Progress(first, first, first, first)
+        reached = Progress(first, first, first, first)
+        keeps_shards = spans_processes(model_of(state))
+        state = sharding.place(state) if donate else sharding.place_copy(state)
         saver, memories = None, dict[str, Any]()
         if checkpoints is not None:
             from jnd.training._checkpoints.saver import Saver
@@ -180,6 +193,7 @@ def fit(
             key=key,
             is_augmented=augment is not None,
             logs_throughput="throughput" in logs,
+            keeps_shards=keeps_shards,
         )
         loop = Loop(plan, state, reached, saver, signals)
         loop.run(stack)

@@ -25,8 +25,8 @@ from jnd.training._loop.signals import Signals
 from jnd.training._loop.steppers import OwnStepper, UserStepper
 from jnd.training._processes import from_each, local
 from jnd.training._progress import Progress
-from jnd.training._sharding import Sharding
-from jnd.training._state import TrainState, donatable, model_of
+from jnd.training._sharding import Sharding, donatable
+from jnd.training._state import TrainState, model_of
 from jnd.training._steps.scores import Means
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ class Plan(NamedTuple):
     key: jax.Array
     is_augmented: bool
     logs_throughput: bool
+    keeps_shards: bool
 
 
 class Loop:
@@ -84,7 +85,7 @@ class Loop:
 
     @state.setter
     def state(self, state: Any) -> None:
-        self._state = self._plan.sharding.place(donatable(state))
+        self._state = self._plan.sharding.place_copy(state)
 
     @property
     def epoch(self) -> int:
@@ -98,9 +99,13 @@ class Loop:
         self._is_stopped = True
 
     def result(self, state: Any = None) -> Any:
-        """The state as the user gets it: among several processes, each has a whole model."""
+        """The state as the user gets it: each process has a whole model, if it gave one."""
         state = self._state if state is None else state
-        if jax.process_count() > 1 and isinstance(state, TrainState):
+        if (
+            jax.process_count() > 1
+            and isinstance(state, TrainState)
+            and not self._plan.keeps_shards
+        ):
             state = state.replace(model=local(state.model))
         return state if self._is_alone else local(state, gather=False)
 

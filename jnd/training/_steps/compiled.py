@@ -29,9 +29,12 @@ from jnd.training._data.trees import (
     take_rows,
     wrapped,
 )
+from jnd.training._gathering import call_gathered
+from jnd.training._rules import Rules, check_rules
 from jnd.training._sharding import Sharding, round_up
 from jnd.training._state import AveragedTrainState, TrainState, with_new_average
 from jnd.training._steps.accumulate import parts_for
+from jnd.training._steps.gradient import gradient
 from jnd.training._steps.objective import Goal, Metric, ObjectiveFunction, cache_key, goal_of
 from jnd.training._steps.optimizer import descent_direction, learning_rates, updated
 from jnd.training._steps.scores import Scores
@@ -63,15 +66,39 @@ def make_step(
     objective: ObjectiveFunction | None = None,
     augment: Augment | None = None,
     log: Collection[str] = (),
+    rules: Rules | None = None,
 ) -> "Step":
     """The compiled training step: `state, scores = step(state, batch)`.
 
     The step reuses the memory of the state that it is given, which cannot be used again. A batch
     comes from `batches`, or is a pytree of arrays; among several processes, anything but a `Batch`
     is this process's part. `step.lower(state, batch)` gives the program.
-    Arguments are as in `fit`.
+
+    Args:
+        loss: Called as `loss(output, *targets)`, it returns a scalar.
+        metrics: Further such functions to report, by name. With the default loss, `accuracy`.
+        mesh: The devices among which to split each batch, along all axes that `rules` leave.
+        fsdp: Whether to split the model and the optimiser's state among them too.
+        accumulate: The number of parts in which a batch goes through the model, to save memory.
+        objective: In place of `loss` and `metrics`, a function `objective(model, batch, ctx)` that
+            returns the loss, or the loss and a dict of scalars to report.
+        augment: Called as `augment(key, batch)` in the step, it returns the batch to train on.
+        log: More to report, from "learning_rate" and "grad_norm".
+        rules: Partition specs for tensor parallelism, as in `fit`.
+
+    Returns:
+        The step. Its `scores` are a dict of scalar arrays: "loss", the metrics and the logs.
+
+    >>> import optax
+    >>> data, key = (np.eye(2), [0, 1]), jax.random.key(0)
+    >>> state = jnd.training.TrainState.create(nn.Linear(2, 2, key=key), optax.sgd(1.0), key=key)
+    >>> step = jnd.training.make_step()
+    >>> for batch in jnd.training.batches(data, 2):
+    ...     state, scores = step(state, batch)
+    >>> int(state.step), list(scores)
+    (1, ['loss', 'accuracy'])
     """
-    sharding, parts = Sharding.of(mesh, fsdp), as_int("accumulate", accumulate, 1)
+    sharding, parts = Sharding.of(mesh, fsdp, rules), as_int("accumulate", accumulate, 1)
     augment = None if augment is None else cache_key("augment", augment)
     recipe = Recipe(goal_of(loss, metrics, objective), sharding, augment, log_names(log, STEP_LOGS))
     return Step(_plain_step(recipe, parts), sharding, parts)
@@ -118,7 +145,7 @@ class Step:
         rows = row_count(leaves)
         if is_whole or isinstance(tree, tuple) or sharding.processes > 1:
             is_part = not is_whole and getattr(leaves[0], "is_fully_addressable", True)
-            sharding.check_divides(rows * (sharding.processes if is_part else 1), self.parts)
+            sharding.check_divides(rows * (sharding.shares if is_part else 1), self.parts)
         elif rows % sharding.devices:  # The short last batch that `batches` gives of a dict.
             batch, is_whole = Batch((), None, rows), True
         if is_whole and (sharding.processes > 1 or rows % sharding.devices):
@@ -176,7 +203,8 @@ def evaluation_step(goal: Goal, sharding: Sharding) -> Any:
 
     def evaluate_batch(model: Any, batch: FlatBatch, key: jax.Array, number: jax.Array) -> Scores:
         tree, key = wrapped(sharding.unflattened(batch)), jax.random.fold_in(key, number)
-        return sharding.gathered(goal.score(sharding.gathered(model), tree, key))
+        scores = call_gathered(lambda model: goal.score(model, tree, key), model, sharding)
+        return sharding.replicated(scores)
 
     return jax.jit(evaluate_batch)
 
@@ -198,22 +226,15 @@ def _trained(recipe: Recipe, state: TrainState, batch: FlatBatch) -> tuple[Train
     sharding = recipe.sharding
     tree = augmented(recipe.augment, state.key, sharding.unflattened(batch))
 
-    def loss_of(model: nn.Layer) -> tuple[jax.Array, tuple[nn.Layer, Scores]]:
-        whole = sharding.gathered(model)
-        loss, scores, model = recipe.goal.train(whole, tree, state.key, batch.parts, sharding)
-        # Or XLA would shard the new statistics early, and gather them again for the gradient.
-        return loss, (sharding.gathered(model), scores)
+    check_rules(sharding.rules, state.model)
+    arguments = tree, state.key, batch.parts, sharding
 
-    (loss, (model, scores)), grads = nn.value_and_grad(loss_of, has_aux=True)(state.model)
-    model, grads = sharding.scattered((model, descent_direction(grads)))
-    model, opt_state = updated(
-        state.optimizer,
-        state.opt_state,
-        model,
-        grads,
-        loss,
-        lambda parameters: loss_of(overlay(state.model, parameters))[0],
-    )
+    def loss_of(parameters: nn.Layer) -> jax.Array:
+        return recipe.goal.train(sharding.gathered(overlay(state.model, parameters)), *arguments)[0]
+
+    loss, scores, written, grads = gradient(recipe.goal, state.model, *arguments)
+    model, grads = sharding.scattered(overlay(state.model, written)), descent_direction(grads)
+    model, opt_state = updated(state.optimizer, state.opt_state, model, grads, loss, loss_of)
     model, opt_state = sharding.scattered((model, opt_state))
     new = state.replace(model=model, opt_state=opt_state)
     if isinstance(new, AveragedTrainState):
@@ -225,7 +246,7 @@ def _trained(recipe: Recipe, state: TrainState, batch: FlatBatch) -> tuple[Train
         logs["grad_norm"] = optax.tree.norm(jax.tree.map(widened, grads))
     # A batch that counts no label must not move the model by momentum or weight decay.
     new = _chosen(~scores.is_empty("loss"), new, state).replace(step=state.step + 1)
-    return new, sharding.gathered(scores.extended(logs, batch.rows))
+    return new, sharding.replicated(scores.extended(logs, batch.rows))
 
 
 def _chosen(take_new: jax.Array, new: TrainState, old: TrainState) -> TrainState:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 
 from jnd import nn
 from jnd._core.array import ArrayLike
@@ -43,13 +42,14 @@ class OutputLoss:
         self, model: nn.Layer, batch: Any, key: jax.Array, parts: int, sharding: Sharding
     ) -> Trained:
         """The loss and the scores in training, and the model with its buffers updated."""
-        return self._measure(lambda x: train_in_parts(model, x, key, parts, sharding), batch)
+        return self.measure(lambda x: train_in_parts(model, x, key, parts, sharding), batch)
 
     def score(self, model: Any, batch: Any, key: jax.Array) -> Scores:
         """The scores in inference."""
-        return self._measure(lambda x: (model(x), model), batch)[1]
+        return self.measure(lambda x: (model(x), model), batch)[1]
 
-    def _measure(self, run: Callable[[Any], tuple[Any, nn.Layer]], batch: Any) -> Trained:
+    def measure(self, run: Callable[[Any], tuple[Any, Any]], batch: Any) -> Trained:
+        """The loss and the scores of `output, other = run(inputs)`, and that `other`."""
         if not isinstance(batch, tuple | list):
             kind = "one array" if hasattr(batch, "dtype") else type(batch).__name__
             raise TypeError(
@@ -87,7 +87,7 @@ class UserObjective:
             return self._train_whole(model, part, key)[1:]
 
         results, model = in_parts(train_part, model, batch, key, parts, sharding)
-        scores = joined(jax.tree.map(lambda *x: jnp.concatenate(x), *(s for _, s in results)))
+        scores = joined([stack for _, stack in results])
         return scores.value("loss"), scores, model
 
     def score(self, model: Any, batch: Any, key: jax.Array) -> Scores:

@@ -27,10 +27,14 @@ class Scores:
 
     A score is the sum of its terms. Over several batches, each term has its own weighted mean. Only
     the loss has more than one: a term for each counted mean in it, and one for the rest.
+
+    `divisors` repeats the weights of those counted means, straight after they were measured. Unlike
+    the table, they can usually be computed without running the model.
     """
 
     table: jax.Array
     terms: tuple[Term, ...] = dataclasses.field(metadata={"static": True})
+    divisors: jax.Array | None = None
 
     @property
     def names(self) -> list[str]:
@@ -41,6 +45,13 @@ class Scores:
         """One score, to which a term of no weight adds nothing."""
         values, weights = self._of(name)
         return jnp.where(weights == 0, 0, values).sum()
+
+    def share_of_loss(self, divisors: jax.Array, rows: int) -> jax.Array:
+        """What this part adds to the loss of a batch that has these `divisors` and `rows`."""
+        values, weights = self._of("loss")
+        totals = jnp.append(divisors, rows)
+        shares = lax.stop_gradient(weights / jnp.where(totals == 0, 1, totals))
+        return (jnp.where(weights == 0, 0, values) * shares).sum()
 
     def is_empty(self, name: str) -> jax.Array:
         """Whether this score counted nothing, as when every label is ignored."""
@@ -76,6 +87,7 @@ def measured(
 
     values, pull_back, (means, other) = jax.vjp(probed, jnp.zeros(_MOST_MEANS), has_aux=True)
     terms: dict[Term, tuple[Any, Any]] = {}
+    divisors = jnp.zeros(0)
     for i, (name, value) in enumerate(zip(names, values, strict=True)):
         if not means:
             terms[name, 0] = value, rows
@@ -86,16 +98,18 @@ def measured(
         if name != "loss":
             terms[name, 0] = value, jnp.where(slopes.any(), weights.sum(), rows)
             continue
+        divisors = weights
         shares = slopes * jnp.where(slopes == 0, 0, jnp.stack([mean.mean for mean in means]))
         terms |= {(name, j): (shares[j], weights[j]) for j in range(len(means))}
         is_empty = slopes.any() & ~weights.any() & (value == 0)
         terms[name, len(means)] = value - shares.sum(), jnp.where(is_empty, 0, rows)
     table = jnp.array(list(terms.values()), jnp.result_type(*values))
-    return values[0], Scores(table, tuple(terms)), other
+    return values[0], Scores(table, tuple(terms), divisors), other
 
 
-def joined(each: Scores) -> Scores:
-    """The scores of a batch, from a stack of those of its parts."""
+def joined(stacks: Sequence[Scores]) -> Scores:
+    """The scores of a batch, from stacks of those of its parts."""
+    each = jax.tree.map(lambda *x: jnp.concatenate(x), *stacks)
     values, weights = each.table[..., 0], lax.stop_gradient(each.table[..., 1])
     total = weights.sum(0)
     mean = (jnp.where(weights == 0, 0, values) * weights).sum(0) / jnp.where(total == 0, 1, total)

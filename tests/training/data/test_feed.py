@@ -1,9 +1,11 @@
 import threading
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jnd
 from jnd import nn
 from jnd.training import batches, evaluate, make_step
 from tests.training.runs import LABELS, ROWS, assert_same_run, in_batches, linear, run, start
@@ -100,3 +102,16 @@ def test_an_iterator_serves_one_epoch_only():
 def test_bad_batches(data, error, text):
     with pytest.raises(error, match=text):
         run(data)
+
+
+def test_a_batch_on_the_device_stays_there(by_hand):
+    kinds = set()
+
+    def step(state, batch):
+        kinds.update(isinstance(x, jax.Array) for x in batch)
+        return make_step()(state, batch)
+
+    on_device = [(jnd.array(x), jnp.asarray(labels)) for x, labels in in_batches()]
+    state, history = run(on_device, start(linear), step=step)
+    assert kinds == {True}
+    assert_same_run((state, {"loss": history["loss"]}), by_hand)

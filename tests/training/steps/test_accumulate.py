@@ -7,7 +7,7 @@ import pytest
 
 import jnd.nn.functional as F
 from jnd import nn
-from jnd.training import make_step
+from jnd.training import make_step, weighted_mean
 from tests.training.runs import KEY, LABELS, ROWS, assert_same_run, linear, run, start
 
 
@@ -65,5 +65,40 @@ def test_mistakes():
         run(accumulate=3)
     with pytest.raises(ValueError, match="accumulate=0"):
         run(accumulate=0)
+    state = start(lambda: nn.Sequential(lambda x: x.mean(0)))
     with pytest.raises(ValueError, match="one row a sample"):
-        run(state=start(lambda: nn.Sequential(lambda x: x.mean(0))), accumulate=2)
+        run(state=state, loss=lambda y, _: y.sum(), accumulate=2)
+
+
+def of_the_objective(model, batch, ctx):
+    y = model(batch[0], ctx)
+    return F.cross_entropy(y, batch[1], ignore_index=1) + 0.5 * (y**2).mean()
+
+
+@pytest.mark.parametrize(
+    "options, passes",
+    [
+        ({"metrics": {"top": lambda y, _: y.max()}}, 1),
+        ({"loss": nn.CrossEntropyLoss(np.float32([1, 2, 5, 9]))}, 1),
+        ({"objective": of_the_objective}, 1),
+        ({"loss": lambda y, labels: F.cross_entropy(y - y.mean(0), labels)}, 2),
+        ({"loss": functools.partial(F.cross_entropy, reduction="sum")}, 2),
+    ],
+)
+def test_a_mean_takes_one_forward_pass_and_any_loss_gets_the_whole_gradient(options, passes):
+    def model():
+        return nn.Sequential(linear(), nn.Tanh())
+
+    batch, step = (ROWS[:16], LABELS[:16]), make_step(accumulate=4, **options)
+    text = step.lower(start(model), batch).compile().as_text()
+    assert text.count(" tanh(") == passes
+    assert_same_run(step(start(model), batch), make_step(**options)(start(model), batch))
+
+
+def test_a_count_that_depends_on_the_model_is_still_right():
+    def objective(model, batch, ctx):
+        y = model(batch[0], ctx)
+        return weighted_mean(y**2, y > 0)
+
+    runs = (run(state=start(linear), objective=objective, accumulate=n) for n in (4, 1))
+    assert_same_run(*runs)

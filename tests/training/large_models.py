@@ -1,0 +1,124 @@
+"""Models in shards. test_sharding.py runs these tests, in a process with four or eight devices."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import jnd.nn.functional as F
+from benchmarks.sharded_memory import step_bytes
+from jnd import io, nn, training
+from jnd.training import TrainState, make_step
+from tests.training.runs import KEY, LABELS, ROWS, assert_same_run, collectives, drawn, run, start
+
+LINE = jax.make_mesh((jax.device_count(),), ("batch",))
+GRID = jax.make_mesh((2, jax.device_count() // 2), ("batch", "model"))
+RULES = {"*.fc1.*": P("model"), "*.fc2.weight": P(None, "model")}
+
+
+class Perceptron(nn.Layer):
+    def __init__(self, width):
+        self.fc1, self.fc2 = (
+            nn.Linear(width, 2 * width, key=KEY),
+            nn.Linear(2 * width, width, key=KEY),
+        )
+        self.norm, self.dropout = nn.BatchNorm1d(width), nn.Dropout(0.1)
+
+    def __call__(self, x, ctx=None):
+        return x + self.dropout(self.fc2(F.tanh(self.fc1(self.norm(x, ctx)))), ctx)
+
+
+def tower():
+    """It has buffers, dropout, a tied weight, a `Scan` and a `Remat`."""
+    blocks = nn.Scan(Perceptron(16), Perceptron(16)), nn.Remat(Perceptron(16))
+    model = nn.Sequential(*blocks, nn.Linear(16, 4, key=KEY))
+    return nn.tie(model, "0.0.fc1.weight", "1.fc1.weight")
+
+
+def held(tree):
+    """The largest share of the bytes of `tree` that one device holds."""
+    leaves = jax.tree.leaves(tree)
+    return sum(x.addressable_shards[0].data.nbytes for x in leaves) / sum(x.nbytes for x in leaves)
+
+
+@pytest.mark.parametrize("accumulate", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_both_kinds_of_sharding_match_one_device(accumulate, gathered_in_groups):
+    data, split = (ROWS[:16], LABELS[:16]), {"mesh": GRID, "fsdp": True, "rules": RULES}
+    options = {"accumulate": accumulate, "validation": data, "batch_size": 16}
+    state, history = run(data, start(tower), **options, **split)
+    assert_same_run((state, history), run(data, start(tower), **options))
+    for weights in (state.model, state.opt_state[0].trace):
+        assert weights[0][1].fc2.weight.data.sharding.spec == P("batch", "model")
+
+
+def test_each_weight_is_gathered_only_while_it_is_used():
+    def layers():
+        return nn.Scan([nn.Linear(128, 128, bias=False, key=KEY) for _ in range(24)])
+
+    batch = np.zeros((8, 128), jax.numpy.bfloat16), np.zeros(8, "i")
+    used, weights = step_bytes(layers, batch, mesh=LINE, fsdp=True), 24 * 128 * 128 * 4
+    # Three quarters are the state, and as much again the copy that a CPU makes to update it.
+    assert used < 2 * weights
+
+
+def test_tensor_parallelism_gathers_nothing():
+    state = start(lambda: nn.Sequential(Perceptron(16)))
+    lowered = make_step(mesh=GRID, rules=RULES).lower(state, (ROWS[:8], LABELS[:8]))
+    assert not collectives(lowered, "(?:all-gather|all-to-all|collective-permute)")
+
+
+def test_a_state_is_created_and_loaded_in_shards_and_trained_in_place(tmp_path):
+    def build():
+        return nn.Sequential(nn.Linear(16, 64, key=KEY))
+
+    split = {"mesh": GRID, "fsdp": True, "rules": {"0.weight": P("model")}}
+    state = TrainState.create(build, optax.adam(0.1), key=KEY, ema=0.9, **split)
+    assert held(state) == pytest.approx(1 / 4, abs=0.02)
+    np.testing.assert_allclose(state.model[0].weight, build()[0].weight, atol=1e-7)
+    io.save(path := tmp_path / "model.safetensors", state.model)
+    loaded = io.load(path, device=training.placement(**split))
+    assert loaded["0.weight"].data.sharding == state.model[0].weight.data.sharding
+    np.testing.assert_allclose(
+        training.predict(state.model, ROWS[:8], **split), build()(ROWS[:8]), atol=1e-5
+    )
+    on_devices = [jax.device_put((ROWS[:8], LABELS[:8]), jax.NamedSharding(LINE, P("batch")))]
+    kept, _ = run(on_devices, state, **split)
+    assert_same_run((kept, {}), (run(on_devices, state, donate=True, **split)[0], {}), atol=0)
+    assert state.model[0].weight.data.is_deleted() and held(kept) < 0.27
+
+
+def test_an_axis_that_does_not_divide_and_a_factored_optimiser_stay_whole():
+    def build():
+        return nn.Sequential(nn.Linear(16, 5, key=KEY), nn.Linear(5, 4, key=KEY))
+
+    optimizer, rules = (
+        optax.adafactor(0.1, min_dim_size_to_factor=2),
+        {"*.weight": P("model", None)},
+    )
+    state = TrainState.create(drawn(build), optimizer, key=KEY, mesh=GRID, rules=rules)
+    assert [layer.weight.data.sharding.spec for layer in state.model] == [P(), P("model")]
+
+
+@pytest.mark.parametrize(
+    "rules, error, text",
+    [
+        ({"*.fc1.weight": P("heads")}, ValueError, "names the axis 'heads', but the mesh has"),
+        (RULES | {"*.fc3.*": P("model")}, ValueError, r"the rule for '\*.fc3.\*' matches no array"),
+        ({"*.fc1.*": P(None, "model")}, ValueError, "'0.0.fc1.bias' has 2 axes, but its shape is"),
+        ({"*.fc1.*": "model"}, TypeError, r"must map globs to jax.P"),
+        (training.transformer_rules, TypeError, "rules must be a dict"),
+    ],
+)
+def test_mistakes_in_rules(rules, error, text):
+    state = start(tower)
+    for call in (
+        functools.partial(training.shard, state.model),
+        functools.partial(run, state=state),
+    ):
+        with pytest.raises(error, match=text):
+            call(mesh=GRID, rules=rules)
+    with pytest.raises(ValueError, match="no rule matches an array"):
+        training.shard(nn.Sequential(nn.LayerNorm(2)), GRID, rules=training.transformer_rules())
