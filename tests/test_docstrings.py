@@ -57,12 +57,14 @@ def undescribed(value):
     """The arguments that have no entry in the docstring."""
     if inspect.isclass(value) and not any(map(inspect.isfunction, [value.__init__, value.__new__])):
         return []
+    if getattr(value, "_is_protocol", False):  # It is never called.
+        return []
     entries = re.findall(r"^    \**(\w+): \S", inspect.cleandoc(value.__doc__), re.M)
     return [name for name in inspect.signature(value).parameters if name not in entries]
 
 
 def test_layers_and_training_describe_every_argument_and_give_an_example():
-    names = dict(public("jnd.nn", "jnd.nn.functional", "jnd.nn.init"))
+    names = dict(public("jnd.nn", "jnd.nn.functional", "jnd.nn.init", "jnd.training"))
     assert len(names) > 290
     assert {name: left for name, value in names.items() if (left := undescribed(value))} == {}
     assert [name for name, value in names.items() if ">>> " not in value.__doc__] == []

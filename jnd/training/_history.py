@@ -15,6 +15,13 @@ class History(dict[str, list[float]]):
 
     Attributes:
         steps: The step at which each entry was made, in a run that counts steps. Else empty.
+
+    >>> import optax
+    >>> data, key = (np.eye(2), [0, 1]), jax.random.key(0)
+    >>> state = jnd.training.TrainState.create(nn.Linear(2, 2, key=key), optax.sgd(1.0), key=key)
+    >>> _, history = jnd.training.fit(state, data, epochs=3, validation=data)
+    >>> list(history), len(history["loss"])
+    (['loss', 'accuracy', 'val_loss', 'val_accuracy'], 3)
     """
 
     steps: Sequence[int] = ()

@@ -51,7 +51,12 @@ class CSVLogger(_Logger):
         path: The file. Its folder is made if need be.
         every: Also write the scores of every nth step, as `step_loss` and so on.
 
-    >>> callback = jnd.training.CSVLogger("log.csv", every=10)
+    >>> import optax
+    >>> data, key = (np.eye(2), [0, 1]), jax.random.key(0)
+    >>> state = jnd.training.TrainState.create(nn.Linear(2, 2, key=key), optax.sgd(1.0), key=key)
+    >>> _ = jnd.training.fit(state, data, epochs=2, callbacks=[jnd.training.CSVLogger("log.csv")])
+    >>> np.genfromtxt("log.csv", delimiter=",", names=True).dtype.names
+    ('step', 'epoch', 'loss', 'accuracy')
     """
 
     def _open(self, run: Run) -> None:
@@ -104,7 +109,12 @@ class TensorBoard(_Logger):
     Attributes:
         writer: During a run, tensorboardX's `SummaryWriter`, which can add images and the like.
 
-    >>> callback = jnd.training.TensorBoard("logs")
+    >>> import optax, os
+    >>> data, key = (np.eye(2), [0, 1]), jax.random.key(0)
+    >>> state = jnd.training.TrainState.create(nn.Linear(2, 2, key=key), optax.sgd(1.0), key=key)
+    >>> _ = jnd.training.fit(state, data, epochs=2, callbacks=[jnd.training.TensorBoard("logs")])
+    >>> os.listdir("logs")
+    ['events.out.tfevents...']
     """
 
     writer: Any = None

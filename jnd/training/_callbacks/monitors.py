@@ -51,7 +51,13 @@ class EarlyStopping(_Monitor):
         min_delta: By how much an entry must beat the best so far to be an improvement.
         mode: "min" or "max". It may be left out for a loss, an accuracy and the like.
 
-    >>> callback = jnd.training.EarlyStopping("val_loss", patience=3)
+    >>> import optax
+    >>> data, key = (np.eye(2), [0, 1]), jax.random.key(0)
+    >>> state = jnd.training.TrainState.create(nn.Linear(2, 2, key=key), optax.sgd(1.0), key=key)
+    >>> stop = jnd.training.EarlyStopping("val_accuracy", patience=3)
+    >>> _, history = jnd.training.fit(state, data, epochs=100, validation=data, callbacks=[stop])
+    >>> history["val_accuracy"][-4:], len(history["loss"]) < 10
+    ([1.0, 1.0, 1.0, 1.0], True)
     """
 
     def __init__(

@@ -15,6 +15,16 @@ class Run(Protocol):
         step: The number of steps taken, including those that a `TrainState` came with.
         scores: In `on_step` those of the last step, and in `on_scores` the history's new entry.
         names: The names of all the scores. With `step=`, it is empty before the first step.
+
+    >>> class StopAtFive(jnd.training.Callback):
+    ...     def on_step(self, run: jnd.training.Run):
+    ...         if run.step == 5:
+    ...             run.stop()
+    >>> import optax
+    >>> data, key = (np.eye(2), [0, 1]), jax.random.key(0)
+    >>> state = jnd.training.TrainState.create(nn.Linear(2, 2, key=key), optax.sgd(1.0), key=key)
+    >>> int(jnd.training.fit(state, data, steps=100, callbacks=[StopAtFive()])[0].step)
+    5
     """
 
     state: Any
@@ -46,6 +56,12 @@ class Callback:
     >>> class CountEntries(jnd.training.Callback):
     ...     def on_scores(self, run):
     ...         self.memory["entries"] = self.memory.get("entries", 0) + 1
+    >>> import optax
+    >>> data, key = (np.eye(2), [0, 1]), jax.random.key(0)
+    >>> state = jnd.training.TrainState.create(nn.Linear(2, 2, key=key), optax.sgd(1.0), key=key)
+    >>> _ = jnd.training.fit(state, data, epochs=3, callbacks=[counter := CountEntries()])
+    >>> counter.memory
+    {'entries': 3}
     """
 
     every: int | None = 1
@@ -71,7 +87,13 @@ class Every(Callback):
         steps: The number of steps between calls.
         f: Called as `f(state)`. The state is a copy, which it may keep.
 
-    >>> callback = jnd.training.Every(500, lambda state: print(state.step))
+    >>> import optax
+    >>> data, key = (np.eye(2), [0, 1]), jax.random.key(0)
+    >>> state = jnd.training.TrainState.create(nn.Linear(2, 2, key=key), optax.sgd(1.0), key=key)
+    >>> report = jnd.training.Every(2, lambda state: print(state.step))
+    >>> _ = jnd.training.fit(state, data, steps=5, callbacks=[report], progress=False)
+    2
+    4
     """
 
     def __init__(self, steps: int, f: Callable[[Any], object]) -> None:

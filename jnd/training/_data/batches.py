@@ -14,7 +14,19 @@ from jnd.training._data.trees import map_arrays, on_host, row_count, take_rows
 
 @runtime_checkable
 class Dataset(Protocol):
-    """Samples that are fetched by position, such as an `io.ImageFolder`."""
+    """Samples that are fetched by position, such as an `io.ImageFolder`.
+
+    Any object with `__len__` and `take` is one, and need not subclass this. `fit` shuffles the
+    positions for each pass, and fetches the next batches in a thread while the devices work.
+
+    >>> class Squares:
+    ...     def __len__(self):
+    ...         return 5
+    ...     def take(self, indices):
+    ...         return indices, indices**2
+    >>> [y.tolist() for x, y in jnd.training.batches(Squares(), 3)]
+    [[0, 1, 4], [9, 16]]
+    """
 
     def __len__(self) -> int:
         """The number of samples."""
@@ -32,11 +44,19 @@ Data: TypeAlias = Samples | Iterable[Any] | Callable[[int], Iterable[Any]]
 class Batch(struct.PyTreeNode):
     """A batch of a tuple of arrays. It unpacks and indexes as that tuple, at its true size.
 
-    Attributes:
+    `batches` makes these. All those of one pass have the same shapes inside, so they can be
+    stacked, and a step that was compiled ahead of time takes each of them.
+
+    Args:
         arrays: The tuple at the full batch size. In a short last batch, other samples fill it up.
         count: The number of rows that are this batch's own.
         short: What `count` is in the short batch of this data, or 0 if there is none. Static, and
             the same in every batch, so that they can be stacked.
+
+    >>> *_, last = jnd.training.batches((np.zeros((10, 3)), np.arange(10)), 4)
+    >>> x, labels = last
+    >>> x.shape, last.arrays[0].shape, int(last.count)
+    ((2, 3), (4, 3), 2)
     """
 
     arrays: tuple[Any, ...]
@@ -69,7 +89,13 @@ def unpadded(batch: Batch) -> Any:
 def batches(data: Samples, batch_size: int, *, key: jax.Array | None = None) -> Iterator[Any]:
     """One pass over `data` in batches: shuffled by `key`, or else in order. The last may be short.
 
-    Tuples come as a `Batch`, which unpacks like one. A dict or another pytree comes as it is.
+    Args:
+        data: A tuple, a dict or another pytree of arrays with one row a sample; or a `Dataset`.
+        batch_size: The number of samples in each batch.
+        key: Decides the order. Give each pass a new one.
+
+    Yields:
+        For a tuple a `Batch`, which unpacks like one. A dict or another pytree keeps its form.
 
     >>> [len(x) for x, labels in jnd.training.batches((np.zeros((10, 3)), np.arange(10)), 4)]
     [4, 4, 2]
