@@ -67,3 +67,9 @@ def test_fractional_pool_is_torchs_for_the_same_offsets(dims):
     )
     for got, want in zip(ours, theirs, strict=True):
         np.testing.assert_array_equal(np.asarray(got), want)
+    # torch's own samples pass offsets that are negative.
+    given = (2, None, (0.6,) * dims, False)
+    np.testing.assert_array_equal(
+        np.asarray(getattr(F, name)(x, *given, -offsets)),
+        getattr(torch.nn.functional, name)(torch.tensor(x), *given, -offsets),
+    )
