@@ -4,6 +4,7 @@ import numbers
 from typing import Any, TypeAlias
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
@@ -12,6 +13,8 @@ DType: TypeAlias = np.dtype[Any]
 DTypeLike: TypeAlias = str | type[Any] | np.dtype[Any]
 
 ENABLE_X64 = 'turn on 64-bit types with jax.config.update("jax_enable_x64", True)'
+# Before JAX 0.8, the context manager is in `jax.experimental`.
+enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]
 
 
 def as_dtype(dtype: DTypeLike) -> DType:

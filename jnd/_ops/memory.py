@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import Like, NDArray, R, wrap
-from jnd._core.dtypes import ENABLE_X64, DTypeLike, narrow_dtype
+from jnd._core.dtypes import ENABLE_X64, DTypeLike, enable_x64, narrow_dtype
 from jnd._core.errors import as_shape, naming
 from jnd._ops.creation import Device, ShapeLike, array
 from jnd._ops.masked import Masked
@@ -68,7 +68,7 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
     if not hasattr(x, "__dlpack__"):
         raise TypeError(f"x must have a __dlpack__ method, got {type(x).__name__}")
     # Otherwise JAX would wrap 64-bit values before they could be checked.
-    with jax.enable_x64(True):
+    with enable_x64(True):
         try:
             data = jnp.from_dlpack(
                 x.data if isinstance(x, NDArray) else x, device=device, copy=copy
