@@ -248,8 +248,20 @@ def grouped(x):
     return by_rows, torch._grouped_mm(stack, stack), torch._grouped_mm(rows, rows.t(), ends * 0 + 4)
 
 
+def solved(x):
+    lower = torch.linalg.cholesky_ex(x.mH @ x + torch.eye(3)).L
+    halved = torch.linalg.solve_triangular(lower, x, upper=False, left=False)
+    return halved, torch.cholesky_solve(x.mT, lower), lower.logdet(), torch.linalg.pinv(x, atol=1.0)
+
+
+def ranked(x):
+    a, b, c = x.unbind(2)
+    return F.triplet_margin_loss(a, b, c, 2.0), F.margin_ranking_loss(a, b, c.sign(), 0.5)
+
+
 @pytest.mark.parametrize(
-    "function", [rebuilt, grouped, lambda x: (torch.histc(x, 5), torch.histc(x * 0, 3))]
+    "function",
+    [rebuilt, grouped, solved, ranked, lambda x: (torch.histc(x, 5), torch.histc(x * 0, 3))],
 )
 def test_factors_histograms_and_grouped_products(function):
     x = torch.tensor(randn(2, 4, 3))

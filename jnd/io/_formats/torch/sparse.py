@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from jnd.io._base.errors import parsing
+from jnd.io._base.errors import LoadError, parsing
 from jnd.io._base.lazy_array import Host, Stored, checked_shape
 from jnd.io._formats.torch.unpickler import Unpickler
 
 _COMPRESSED = ("torch.sparse_csr", "torch.sparse_csc", "torch.sparse_bsr", "torch.sparse_bsc")
 
 
-def rebuild(u: Unpickler, layout: Any, data: Any) -> Any:
+def rebuild(u: Unpickler, layout: Any, data: Any, *more: Any) -> Any:
     """The dense tensor for the index tensors, values and shape in `data`."""
+    if more:  # TorchScript lists the parts one by one.
+        raise LoadError("it holds a sparse tensor, which is not supported. Save its .to_dense()")
     if layout != "torch.sparse_coo" and layout not in _COMPRESSED:
         return NotImplemented
     *parts, claimed = data[: 4 if layout in _COMPRESSED else 3]

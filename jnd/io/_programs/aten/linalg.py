@@ -56,6 +56,51 @@ def _solve(a: Array, b: Array, left: bool = True) -> Any:
     return linalg.solve(a, b)
 
 
+@aten("linalg_solve_triangular")
+def _solve_triangular(
+    self: Array, b: Array, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Array:
+    batch = jnp.broadcast_shapes(self.shape[:-2], b.shape[:-2])
+    a, b = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (self, b))
+    return lax.linalg.triangular_solve(
+        a, b, left_side=left, lower=not upper, unit_diagonal=unitriangular
+    )
+
+
+@aten("cholesky_solve")
+def _cholesky_solve(self: Array, input2: Array, upper: bool = False) -> Array:
+    lower = input2.mT.conj() if upper else input2
+    return _solve_triangular(lower.mT.conj(), _solve_triangular(lower, self, False), True)
+
+
+@aten("linalg_cholesky_ex")
+def _cholesky_ex(self: Array, upper: bool = False, check_errors: bool = False) -> Any:
+    """A failure is reported as 1, where torch gives the order of the minor that failed."""
+    factor = linalg.cholesky(self, upper=upper).data
+    return factor, jnp.isnan(factor).any((-2, -1)).astype(jnp.int32)
+
+
+@aten("logdet")
+def _logdet(self: Array) -> Array:
+    sign, size = map(raw, linalg.slogdet(self))
+    return size + jnp.log(lax.stop_gradient(sign) if sign.dtype.kind == "f" else sign)
+
+
+@aten("linalg_pinv")
+def _pinv(
+    self: Array, *args: Any, atol: Any = None, rtol: Any = None, hermitian: bool = False
+) -> Any:
+    """The overloads take `(rcond, hermitian)` or `(atol, rtol, hermitian)`."""
+    if args and isinstance(args[-1], bool):
+        args, hermitian = args[:-1], args[-1]
+    atol, rtol = (atol, *args) if len(args) == 1 else args or (atol, rtol)
+    x = jnp.tril(self) + jnp.tril(self, -1).mT.conj() if hermitian else self
+    if atol is not None:
+        largest = lax.stop_gradient(linalg.svdvals(x).data).max(-1, initial=0)
+        rtol = jnp.maximum(0 if rtol is None else rtol, atol / jnp.where(largest, largest, 1))
+    return linalg.pinv(x) if rtol is None else jnp.linalg.pinv(x, rtol=rtol)
+
+
 @aten("cross")
 def _cross(self: Array, other: Array, dim: int | None = None) -> Array:
     return linalg.cross(self, other, axis=self.shape.index(3) if dim is None else dim).data
@@ -149,6 +194,11 @@ define(
         "slogdet linalg_slogdet": lambda a: tuple(linalg.slogdet(a)),
         "matrix_power linalg_matrix_power": linalg.matrix_power,
         "linalg_cholesky": lambda a, upper=False: linalg.cholesky(a, upper=upper),
+        "cholesky_inverse": lambda self, upper=False: _cholesky_solve(
+            jnp.eye(self.shape[-1], dtype=self.dtype), self, upper
+        ),
+        "pinverse": lambda self, rcond=1e-15: _pinv(self, rcond),
+        "mH adjoint matrix_H": lambda self: (self.mT if self.ndim else self).conj(),
         "linalg_multi_dot": jnp.linalg.multi_dot,
         "linalg_svdvals": lambda a, driver=None: linalg.svdvals(a),
         "linalg_eigvalsh": lambda self, UPLO="L": _eigh(self, UPLO)[0],

@@ -8,12 +8,13 @@ from jnd.nn import functional as F
 _REDUCTIONS = ("none", "mean", "sum")
 
 
-def _loss(f: Function, *names: str) -> Function:
-    """`f` as an op whose arguments after the input and the target are `names`."""
+def _loss(f: Function, *names: str, tensors: int = 2) -> Function:
+    """`f` as an op whose arguments after the first `tensors` are `names`."""
 
-    def loss(input: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-        options = dict(zip(names, args, strict=False)) | kwargs
-        return f(input, target, **options | {"reduction": _REDUCTIONS[options.get("reduction", 1)]})
+    def loss(*args: Any, **kwargs: Any) -> Any:
+        options = dict(zip(names, args[tensors:], strict=False)) | kwargs
+        options["reduction"] = _REDUCTIONS[options.get("reduction", 1)]
+        return f(*args[:tensors], **options)
 
     return loss
 
@@ -33,6 +34,15 @@ define(
         "smooth_l1_loss": _loss(F.smooth_l1_loss, "reduction", "beta"),
         "huber_loss": _loss(F.huber_loss, "reduction", "delta"),
         "soft_margin_loss": _loss(F.soft_margin_loss, "reduction"),
+        "hinge_embedding_loss": _loss(F.hinge_embedding_loss, "margin", "reduction"),
+        "multi_margin_loss": _loss(F.multi_margin_loss, "p", "margin", "weight", "reduction"),
+        "poisson_nll_loss": _loss(F.poisson_nll_loss, "log_input", "full", "eps", "reduction"),
+        "margin_ranking_loss": _loss(F.margin_ranking_loss, "margin", "reduction", tensors=3),
+        "cosine_embedding_loss": _loss(F.cosine_embedding_loss, "margin", "reduction", tensors=3),
+        "triplet_margin_loss": _loss(
+            F.triplet_margin_loss, "margin", "p", "eps", "swap", "reduction", tensors=3
+        ),
+        "ctc_loss": _loss(F.ctc_loss, "blank", "reduction", "zero_infinity", tensors=4),
         "kl_div": _loss(F.kl_div, "reduction", "log_target"),
         "nll_loss nll_loss_nd nll_loss2d": _nll_loss,
         "cross_entropy_loss": _loss(

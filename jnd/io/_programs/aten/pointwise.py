@@ -132,6 +132,7 @@ _ON_FLOATS: dict[str, Function] = {
     "special_xlog1py": special.xlog1py,
     "lgamma special_gammaln": special.gammaln,
     "digamma special_digamma special_psi": digamma,
+    "special_log_ndtr": special.log_ndtr,
     "rsqrt": lax.rsqrt,
     "reciprocal": jnp.reciprocal,
     "nextafter": jnp.nextafter,
