@@ -12,6 +12,7 @@ import torch
 from jnd.io._programs.outline import put_together, take_apart
 from jnd.porting._example import Example, Observed, agree, flatten
 from jnd.porting._program import Calling
+from jnd.porting._respelling import respell
 
 
 def export(
@@ -51,6 +52,7 @@ def export(
             raise TimeoutError(f'it took over {seconds} s. To wait for it, pass dynamic="all"')
 
     deadline = time.thread_time() + seconds
+    respell(module, tracing=False)
     module.register_forward_hook(return_flat)
     for part in module.modules():
         if seconds < math.inf and not isinstance(part, torch.jit.ScriptModule):
@@ -62,7 +64,7 @@ def export(
     for x in tensors if dynamic != "none" else ():
         axes = range(x.ndim) if dynamic == "all" else range(min(x.ndim, 1))
         shapes[x] = {axis: torch.export.Dim.AUTO for axis in axes if x.shape[axis] > 1}
-    with _any_length(module, dynamic):
+    with _any_length(module, dynamic), torch.enable_grad():
         program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
     deadline = math.inf
     program = program.run_decompositions() if decompose else program
@@ -74,7 +76,7 @@ def export(
         and not agree(example.run(program.module()), seen.output, 1e-3)
     ):
         raise ValueError("the module treats a single sample differently")
-    return Calling(outputs=outlines[-1])
+    return Calling(outputs=outlines[-1], own_gradients=wider.own_gradients(training))
 
 
 @contextlib.contextmanager
@@ -124,6 +126,8 @@ def trace(example: Example, training: bool, path: Path) -> Calling:
 
     # A subclass, since a wrapper would add to the names of the weights.
     module.__class__ = type(type(module).__name__, (type(module),), {"forward": forward})
-    traced = torch.jit.trace(module, tuple(tensors), check_trace=False)  # type: ignore[no-untyped-call]
+    respell(module, tracing=True)
+    with torch.enable_grad():
+        traced = torch.jit.trace(module, tuple(tensors), check_trace=False)  # type: ignore[no-untyped-call]
     torch.jit.save(traced, path)
     return Calling(inputs, outlines[-1])

@@ -63,6 +63,17 @@ class Example:
         """The tensors among the arguments."""
         return take_apart((self.args, self.kwargs), torch.is_tensor)[1]
 
+    def refuse_sparse(self) -> None:
+        """Raise if the module holds a sparse tensor, or is given one."""
+        held = {name: found for name, (_, found) in _attributes(self.module).items()}
+        held |= {name: [p] for name, p in self.module.named_parameters()}
+        for name, found in (held | {"an input": self.tensors()}).items():
+            if any(torch.is_tensor(x) and "sparse" in str(x.layout) for x in found):
+                raise ValueError(
+                    f"porting.from_torch: {name} is a sparse tensor, which jnd does not have. Use "
+                    "its .to_dense() with `@`, or a list of edges with index_add"
+                )
+
     def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Copies of the arguments: those by position, and those by keyword."""
         return self._mapped(lambda x: x.detach().clone())
@@ -109,6 +120,31 @@ class Example:
                 ]
         finally:
             torch.backends.mha.set_fastpath_enabled(fast)
+
+    def own_gradients(self, training: bool) -> tuple[str, ...]:
+        """The names of the `autograd.Function`s that lie between the inputs and the output."""
+
+        def tracked(x: Any) -> Any:
+            return x.detach().clone().requires_grad_(x.is_floating_point()).clone()
+
+        # Only the graph is wanted, so the activations are let go.
+        forgetting = torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x)
+        with torch.enable_grad(), torch.random.fork_rng(devices=[]), forgetting:
+            args, kwargs = self._mapped(tracked)
+            try:
+                output = self.fresh_module(training)(*args, **kwargs)
+            except (RuntimeError, ValueError):  # Then torch has no gradient to differ from.
+                return ()
+        nodes, waiting = set(), [getattr(y, "grad_fn", None) for y in flatten(output)[1]]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in nodes:
+                nodes.add(node)
+                waiting += [earlier for earlier, _ in node.next_functions]
+        custom = torch.autograd.function.BackwardCFunction
+        names = {type(n).__name__.removesuffix("Backward") for n in nodes if isinstance(n, custom)}
+        # Checkpoints, `torch.cond` and its like keep their gradients.
+        kept = ("CheckpointFunction", "AutogradOp")
+        return tuple(sorted(n for n in names if not n.endswith(kept)))
 
     def observe(self) -> "Observed":
         """Call the module in inference, and see which attributes carry state to the next call."""
@@ -200,7 +236,7 @@ def _attributes(module: Any) -> dict[str, tuple[Outline, list[Any]]]:
     return {
         f"{path}.{name}".lstrip("."): flatten(value)
         for path, part in module.named_modules()
-        for name, value in (vars(part) | part._buffers).items()
+        for name, value in [*vars(part).items(), *part._buffers.items()]
         if name not in _BOOKKEEPING
     }
 

@@ -82,6 +82,7 @@ def from_torch(
     from jnd.porting._example import Example
 
     example = Example.of(module, args, kwargs)
+    example.refuse_sparse()
     failures: dict[str, Exception] = {}
     for way in _ways(example, dynamic, failures):
         try:

@@ -13,11 +13,12 @@ import pytest
 
 import jnd
 from jnd import nn, porting, training
-from tests.io.programs.saving import Call, arrays, assert_same_outputs, run
+from tests.io.programs.saving import Call, arrays, assert_same_gradients, assert_same_outputs, run
 from tests.io.programs.test_state import Diary, in_torch, scanned, streamed
 from tests.support.reference import assert_close, randn, torch
 
 T = torch.nn
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 KEY = jax.random.key(0)
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -135,6 +136,64 @@ def test_it_falls_back_and_says_so():
         model(arrays(x), scale=4)
 
 
+class Teacher(T.Linear):
+    def forward(self, x, **options):
+        with torch.no_grad():
+            target = super().forward(x).max(1, keepdim=True).values
+        return checkpoint(super().forward, x, use_reentrant=True) * target + self.weight.data.sum()
+
+
+class TracedTeacher(Teacher):
+    def forward(self, x, **options):
+        return super().forward(x) if x.isfinite().all() else x
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("kind", [Teacher, TracedTeacher])
+def test_the_gradient_stops_where_torchs_does(kind):
+    module, x = kind(3, 2), torch.tensor(randn(4, 3))
+    with torch.no_grad(), warnings.catch_warnings(record=True, action="always") as said:
+        model = porting.from_torch(module, x)
+    assert any("was traced" in str(each.message) for each in said) == (kind is TracedTeacher)
+    assert_same_gradients(model, module, x)
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, slope):
+        return -slope
+
+
+def test_a_backward_that_is_lost_warns_only_those_who_differentiate():
+    x = randn(2, 3)
+    model = porting.from_torch(Call(lambda x: Reversal.apply(x) * 2), x)
+    assert_close(run(model, x), 2 * x)
+    with pytest.warns(UserWarning, match="backward of Reversal"):
+        jax.grad(lambda x: jax.jit(model)(x).sum().data)(x)
+
+
+class Queue(T.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(3, 2))
+        self.register_buffer("at", torch.tensor(0))
+
+    def forward(self, x):
+        self.rows[self.at % 3] = x.mean(0)
+        self.at.data.add_(1)
+        return torch.cdist(x, self.rows)
+
+
+def test_a_ring_buffer_and_distances_need_no_fallback():
+    chunks, module = randn(5, 30, 2), Queue()  # From 26 rows, torch.cdist takes another way.
+    model = porting.from_torch(module, chunks[0, :4])
+    assert_close(scanned(model, chunks), in_torch(module, chunks), 1e-3)
+
+
 class Total(T.Module):
     def __init__(self):
         super().__init__()
@@ -197,6 +256,9 @@ def test_a_scripted_module_needs_no_example():
     with warnings.catch_warnings(action="ignore"):
         module = torch.jit.script(T.Linear(2, 2))
     assert_same_outputs(porting.from_torch(module)(jnd.ones(2)), module(torch.ones(2)))
+    with pytest.warns(UserWarning, match="scripted"):
+        model = porting.from_torch(T.Sequential(module), torch.ones(2))
+    assert_same_outputs(model(jnd.ones(2)), module(torch.ones(2)))
 
 
 def test_refusals():
@@ -208,6 +270,8 @@ def test_refusals():
         porting.from_torch(Airy(), torch.ones(2))
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         porting.from_torch(T.Linear(3, 2), torch.ones(2))
+    with pytest.raises(ValueError, match="an input is a sparse tensor"):
+        porting.from_torch(T.Identity(), torch.eye(2).to_sparse())
     with pytest.raises(TypeError, match=r"io\.load_model"):
         porting.from_torch("model.pt")
 
