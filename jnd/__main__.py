@@ -1,4 +1,4 @@
-"""Classify photos, generate text, look inside checkpoints and saved models, and convert them."""
+"""Classify photos, generate text, inspect and convert files, and check this installation."""
 
 import argparse
 import math
@@ -12,6 +12,7 @@ import jax
 
 import jnd
 from jnd import io, models, nn
+from jnd._core.dtypes import enable_x64
 from jnd._core.errors import printable
 from jnd._core.extras import text_library
 from jnd.models._repository import Repository
@@ -105,7 +106,7 @@ def _inspect(args: argparse.Namespace) -> int:
 
 
 def _convert(args: argparse.Namespace) -> int:
-    with jax.enable_x64(True):  # So that 64-bit values stay as they are.
+    with enable_x64(True):  # So that 64-bit values stay as they are.
         try:
             contents = io.load(args.input, key=args.key)
         except (io.LoadError, IsADirectoryError) as error:
@@ -114,6 +115,34 @@ def _convert(args: argparse.Namespace) -> int:
             contents = nn.state_dict(io.load_model(args.input))
         io.save(args.output, contents)
     return 0
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    from jnd._doctor import installation
+
+    facts, problems = installation.describe()
+    for title, fact in facts.items():
+        print(f"{title:18} {printable(' '.join(fact.split()))}")
+    for problem in problems:
+        print("\nproblem:", printable(" ".join(problem.split())))
+    agrees = _check_device() if args.check and facts["devices"] != "none" else True
+    return bool(problems) or not agrees
+
+
+def _check_device() -> bool:
+    from jnd._doctor import comparison
+
+    print(f"\nResults and gradients on {jax.devices()[0]}, against the CPU's in float64:")
+    passed = []
+    for name, ok, detail in comparison.compare():
+        passed.append(ok)
+        line = f"{'ok' if ok else 'FAILED':7}{name:40}{' '.join(detail.split())}"
+        print(printable(line), flush=True)
+    print(f"{sum(passed)} of {len(passed)} agree.")
+    if jax.default_backend() == "gpu":
+        form = "cuDNN's fused kernels" if comparison.fuses_attention() else "blocks, without cuDNN"
+        print(f"Attention in bfloat16 runs in {form}.")
+    return all(passed)
 
 
 def _is_model(refusal: Exception) -> bool:
@@ -173,6 +202,14 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("output", metavar="OUT", help="its extension picks the format")
     convert.add_argument("--key", help="convert only this entry, such as state_dict")
     convert.set_defaults(run=_convert)
+
+    doctor = commands.add_parser("doctor", help="print the versions, the devices and any problem")
+    doctor.add_argument(
+        "--check",
+        action="store_true",
+        help="also compare ops, gradients and a short fit on the default device with the CPU's",
+    )
+    doctor.set_defaults(run=_doctor)
     return parser
 
 
