@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv. PYTHON must be 3.11 or newer.
+# Each target sets up what it needs in .venv, but for `device`. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -7,7 +7,7 @@ CORE := tests/core tests/kernels tests/nn tests/training/loop/test_fit.py tests/
 NATIVE := jnd/_kernels/native
 WARNINGS := -Wall -Wextra -Werror
 
-.PHONY: demo test test-core test-native test-slow test-vision architectures lint docs parity aten bench
+.PHONY: demo test test-core test-native test-slow test-vision architectures lint docs parity aten bench device
 
 demo: $(VENV)/.examples  ## Train a CNN on the digits, or with DATA=folder on IDX files
 	$(BIN)/python examples/train_cnn.py $(if $(DATA),"$(DATA)") $(ARGS)
@@ -59,6 +59,10 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.decoding
+
+# It installs nothing, since the machine's own JAX is the one that fits its accelerator.
+device:  ## Check and time jnd on PYTHON's default device, within 8 minutes, into device-report.md
+	$(PYTHON) -m benchmarks.device --tests $(CORE) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
