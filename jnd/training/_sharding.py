@@ -69,7 +69,12 @@ class Sharding(NamedTuple):
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which a mesh that the caller has set does not clash with this one."""
-        return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(_NO_MESH)
+        if self.mesh is None or jax.sharding.get_abstract_mesh().empty:
+            return contextlib.nullcontext()
+        try:
+            return jax.set_mesh(_NO_MESH)
+        except ValueError:  # In the caller's own `jit` or `scan`.
+            return jax.sharding.use_abstract_mesh(_NO_MESH.abstract_mesh)
 
     def check_divides(self, rows: int, parts: int = 1) -> None:
         """Raise unless each device gets an equal share of each of the `parts` of a batch."""
@@ -126,7 +131,7 @@ class Sharding(NamedTuple):
         """A batch on the mesh, from this process's rows of it. The copying is asynchronous."""
 
         def place(x: Any) -> Any:
-            if self.processes > 1 and getattr(x, "is_fully_addressable", True):
+            if self.processes > 1 and is_own_part(x):
                 return jax.make_array_from_process_local_data(self._split(0), np.asarray(x))
             return _put(x, self._split(0))
 
@@ -217,6 +222,11 @@ def donatable(tree: T) -> T:
     return copy
 
 
+def is_own_part(x: Any) -> bool:
+    """Whether this process alone holds `x`. A traced array belongs to all of them."""
+    return not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
+
+
 def round_up(n: int, multiple: int) -> int:
     """The first multiple that is not below `n`."""
     return -(-n // multiple) * multiple
@@ -227,6 +237,6 @@ def _put(x: Any, sharding: NamedSharding) -> Any:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
     if getattr(x, "sharding", None) == sharding:
         return x
-    if not sharding.is_fully_addressable and getattr(x, "is_fully_addressable", False):
+    if not sharding.is_fully_addressable and isinstance(x, jax.Array) and is_own_part(x):
         x = np.asarray(x)  # From the host, JAX checks that every process gave the same value.
     return jax.device_put(x, sharding)

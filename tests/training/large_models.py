@@ -1,5 +1,6 @@
 """Models in shards. test_sharding.py runs these tests, in a process with four or eight devices."""
 
+import contextlib
 import functools
 
 import jax
@@ -12,7 +13,18 @@ import jnd.nn.functional as F
 from benchmarks.sharded_memory import step_bytes
 from jnd import io, nn, training
 from jnd.training import TrainState, make_step
-from tests.training.runs import KEY, LABELS, ROWS, assert_same_run, collectives, drawn, run, start
+from tests.training.runs import (
+    KEY,
+    LABELS,
+    OPTIMIZER,
+    ROWS,
+    assert_same_run,
+    collectives,
+    drawn,
+    linear,
+    run,
+    start,
+)
 
 LINE = jax.make_mesh((jax.device_count(),), ("batch",))
 GRID = jax.make_mesh((2, jax.device_count() // 2), ("batch", "model"))
@@ -122,3 +134,16 @@ def test_mistakes_in_rules(rules, error, text):
             call(mesh=GRID, rules=rules)
     with pytest.raises(ValueError, match="no rule matches an array"):
         training.shard(nn.Sequential(nn.LayerNorm(2)), GRID, rules=training.transformer_rules())
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+def test_a_scan_over_the_compiled_step(is_set):
+    stacked = ROWS[:16].reshape(2, 8, 16), LABELS[:16].reshape(2, 8)
+
+    def scanned(**split):
+        state = TrainState.create(drawn(linear), OPTIMIZER, key=KEY, **split)
+        return jax.lax.scan(make_step(**split), state, stacked)
+
+    with jax.set_mesh(GRID) if is_set else contextlib.nullcontext():
+        got = scanned(mesh=GRID, fsdp=True, rules={"weight": P("model")})
+    assert_same_run(got, scanned())

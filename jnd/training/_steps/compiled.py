@@ -31,7 +31,7 @@ from jnd.training._data.trees import (
 )
 from jnd.training._gathering import call_gathered
 from jnd.training._rules import Rules, check_rules
-from jnd.training._sharding import Sharding, round_up
+from jnd.training._sharding import Sharding, is_own_part, round_up
 from jnd.training._state import AveragedTrainState, TrainState, with_new_average
 from jnd.training._steps.accumulate import parts_for
 from jnd.training._steps.gradient import gradient
@@ -144,7 +144,7 @@ class Step:
         leaves, structure = jax.tree.flatten(map_arrays(_array, tree, is_list))
         rows = row_count(leaves)
         if is_whole or isinstance(tree, tuple) or sharding.processes > 1:
-            is_part = not is_whole and getattr(leaves[0], "is_fully_addressable", True)
+            is_part = not is_whole and is_own_part(leaves[0])
             sharding.check_divides(rows * (sharding.shares if is_part else 1), self.parts)
         elif rows % sharding.devices:  # The short last batch that `batches` gives of a dict.
             batch, is_whole = Batch((), None, rows), True

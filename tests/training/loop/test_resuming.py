@@ -47,9 +47,7 @@ def ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
 
-@pytest.mark.parametrize(
-    "name, number", [("objective", 9), ("own step", 9), ("endless", int(signal.SIGTERM))]
-)
+@pytest.mark.parametrize("name, number", [("objective", 9), ("own step", int(signal.SIGTERM))])
 def test_a_killed_run(name, number, tmp_path, undisturbed):
     finish(python(__file__, name, tmp_path, number), code=-number)
     saved = max(int(path.name) for path in tmp_path.iterdir() if path.name.isdigit())

@@ -14,7 +14,7 @@ def torch_cnn():
     t = torch.nn
     first = [t.Conv2d(1, 32, 3), t.BatchNorm2d(32), t.ReLU()]
     second = [t.Conv2d(32, 64, 3), t.BatchNorm2d(64), t.ReLU(), t.MaxPool2d(2), t.Dropout(0)]
-    head = [t.Flatten(), t.Linear(2304, 128), t.ReLU(), t.Linear(128, 10)]
+    head = [t.Flatten(), t.Linear(576, 128), t.ReLU(), t.Linear(128, 10)]
     return t.Sequential(*first, *second, *head)
 
 
@@ -38,13 +38,13 @@ def test_twenty_steps(ours, theirs, dtype, tol):
     torch.manual_seed(0)
     reference, key = torch_cnn().to(getattr(torch, dtype)), jnd.random.key(0)
     optimizer = theirs(reference.parameters())
-    model = nn.set_at(reference_cnn(16, 16, 10, key=key), "7.p", 0.0)
+    model = nn.set_at(reference_cnn(10, 10, 10, key=key), "7.p", 0.0)
     model = jax.tree.map(lambda x: x.astype(dtype) if x.ndim else x, model)
     state = TrainState.create(nn.load_state_dict(model, reference.state_dict()), ours, key=key)
     step = make_step()
     for i in range(20):
         labels = np.random.default_rng(i).integers(10, size=16)
-        x = (randn(16, 1, 16, 16, seed=i) + randn(10, 1, 16, 16)[labels]).astype(dtype)
+        x = (randn(16, 1, 10, 10, seed=i) + randn(10, 1, 10, 10)[labels]).astype(dtype)
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(reference(torch.tensor(x)), torch.tensor(labels))
         loss.backward()
