@@ -19,7 +19,8 @@ class NNXModule(nnx.Module):
         self._tree = jax.tree.structure(layer)
         trained = {path for path, _ in jax.tree.leaves_with_path(parameters(layer))}
         self._names = tuple(_name(path) for path, _ in leaves)
-        self.variables = nnx.Dict(
+        # Before Flax 0.12, a plain dict holds variables.
+        self.variables = getattr(nnx, "Dict", dict)(
             {
                 _name(path): (nnx.Param if path in trained else nnx.BatchStat)(x)
                 for path, x in leaves

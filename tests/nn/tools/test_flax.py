@@ -49,7 +49,8 @@ def test_dropout_follows_the_mode_and_advances_its_key():
 class Theirs(nnx.Module):
     def __init__(self, seed):
         rngs = nnx.Rngs(seed)
-        self.layers = nnx.List([nnx.Linear(3, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs)])
+        layers = [nnx.Linear(3, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs)]
+        self.layers = getattr(nnx, "List", list)(layers)
         self.drop = nnx.Dropout(0.5, rngs=rngs)
 
     def __call__(self, x):
