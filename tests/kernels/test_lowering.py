@@ -60,11 +60,17 @@ def test_accelerators_get_xlas_own_operations(name, training, monkeypatch):
 
 
 def mixed(x, weight, cell):
-    """An op of every native kind."""
+    """An op of every native kind that has a gradient."""
     y = F.group_norm(F.conv2d(x, weight, padding=1), 2)
     y = F.interpolate(F.max_pool2d(y, 2), scale_factor=2, mode="bilinear")
     y = F.layer_norm(F.scaled_dot_product_attention(y, y, y, is_causal=True), 16)
     return F.linear(cell(y[0])[0][0, :2], weight.reshape(-1, 8)).data.sum()
+
+
+def decoded(x):
+    """A token that is written to a cache, and attends to it."""
+    token, at = x[:, :, :1], np.array([3])
+    return nn.KVCache(2, 4, 16, 16).write(token, token, at).attend(token, at).data
 
 
 def arguments():
@@ -76,7 +82,8 @@ def arguments():
 @pytest.mark.parametrize("form", ["native"], indirect=True)
 def test_an_export_holds_no_native_call_and_gives_the_same(form):
     x, weight, cell = arguments()
-    f = jax.jit(jax.value_and_grad(lambda x, weight: mixed(x, weight, cell), (0, 1)))
+    trained = jax.value_and_grad(lambda x, weight: mixed(x, weight, cell), (0, 1))
+    f = jax.jit(lambda x, weight: (trained(x, weight), decoded(x)))
     names = set(re.findall(r'jnd_kernel.*name = "(\w+)"', f.lower(x, weight).as_text()))
     assert names == set(re.findall(r"JND_KERNEL\((?!name)(\w+)", SOURCE.read_text()))
     exported = jax.export.export(f)(x, weight)
