@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jnd import io, nn
-from tests.io.programs.saving import reopen
+from tests.io.programs.saving import assert_same_gradients, reopen
 from tests.support.reference import assert_close, randn, torch
 
 T = torch.nn
@@ -163,3 +163,22 @@ def test_a_llama_with_its_cache():
 
     logits = jax.lax.scan(step, model, (ids.numpy().T[..., None], np.arange(5)[:, None]))[1]
     assert_close(logits.reshape(expected.shape), expected, 1e-4)
+
+
+class Masked(torch.nn.Linear):
+    def forward(self, x):
+        self.weight.detach().mul_(torch.tensor([1.0, 0.0, 1.0]))
+        with torch.no_grad():
+            self.bias.clamp_(-0.1, 0.1)
+        y = torch.nn.functional.linear(x, self.weight, self.bias) * 3
+        y.detach()[0].round_()
+        z = (y * 2).detach()
+        z += x[:, :2]
+        return y + z.view(-1, 2)
+
+
+@pytest.mark.filterwarnings("ignore:the model changed its state")
+@pytest.mark.parametrize("form", ["export", "script"])
+def test_the_gradient_passes_a_write_that_autograd_does_not_see(form):
+    module, x = Masked(3, 2), torch.tensor(randn(4, 3))
+    assert_same_gradients(reopen(module, [x], form), module, x)

@@ -98,7 +98,7 @@ def _compute(
             return map_nested(
                 lambda x: tensors(x, static or isinstance(x, np.ndarray), order), result
             )
-        _write(target, result, static)
+        _write(target, result, static, run.grad_enabled)
         return target
 
     if op.kind is not Kind.RANDOM and all(t.memory.static for t in inputs + _tensors_in(target)):
@@ -111,12 +111,12 @@ def _compute(
     return compute(static=False)
 
 
-def _write(target: Any, result: Any, static: bool) -> None:
+def _write(target: Any, result: Any, static: bool, recorded: bool) -> None:
     if isinstance(target, Tensor):
-        target.write(raw(result), static)
+        target.write(raw(result), static, recorded)
     else:
         for one, part in zip(target, result, strict=True):
-            one.write(raw(part), static)
+            one.write(raw(part), static, recorded)
 
 
 def _alias(run: Run, op: Op, suffix: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

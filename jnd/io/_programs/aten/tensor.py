@@ -36,6 +36,22 @@ class Memory:
     viewed: bool = False
 
 
+@dataclass(eq=False)
+class _Detached:
+    """What a detached tensor and its views share: a gradient of their own, once they are written.
+
+    Attributes:
+        written: The memory's contents after that write, and the same values with that gradient.
+    """
+
+    written: tuple[NDArray, jax.Array] | None = None
+
+    def of(self, whole: NDArray) -> jax.Array:
+        if self.written is not None and self.written[0] is whole:
+            return self.written[1]
+        return jax.lax.stop_gradient(whole.data)
+
+
 class Tensor:
     """A `Memory`, or the part of one that the function `window` picks."""
 
@@ -44,7 +60,7 @@ class Tensor:
         memory: Memory,
         layout: Host,
         window: Callable[[jax.Array], jax.Array] | None = None,
-        detached: bool = False,
+        detached: _Detached | None = None,
     ) -> None:
         self.memory, self.layout, self.window, self.detached = memory, layout, window, detached
         memory.viewed |= window is not None
@@ -105,26 +121,53 @@ class Tensor:
             return whole
         if self._seen is None or self._seen[0] is not whole:
             with _known_now(self.memory.static):
-                part = self.window(whole.data)
-                self._seen = whole, wrap(jax.lax.stop_gradient(part) if self.detached else part)
+                self._seen = whole, wrap(self.window(self._source()))
         return self._seen[1]
 
     def view(self, pick: Callable[[Any], Any], layout: Host, detach: bool = False) -> "Tensor":
         """The part of this tensor that `pick` selects, in the same memory."""
         outer = self.window
         window = pick if outer is None else _Composed(outer, pick)
-        return Tensor(self.memory, layout, window, self.detached or detach)
+        return Tensor(self.memory, layout, window, _Detached() if detach else self.detached)
 
-    def write(self, new: jax.Array, static: bool = False) -> None:
-        """Replace the contents, for every tensor that shares them."""
-        whole = self.memory.value.data
+    def write(self, new: jax.Array, static: bool = False, recorded: bool = True) -> None:
+        """Replace the contents, for every tensor that shares them.
+
+        As in torch, the gradient passes straight through a write that autograd does not see: one
+        that is not `recorded`, or that is made through a detached tensor.
+        """
+        whole = self._source()
         new = jnp.broadcast_to(new.astype(whole.dtype), self.shape)
         if self.window is not None:
             # The window, run over the positions, tells where each element belongs.
             places = self.window(jnp.arange(whole.size).reshape(whole.shape))
             new = whole.ravel().at[places].set(new, unique_indices=True).reshape(whole.shape)
-        self.memory.value = wrap(new)
+        new = new if recorded else _overwritten(whole, new)
+        self.memory.value = wrap(
+            _overwritten(self.memory.value.data, new) if self.detached else new
+        )
         self.memory.static &= static
+        if self.detached:
+            self.detached.written = self.memory.value, new
+
+    def _source(self) -> jax.Array:
+        whole = self.memory.value
+        return self.detached.of(whole) if self.detached else whole.data
+
+
+def _overwritten(old: jax.Array, new: jax.Array) -> jax.Array:
+    """The values of `new`, with the gradient of `old`."""
+    new = jax.lax.stop_gradient(new)
+    has_gradient = isinstance(old, jax.core.Tracer) and jnp.issubdtype(old.dtype, jnp.inexact)
+    return _second(old, new) if has_gradient else new
+
+
+@jax.custom_jvp
+def _second(old: jax.Array, new: jax.Array) -> jax.Array:
+    return new
+
+
+_second.defjvp(lambda values, tangents: (_second(*values), tangents[0]))
 
 
 def _known_now(static: bool) -> AbstractContextManager[Any]:
