@@ -52,7 +52,7 @@ def export(
             raise TimeoutError(f'it took over {seconds} s. To wait for it, pass dynamic="all"')
 
     deadline = time.thread_time() + seconds
-    respell(module, tracing=False)
+    respelling = respell(module, tracing=False)
     module.register_forward_hook(return_flat)
     for part in module.modules():
         if seconds < math.inf and not isinstance(part, torch.jit.ScriptModule):
@@ -70,11 +70,10 @@ def export(
     program = program.run_decompositions() if decompose else program
     program.example_inputs = None
     torch.export.save(program, path)
-    if (
-        wider is not example
-        and not training
-        and not agree(example.run(program.module()), seen.output, 1e-3)
-    ):
+    in_doubt = not training and (wider is not example or respelling.has_copied)
+    if in_doubt and not agree(example.run(program.module()), seen.output, 1e-3):
+        if respelling.has_copied:
+            raise ValueError("the module assigns to `.data`, and still uses the old values")
         raise ValueError("the module treats a single sample differently")
     return Calling(outputs=outlines[-1], own_gradients=wider.own_gradients(training))
 

@@ -5,6 +5,8 @@ import copy
 import dataclasses
 import functools
 import inspect
+import pickle
+import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -120,6 +122,17 @@ class Example:
                 ]
         finally:
             torch.backends.mha.set_fastpath_enabled(fast)
+
+    def draws_outside_torch(self, training: bool) -> bool:
+        """Whether a call takes numbers from the global generator of Python or of NumPy."""
+
+        def states() -> bytes:
+            return pickle.dumps((random.getstate(), np.random.get_state()))
+
+        module, before = self.fresh_module(training), states()
+        with contextlib.suppress(Exception):  # As batch norm does, in training on one sample.
+            self.run(module)
+        return states() != before
 
     def own_gradients(self, training: bool) -> tuple[str, ...]:
         """The names of the `autograd.Function`s that lie between the inputs and the output."""

@@ -94,6 +94,12 @@ def from_torch(
         if way.caveat:
             lines = [f"porting.from_torch: {way.caveat}", *_reasons(failures)]
             warnings.warn("\n  ".join(lines), stacklevel=2)
+        if example.tensors() and example.draws_outside_torch(training):
+            warnings.warn(
+                "porting.from_torch: the module draws from `random` or `numpy.random`, and the "
+                "layer repeats one such draw at every call. Draw with torch.rand instead",
+                stacklevel=2,
+            )
         frozen = [key for key, p in example.module.named_parameters() if not p.requires_grad]
         held = nn.state_dict(model).keys() & frozen
         return nn.set_trainable(model, False, *held, buffers=False) if held else model
@@ -145,7 +151,8 @@ def _ways(
         yield _Way(
             "Tracing",
             _capture.trace,
-            "the module was traced, so for any input it takes the branches that the example took",
+            "the module was traced, so for any input it takes the branches that the example took, "
+            "and what went through .item() or NumPy keeps the example's value",
         )
 
 

@@ -194,6 +194,30 @@ def test_a_ring_buffer_and_distances_need_no_fallback():
     assert_close(scanned(model, chunks), in_torch(module, chunks), 1e-3)
 
 
+class Average(T.Module):
+    def __init__(self, stale=False):
+        super().__init__()
+        self.register_buffer("mean", torch.ones(2))
+        self.stale = stale
+
+    def forward(self, x):
+        old = self.mean.data
+        self.mean.data = 0.9 * old + x
+        return x + (old if self.stale else self.mean)
+
+
+def test_an_assignment_to_data_is_kept_or_refused():
+    chunks, module = randn(3, 2), Average()
+    assert_close(scanned(porting.from_torch(module, chunks[0]), chunks), in_torch(module, chunks))
+    with pytest.raises(ValueError, match="still uses the old values"):
+        porting.from_torch(Average(stale=True), chunks[0], dynamic="none")
+
+
+def test_a_draw_that_torch_cannot_see_is_reported():
+    with pytest.warns(UserWarning, match="repeats one such draw"):
+        porting.from_torch(Call(lambda x: x * np.random.rand()), torch.ones(2))
+
+
 class Total(T.Module):
     def __init__(self):
         super().__init__()
