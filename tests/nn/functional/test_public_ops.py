@@ -70,6 +70,7 @@ CASES = {
     "one_hot": (LABELS, 4),
     "pad": (IMAGES, (1, 2, 0, 1), "reflect"),
     "pdist": (ROWS,),
+    "rotary_embedding": (ROWS, LABELS, np.float32([1, 0.1])),
     "scaled_dot_product_attention": (SPATIAL[1],) * 3,
     "triplet_margin_loss": (ROWS, OTHER, POSITIVE),
     "triplet_margin_with_distance_loss": (ROWS, OTHER, POSITIVE),
@@ -90,8 +91,9 @@ def test_transforms(name):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_empty_batches_have_torchs_shapes():
     compared = 0
-    # torch forgets to reshape an empty batch in pixel_unshuffle; deform_conv2d is torchvision's.
-    for name in sorted(CASES.keys() - RANDOM - {"batch_norm", "pixel_unshuffle", "deform_conv2d"}):
+    # torch forgets to reshape an empty batch in pixel_unshuffle, and lacks the last two.
+    left_out = {"batch_norm", "pixel_unshuffle", "deform_conv2d", "rotary_embedding"}
+    for name in sorted(CASES.keys() - RANDOM - left_out):
         args = [x[:0] if isinstance(x, np.ndarray) and len(x) == 2 else x for x in CASES[name]]
         tensors = [torch.tensor(x) if isinstance(x, np.ndarray) else x for x in args]
         try:
