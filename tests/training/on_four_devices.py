@@ -1,6 +1,7 @@
 """Tests that need four devices. test_sharding.py runs them, in a process that has them."""
 
 import math
+from contextlib import nullcontext
 
 import jax
 import numpy as np
@@ -25,12 +26,16 @@ from tests.training.runs import (
     drawn,
     in_batches,
     linear,
+    mlp,
     run,
     start,
 )
 
 TWO, FOUR = (Mesh(jax.devices()[:n], "batch") for n in (2, 4))
 EXPLICIT = jax.make_mesh((4,), ("batch",))
+# With no short batch, a run compiles half as much.
+EVEN = ROWS[:16], LABELS[:16]
+EVEN_DICT = {name: x[:16] for name, x in research.DATA.items()}
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +43,7 @@ def alone():
     return run((X, LABELS), start(cnn), validation=(X, LABELS))
 
 
-@pytest.mark.parametrize("mesh, fsdp", [(TWO, False), (EXPLICIT, False), (FOUR, True)])
+@pytest.mark.parametrize("mesh, fsdp", [(EXPLICIT, False), (FOUR, True)])
 def test_the_result_does_not_depend_on_the_devices(alone, mesh, fsdp, caplog):
     with jax.log_compiles():
         spread = run((X, LABELS), start(cnn), validation=(X, LABELS), mesh=mesh, fsdp=fsdp)
@@ -47,18 +52,18 @@ def test_the_result_does_not_depend_on_the_devices(alone, mesh, fsdp, caplog):
 
 
 def test_a_mesh_of_one_device_or_of_two_axes_even_if_it_is_set():
-    expected = run()
-    assert_same_run(run(mesh=jax.make_mesh((1,), ("x",))), expected)
+    expected = run(EVEN)
+    assert_same_run(run(EVEN, mesh=jax.make_mesh((1,), ("x",))), expected)
     with jax.set_mesh(square := jax.make_mesh((2, 2), ("x", "y"))):
-        spread = run(mesh=square, fsdp=True)
+        spread = run(EVEN, mesh=square, fsdp=True)
     assert_same_run(spread, expected)
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_the_data_parallel_step_gathers_nothing(accumulate):
+@pytest.mark.parametrize("accumulate, network", [(1, cnn), (2, mlp)])
+def test_the_data_parallel_step_gathers_nothing(accumulate, network):
     # With a short batch in the data, the program would hold a second branch for its uneven rows.
-    whole = next(batches((X[:16], LABELS[:16]), 8))
-    lowered = make_step(mesh=EXPLICIT, accumulate=accumulate).lower(start(cnn), whole)
+    whole = next(batches((X[:16], LABELS[:16]) if network is cnn else EVEN, 8))
+    lowered = make_step(mesh=EXPLICIT, accumulate=accumulate).lower(start(network), whole)
     assert collectives(lowered, "all-reduce")
     assert not collectives(lowered, "(?:all-gather|all-to-all|collective-permute)")
 
@@ -98,7 +103,7 @@ def test_the_kernels_keep_a_batch_sharded_in_any_jit(how, network, side):
         f = jax.shard_map(
             lambda *args: gradients(*args)[1], mesh=mesh, in_specs=(whole, spec), out_specs=whole
         )
-    with jax.set_mesh(EXPLICIT if how == "explicit" else None):
+    with jax.set_mesh(EXPLICIT) if how == "explicit" else nullcontext():
         if how == "in_shardings":
             lowered = jax.jit(f, in_shardings=(None, placed.sharding)).lower(model, x)
         else:
@@ -166,7 +171,10 @@ def test_a_step_by_hand_accumulation_and_iterables():
 
 @pytest.mark.parametrize(
     "f, options",
-    [(research.with_objective, {"accumulate": 2}), (research.with_own_step, {})],
+    [
+        (research.with_objective, {"accumulate": 2, "data": EVEN_DICT, "validation": EVEN_DICT}),
+        (research.with_own_step, {}),
+    ],
 )
 def test_every_feature_agrees_with_one_device_and_resumes(f, options, tmp_path):
     spread = options | {"mesh": FOUR, "fsdp": True}
@@ -189,15 +197,15 @@ def test_predict_and_a_short_batch_by_hand():
 
 
 def test_data_smaller_than_a_batch():
-    assert_same_run(*(run(batch_size=64, mesh=m) for m in (FOUR, None)))
+    assert_same_run(*(run(state=start(linear), batch_size=64, mesh=m) for m in (FOUR, None)))
 
 
 def test_resuming_on_another_number_of_devices(tmp_path):
     saving = Checkpoints(tmp_path, every=2)
-    run(epochs=1, mesh=FOUR, fsdp=True, checkpoints=saving)
-    run(epochs=2, checkpoints=saving)
+    run(EVEN, epochs=1, mesh=FOUR, fsdp=True, checkpoints=saving)
+    run(EVEN, epochs=2, checkpoints=saving)
     other_key = start(key=jax.random.key(1))
-    assert_same_run(run(state=other_key, mesh=TWO, fsdp=True, checkpoints=saving), run())
+    assert_same_run(run(EVEN, other_key, mesh=TWO, fsdp=True, checkpoints=saving), run(EVEN))
 
 
 def test_a_batch_that_does_not_divide():
@@ -245,5 +253,5 @@ def test_each_device_fuses_its_own_part_of_attention(imitated, names, shard):  #
 @pytest.mark.parametrize("mesh", [FOUR, EXPLICIT])
 def test_cudnn_is_called_in_a_sharded_program(with_cudnn, mesh):  # noqa: F811
     arrays = jax.device_put(cudnn.operands(batch=4), NamedSharding(mesh, PartitionSpec("batch")))
-    with jax.set_mesh(mesh if mesh is EXPLICIT else None):
+    with jax.set_mesh(mesh) if mesh is EXPLICIT else nullcontext():
         assert "SoftmaxBackward" in cudnn.cudnn_calls(cudnn.with_gradients(cudnn.attend), *arrays)

@@ -105,10 +105,10 @@ def python(*args, devices=1):
     )
 
 
-def finish(*processes, code=0):
+def finish(*processes, code=0, seconds=600):
     """What the processes printed, once all have ended with this code."""
     try:
-        outputs = [process.communicate(timeout=600)[0] for process in processes]
+        outputs = [process.communicate(timeout=seconds)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()

@@ -45,7 +45,7 @@ class Translator(nn.Layer):
 FAMILIES = {
     "llama": (llama, IDS, ""),
     "qwen3": (lambda: llama(model_type="qwen3", tie_word_embeddings=True), IDS, ""),
-    "lora": (lambda: nn.lora(llama(), "*.q_proj", rank=2, key=KEY), IDS, r".*\.lora\..*"),
+    "lora": (lambda: nn.lora(llama(), "*_proj", rank=2, key=KEY), IDS, r".*\.lora\..*"),
     "gpt2": (gpt2, IDS, r".*\.wpe\.weight"),
     "bert": (
         lambda: models.Bert(models.BertConfig(**TEXT, head="sequence"), key=KEY),

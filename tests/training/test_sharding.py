@@ -11,7 +11,8 @@ def test_on_four_devices():
 
 @pytest.mark.slow
 def test_large_models_on_eight_devices():
-    finish(python("-m", "pytest", "-q", "-m", "slow", *LARGE, devices=8))
+    files = *LARGE, "tests/training/unusual_models.py"
+    finish(python("-m", "pytest", "-q", "-m", "slow", *files, devices=8), seconds=1800)
 
 
 def test_mistakes():
