@@ -39,7 +39,7 @@ class Kernel:
         return None
 
     def cuda(self, devices: int, *operands: Any) -> Arrays | None:
-        """Calls into NVIDIA's libraries, in a program for so many GPUs, or None."""
+        """Calls into NVIDIA's libraries, in a program for this many GPUs, or None."""
         return None
 
     def outline(self, *operands: Any) -> Arrays:

@@ -35,7 +35,7 @@ def nms(
         boxes: `(N, 4)`, each `(x1, y1, x2, y2)`.
         scores: `(N,)`. Of equal scores, the first box goes first.
         iou_threshold: The largest intersection over union that two kept boxes may have.
-        size: The length of the result, which `jit` and `vmap` need. It stops after so many boxes.
+        size: The length of the result, which `jit` and `vmap` need. It stops after this many boxes.
         fill_value: What follows the indices if fewer than `size` boxes are kept.
 
     Returns:

@@ -181,7 +181,7 @@ def _pow(x1: ArrayLike, x2: int) -> NDArray:
 
 @op
 def round(x: Like[R], /, decimals: int = 0) -> NDArray[R]:
-    """`x` rounded to so many decimals; halves go to the even neighbour.
+    """`x` rounded to this many decimals; halves go to the even neighbour.
 
     Args:
         decimals: How many. A negative number rounds to tens, hundreds and so on.

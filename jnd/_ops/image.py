@@ -20,7 +20,7 @@ R = TypeVar("R", bound=Literal[3, 4])
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-# Pillow weighs 8-bit pixels in fixed point, with so many bits after the point.
+# Pillow weighs 8-bit pixels in fixed point, with this many bits after the point.
 _FRACTION_BITS = 22
 
 

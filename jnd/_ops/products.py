@@ -90,7 +90,7 @@ def contract(a: ArrayLike, b: ArrayLike, axis_a: int, axis_b: int) -> NDArray:
 def tensordot(
     x1: ArrayLike, x2: ArrayLike, /, axes: int | Sequence[int | Sequence[int]] = 2
 ) -> NDArray:
-    """`contract` over several axes: two lists of them, or so many that end `x1` and begin `x2`.
+    """`contract` over several axes: two lists of them, or how many end `x1` and begin `x2`.
 
     Args:
         axes: A number of axes, or a list of them for each array.

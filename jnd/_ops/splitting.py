@@ -32,7 +32,7 @@ def array_split(x: Like[R], /, indices_or_sections: Ints, axis: int = 0) -> list
 
 @op
 def split(x: Like[R], /, indices_or_sections: Ints, axis: int = 0) -> list[NDArray[R]]:
-    """`x` cut along `axis` into so many equal parts, or before each of these indices.
+    """`x` cut along `axis` into this many equal parts, or before each of these indices.
 
     torch's `split` takes the parts' sizes: that is `split_with_sizes`.
 
@@ -75,7 +75,7 @@ def split_with_sizes(x: Like[R], /, sizes: Ints, axis: int = 0) -> tuple[NDArray
 
 @op
 def chunk(x: Like[R], /, chunks: int, axis: int = 0) -> tuple[NDArray[R], ...]:
-    """At most so many parts along `axis`, all but the last of one length, as in torch.
+    """At most this many parts along `axis`, all but the last of one length, as in torch.
 
     Args:
         chunks: The most parts.

@@ -101,7 +101,7 @@ def roll(x: Like[R], /, shift: ArrayLike, axis: Ints | None = None) -> NDArray[R
 
 @op
 def tile(x: ArrayLike, /, repetitions: Ints, *more: int) -> NDArray:
-    """Copies of `x` side by side, so many along each axis. Fewer counts mean the last axes.
+    """Copies of `x` side by side, with a count for each axis. Fewer counts mean the last axes.
 
     Args:
         repetitions: The number of copies along each axis.

@@ -18,7 +18,7 @@ from jnd.io._base.materialize import THREADS
 from jnd.io._formats.pillow_images import MODES
 from jnd.io._image import decode
 
-# With some that Pillow decodes only through a plug-in: an error is better than dropping photos.
+# Pillow needs a plug-in for some of these. They are listed so that no photo is skipped in silence.
 _EXTENSION = re.compile(
     r"\.(avif|bmp|gif|hei[cf]|jfif|jp(2|e|e?g)|jxl|p[bgnp]m|png|qoi|tga|tiff?|webp)", re.IGNORECASE
 )
@@ -57,7 +57,7 @@ class ImageFolder:
     (['cat', 'dog'], (2, 3, 8, 8), [1, 0])
     """
 
-    _transform: Callable[[Host], ArrayLike] | None = None  # Released pickles have none.
+    _transform: Callable[[Host], ArrayLike] | None = None  # A default, for older pickles.
 
     def __init__(
         self,

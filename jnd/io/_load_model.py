@@ -83,7 +83,7 @@ def read_program(source: Source, weights: "Weights", method: str = "forward") ->
             refuse_2019_layout()
         if any(name.endswith("serialized_exported_program.json") for name in archive):
             raise LoadError("it is a .pt2 in the layout of an early torch: export it again")
-        # A .pt2 holds a zip of its own, which is found in its place once the end is lost.
+        # A .pt2 holds an inner zip, which `zipfile` opens instead if the outer one is cut off.
         if zip_archive.MAGICS[1] not in source.peek(source.size - _END_RECORD, 4):
             raise LoadError("the zip archive is cut off or damaged. Download or copy it again")
     raise LoadError(f"it is not a saved model: that is {_MODELS}.{_what_else(source)}")

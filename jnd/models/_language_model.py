@@ -126,7 +126,7 @@ class LanguageModel(TextModel):
 
 
 def _by_heads(weight: Any, heads: int) -> NamedSharding | None:
-    """The sharding of a cache on the mesh of `weight`, if that can split so many heads."""
+    """The sharding of a cache on the mesh of `weight`, if that can split this many heads."""
     mesh = getattr(getattr(weight, "sharding", None), "mesh", None)
     if not isinstance(mesh, Mesh) or HEADS_AXIS not in mesh.shape or heads % mesh.shape[HEADS_AXIS]:
         return None

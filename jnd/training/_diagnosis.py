@@ -43,7 +43,7 @@ def check_all_labels(goal: Goal, model: Any, source: Feed) -> None:
     rows = []
     for x in data.leaves[data.structure.children()[0].num_leaves :]:
         if x.dtype.kind in "iu" and x.size:
-            # The lowest may be an ignored label, which would hide the next lowest.
+            # Check the two lowest labels, since the lowest may be `ignore_index`.
             found = x.argmax(), x.argmin(), np.where(x == x.min(), x.max(), x).argmin()
             rows += [position // x[0].size for position in found]
     if rows:

@@ -21,7 +21,7 @@ from jnd.training._sharding import Sharding
 
 T = TypeVar("T")
 
-# The weights are gathered in about so many groups, of which two or three are held at once.
+# The weights are gathered in about this many groups, of which two or three are held at once.
 _GROUPS = 32
 # A model of fewer bytes is gathered whole.
 _LEAST_BYTES = 2**18

@@ -16,7 +16,7 @@ from jnd.io._base.limits import Limits, check_expansion
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
-# The expanded bytes that a repeated entry counts as: high, so that the limit comes within a second.
+# Each repeat of an entry counts as this many bytes, so an endless file hits the limit in a second.
 _REPEAT_COST = 2**15
 
 

@@ -18,8 +18,8 @@ from jnd.io._base.nested_containers import leaves, rebuild
 from jnd.io._base.placement import Placement, place_for, put
 
 THREADS = min(8, os.cpu_count() or 1)
-_WORTH_THREADS = 2**17  # The mean bytes an array from which threads gain more than they cost.
-_HELD_BYTES = 2**30  # About so much is read into host memory before it goes to its devices.
+_WORTH_THREADS = 2**17  # Threads pay off once the arrays average this many bytes.
+_HELD_BYTES = 2**30  # About this much is read into host memory before it goes to its devices.
 
 
 def materialise(tree: Any, source: Source, dtype: DType | None, device: Placement = None) -> Any:
@@ -31,7 +31,7 @@ def materialise(tree: Any, source: Source, dtype: DType | None, device: Placemen
     alone = isinstance(tree, Stored)
     stored = _find(tree, source)
     if alone and not is_numeric(tree.dtype):
-        tree.read()  # Its reader may have a better reason.
+        tree.read()  # The format's reader may raise a more specific error.
         raise LoadError(
             f"it holds values of dtype {tree.dtype}, which JAX lacks. Loaded among other entries, "
             "it is a NumPy array; a lone .npy opens with numpy.load"

@@ -116,7 +116,7 @@ class Archive:
             size, checksum = self.size(name), 0
             if self.is_compressed(name):
                 with self._inflated(name) as stream:
-                    stream.seek(size)  # `zipfile` checks what it passes over.
+                    stream.seek(size)  # `zipfile` verifies the checksum of the bytes it skips.
             else:
                 start = self._start(name)
                 for done in range(0, size, _PIECE):

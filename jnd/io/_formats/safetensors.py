@@ -84,7 +84,7 @@ def _entry(source: Source, entry: dict[str, Any], offset: int, count: int) -> St
     source.check_range(offset, count, "its data")
     shape = checked_shape(entry["shape"], source.limits)
     if (dtype := _DTYPES.get(entry["dtype"])) is None:
-        # Its bytes, in rows where they divide into those.
+        # An unknown dtype loads as raw bytes, keeping its rows if the bytes divide evenly.
         dtype, rows = raw_dtype(entry["dtype"]), math.prod(shape[:-1])
         shape = (*shape[:-1], count // rows) if rows and count % rows == 0 else (count,)
     if byte_count(shape, dtype) != count:

@@ -89,7 +89,7 @@ class State:
             for home, tensor in zip(homes, found, strict=True):
                 self._tensors[home] = tensor, self._tensors[home][1]
             return
-        # A mention of a weight has to follow that weight through training.
+        # A weight is stored by reference, so that the attribute sees its trained values.
         held = (_Leaf(self._leaves[x]) if self._is_weight(x) else x.value for x in found)
         self._assigned[key] = put_together(outline, held)
 

@@ -35,7 +35,7 @@ class Weights:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        # Ends the keys of constants, where a second program shares the first's other tensors.
+        # Appended to the keys of constants, when two programs share all their other tensors.
         self.suffix = ""
         self._slots: dict[Stored, Slot] = {}
         self._roles: dict[str, tuple[Stored, Role]] = {}
@@ -93,7 +93,7 @@ class Weights:
             for step in path:
                 members = members.setdefault(step, {})
             if key in self._unnamed and role is Role.PARAMETER and np.isinf(array).any():
-                role = Role.BUFFER  # A mask, which weight decay would turn into NaN.
+                role = Role.BUFFER  # It is a mask, and weight decay would turn it into NaN.
             is_parameter = role is Role.PARAMETER
             members[name] = array if is_parameter else buffer(array, persistent=role is Role.BUFFER)
         return SavedModel(tree, program, self._tied)

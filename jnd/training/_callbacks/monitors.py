@@ -74,7 +74,7 @@ class EarlyStopping(_Monitor):
         self.patience, self.min_delta = as_int("patience", patience, 0), min_delta
 
     def on_start(self, run: Run) -> None:
-        # All that it needs is in the history, so a stopped run stays stopped when resumed.
+        # Check the restored history at once, so that a run that stopped early stays stopped.
         self.on_scores(run)
 
     def on_scores(self, run: Run) -> None:
@@ -139,10 +139,10 @@ class KeepBest(_Monitor):
         self._keys = [x if is_key(x) else None for x in leaves]
         if self.path is not None and jax.process_index() == 0:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            if self.score is not None:  # The file may be from after the checkpoint.
+            if self.score is not None:  # A resumed run: the file may be newer than the checkpoint.
                 io.save(self.path, self.model)
                 return
-            # A trial, so that a name or a folder that will not do fails before any training.
+            # Save a trial file, so that a bad name or folder fails before any training.
             io.save(trial := self.path.with_name(f".trial-{os.getpid()}-{self.path.name}"), model)
             trial.unlink()
 

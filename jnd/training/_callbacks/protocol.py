@@ -81,7 +81,7 @@ class Callback:
 
 
 class Every(Callback):
-    """Call a function with the state, every so many steps.
+    """Call a function with the state, at a fixed interval of steps.
 
     Args:
         steps: The number of steps between calls.

@@ -69,7 +69,7 @@ class Writer:
             for path in _entries(folder):
                 if _is_unfinished(path) and _holds_only_ours(path):
                     storage.delete(path)
-        from_each(np.True_, jax.process_count())  # Nobody lists the folder before that is done.
+        from_each(np.True_, jax.process_count())  # The other processes wait for the clean-up.
         # Orbax finds the files of its packed format by a glob that includes the folder's own name.
         self._is_packed = "[" not in str(folder)
         logging.getLogger("absl").addFilter(self._is_worth_logging)

@@ -16,7 +16,7 @@ from jnd.training._data.batches import Arrays
 from jnd.training._data.feed import Feed
 from jnd.training._progress import Progress
 
-# Of a larger array, evenly spaced rows of about so many bytes are checksummed.
+# Of a larger array, evenly spaced rows of about this many bytes are checksummed.
 _MOST_BYTES = 2**26
 _WORDS = {
     "start": "seed or starting state",
@@ -56,7 +56,7 @@ class Saver:
         (state, record, memories), step, _ = found
         resumed = Progress.from_record(record["progress"], record.get("step", step))
         self._saved, self._theirs = resumed.step, record.get("fingerprints", {})
-        if progress.step != resumed.first_step:  # A later state of a run, which says nothing.
+        if progress.step != resumed.first_step:  # Only starting states can be compared.
             self._ours["start"] = None
         return state, resumed, memories
 

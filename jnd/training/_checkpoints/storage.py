@@ -65,7 +65,7 @@ def was_cut_off(checkpoint: Folder) -> bool:
     """Whether its save never ended. In a bucket, Orbax writes in place and then marks the end."""
     if isinstance(checkpoint, Path) or (checkpoint / COMMITTED).exists():
         return False
-    try:  # One that was copied from a disk may have no mark, but its index has the time.
+    try:  # A checkpoint copied from a disk may lack the mark, but its index has a commit time.
         return json.loads((checkpoint / INDEX).read_bytes())["commit_timestamp_nsecs"] is None
     except (FileNotFoundError, ValueError, LookupError, TypeError):
         return False

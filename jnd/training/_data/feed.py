@@ -38,7 +38,7 @@ from jnd.training._steps.accumulate import parts_for
 
 
 class Start(NamedTuple):
-    """A place in the data: after so many batches, which held so many samples, of an epoch."""
+    """A place in the data: an epoch, and the batches and samples of it that are done."""
 
     epoch: int = 0
     batches: int = 0

@@ -35,7 +35,7 @@ class Health:
     ) -> NoReturn:
         """Raise `FloatingPointError` for a loss that is not finite, with the likeliest cause."""
         cause = fault_in_batch(goal, model_of(state), batch)
-        # Only jnd's own step, which has a goal, keeps the state from before a bad batch.
+        # jnd's step keeps the state from before a bad batch. A user's step (no goal) does not.
         self.has_diverged = cause is None or goal is None
         cause = cause or (goal and self._fault_in(state)) or _DIVERGED
         raise FloatingPointError(

@@ -32,11 +32,11 @@ from jnd.training._steps.scores import Means
 if TYPE_CHECKING:
     from jnd.training._checkpoints.saver import Saver
 
-# Scores are read in bunches of about so many seconds of steps, and of at most so many steps.
+# Scores are fetched from the device after about this many seconds, or at most this many steps.
 _READ_SECONDS, _READ_STEPS = 0.05, 100
-# An epoch of unknown length may never end, so it makes an entry after so many steps.
+# An epoch of unknown length may never end, so it makes an entry after this many steps.
 LONGEST_ENTRY = 1000
-# Processes tell each other of a signal after so many steps.
+# Processes tell each other of a signal after this many steps.
 _SIGNAL_STEPS = 10
 
 
@@ -165,7 +165,7 @@ class Loop:
                 self._end_epoch()
         self._read()
         self._health.check(self._state, self.step)
-        # Saved first, so that a run that is taken further has no entry that was cut short.
+        # Save before adding the last, partial entry, so that a resumed run can complete it.
         self._save()
         if self._progress.owes_entry:
             self._add_entry()
@@ -194,7 +194,7 @@ class Loop:
             signals.is_open = False
             if batch is None:
                 return True
-            # Saving before a step leaves the last one to the end of the epoch, with its entry.
+            # Save before the next step, so that an epoch's last step is saved with its scores.
             if self._is_save_due:
                 self._save()
             try:
@@ -211,7 +211,7 @@ class Loop:
                 self._after_step()
                 due = self._due()
             elif len(unread) > self._most_unread:
-                self._read(leave=1)  # The devices work on that one meanwhile.
+                self._read(leave=1)  # The devices run the latest step meanwhile.
         return False
 
     def _epoch_batches(self) -> Iterator[FlatBatch]:
@@ -374,7 +374,7 @@ class Loop:
         if plan.logs_throughput:
             self.scores["throughput"] = rate = (progress.samples - samples) / seconds
             progress.means.add([("throughput", 0)], [(rate, seconds)])
-        if self._is_alone:  # Or the processes would come upon a bad loss at different steps.
+        if self._is_alone:  # Several processes must all notice a bad loss at the same step.
             self._most_unread = min(max(int(count * _READ_SECONDS / seconds), 1), _READ_STEPS)
         plan.bar.update(count, self._shown_scores)
 

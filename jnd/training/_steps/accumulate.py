@@ -19,7 +19,7 @@ Stacks: TypeAlias = list[tuple[int, Any]]
 
 def parts_for(rows: int, full: int, parts: int) -> int:
     """The number of parts for a batch of `rows`, if one of `full` rows goes in `parts`."""
-    # Batch norm refuses a part of one row, so there is none unless a full batch has them too.
+    # Batch norm refuses a single row, so parts get two or more unless a full batch's get one.
     return 1 if parts == 1 else max(1, min(parts, rows // min(2, max(1, full // parts))))
 
 

@@ -43,7 +43,7 @@ from jnd.training._tracebacks import users_frames_only
 # Called as `f(key, batch)`, it returns the batch to train on.
 Augment: TypeAlias = Callable[[jax.Array, Any], Any]
 STEP_LOGS = ("learning_rate", "grad_norm")
-# A context folds counts from 1 upwards into the step's key, and the shuffle folds in 0.
+# Folded into the step's key for augmentation. The shuffle uses 0, and layers use 1 upwards.
 _AUGMENT_DRAW = np.uint32(2**32 - 1)
 
 

@@ -45,7 +45,7 @@ def gradient(
 
         def loss_of(model: nn.Layer) -> tuple[jax.Array, tuple[Scores, nn.Layer]]:
             loss, scores, trained = goal.train(model, batch, key, parts, sharding)
-            # Or XLA would shard the new statistics early, and gather them again for the gradient.
+            # Keep the statistics whole, or XLA would shard them and gather them for the gradient.
             return loss, (scores, sharding.gathered(buffers(trained)))
 
         (loss, (scores, written)), grads = grad_gathered(loss_of, model, sharding)
@@ -77,8 +77,8 @@ def _summed(
         scores, trained, _ = f(overlay(model, state), part, key)
         return buffers(trained), scores.divisors
 
-    # A part's share of each mean depends on what all the parts count. Unless that takes the model,
-    # as counting labels does not, the compiler drops the model from this pass.
+    # A part's share of each mean depends on the counts of all the parts, so count first. If the
+    # counts depend on the labels alone, the compiler drops the model from this pass.
     _, counts = scan_parts(count, buffers(model), batch, key, parts, sharding)
     divisors, rows = jnp.concatenate([stack for _, stack in counts]).sum(0), row_count(batch)
 

@@ -16,7 +16,7 @@ from jnd.nn.functional._counted_means import tallying
 T = TypeVar("T")
 # A score's name, and the number of one of its terms.
 Term: TypeAlias = tuple[str, int]
-# Further counted means in one objective are weighed by the batch's rows.
+# Beyond this many counted means in one objective, the rest are weighted by the batch's rows.
 _MOST_MEANS = 128
 
 

@@ -37,7 +37,7 @@ def rebuild(u: Unpickler, layout: Any, data: Any, *more: Any) -> Any:
 
 def _add_at(out: Host, indices: Any, values: Host) -> None:
     """Add each value at its coordinates, which may repeat."""
-    if any((along < 0).any() for along in indices):  # NumPy checks only the other end.
+    if any((along < 0).any() for along in indices):  # NumPy would count these from the end.
         raise IndexError("an index is negative")
     # The added axis lets a tensor have no sparse axes at all.
     np.add.at(out[None], (np.zeros(len(values), np.intp), *indices), values)

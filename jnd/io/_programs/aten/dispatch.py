@@ -94,7 +94,7 @@ def _compute(
             result = map_nested(_without_gradient, result)
         if target is None:
             order = strides if op.kind is Kind.POINTWISE else ()
-            # What an op worked out on the host is known, whatever it came from.
+            # A result that was computed on the host is a constant, even if the inputs were not.
             return map_nested(
                 lambda x: tensors(x, static or isinstance(x, np.ndarray), order), result
             )

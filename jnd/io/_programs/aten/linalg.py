@@ -21,7 +21,7 @@ def _added_to(product: Function) -> Function:
         result = raw(product(a, b))
         result = result if alpha == 1 else mul(result, cast(alpha, result.dtype))
         beta = int(beta) if result.dtype.kind in "iu" else beta
-        return result if beta == 0 else add(result, self, beta)  # At 0, NaNs are not passed on.
+        return result if beta == 0 else add(result, self, beta)  # torch ignores NaNs at 0.
 
     return combine
 

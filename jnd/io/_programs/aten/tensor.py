@@ -139,7 +139,7 @@ class Tensor:
         whole = self._source()
         new = jnp.broadcast_to(new.astype(whole.dtype), self.shape)
         if self.window is not None:
-            # The window, run over the positions, tells where each element belongs.
+            # Applying the view to an array of positions shows where each element belongs.
             places = self.window(jnp.arange(whole.size).reshape(whole.shape))
             new = whole.ravel().at[places].set(new, unique_indices=True).reshape(whole.shape)
         new = new if recorded else _overwritten(whole, new)

@@ -12,7 +12,7 @@ from jnd.nn import functional as F
 
 @aten("torchvision::nms")
 def _nms(dets: Array, scores: Array, iou_threshold: float) -> Any:
-    np.asarray(scores)  # The length of the result needs values, and this says so under jit.
+    np.asarray(scores)  # Raises under jit, since the result's length depends on the values.
     return boxes.nms(dets, scores, iou_threshold)
 
 

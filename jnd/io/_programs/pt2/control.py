@@ -34,7 +34,7 @@ def _cond(run: Run, pred: Any, on_true: Graph, on_false: Graph, operands: Sequen
 def _while_loop(run: Run, test: Graph, body: Graph, carried: Any, closed: Sequence[Any]) -> Any:
     goes_on, step = _on_arrays(run, test, closed), _on_arrays(run, body, closed)
     state = list(bare(carried))
-    # While it can be followed, the loop counts towards the limit on steps, and has a gradient.
+    # While the condition is known, loop in Python: that obeys the step limit and has a gradient.
     while not isinstance(more := goes_on(*state)[0], jax.core.Tracer):
         if not more:
             return tensors(state)

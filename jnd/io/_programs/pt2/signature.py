@@ -192,6 +192,6 @@ def _accepted(path: str, value: Any, expected: Any) -> Any:
                 f"the input {path} has dtype {tensor.dtype}, but was exported as {expected.dtype}"
             )
     wanted = narrow_dtype(expected.dtype)
-    if wanted.kind == "i" and tensor.dtype.itemsize < wanted.itemsize:  # It would wrap too soon.
+    if wanted.kind == "i" and tensor.dtype.itemsize < wanted.itemsize:  # Or it would overflow.
         return Tensor.of(tensor.value.astype(wanted))
     return tensor

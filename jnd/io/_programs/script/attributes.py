@@ -34,7 +34,7 @@ class Attributes:
             if (value := state.attribute(key, saved)) is not saved:
                 owner.attributes[name] = self._as_objects(value)
             outline, found = take_apart(_as_dicts(owner.attributes[name]), is_tensor)
-            # The state itself sees a write to a tensor that came from the file.
+            # Writes to the file's own tensors are tracked by `state`, so only others are listed.
             contents = [] if value is saved else [tensor.value for tensor in found]
             self._starts[key] = _Start(owner, name, outline, found, contents)
 
