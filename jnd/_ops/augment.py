@@ -314,8 +314,9 @@ def _hue_turned(rgb: jax.Array, turn: jax.Array) -> jax.Array:
     red, green, blue = jnp.split(rgb, 3, 1)
     value = rgb.max(1, keepdims=True)
     chroma = value - rgb.min(1, keepdims=True)
+    # Not `value == red`: XLA may compute `rgb` twice, rounded differently, so that none is equal.
     offset = jnp.select(
-        [value == red, value == green],
+        [red >= jnp.maximum(green, blue), green >= blue],
         [green - blue, blue - red + 2 * chroma],
         red - green + 4 * chroma,
     )
