@@ -12,9 +12,9 @@ from tests.support.reference import assert_close, randn, torch
 
 def torch_cnn():
     t = torch.nn
-    first = [t.Conv2d(1, 32, 3), t.BatchNorm2d(32), t.ReLU()]
-    second = [t.Conv2d(32, 64, 3), t.BatchNorm2d(64), t.ReLU(), t.MaxPool2d(2), t.Dropout(0)]
-    head = [t.Flatten(), t.Linear(576, 128), t.ReLU(), t.Linear(128, 10)]
+    first = [t.Conv2d(1, 32, 3, 1, 1), t.BatchNorm2d(32), t.ReLU()]
+    second = [t.Conv2d(32, 64, 3, 1, 1), t.BatchNorm2d(64), t.ReLU(), t.MaxPool2d(2), t.Dropout(0)]
+    head = [t.Flatten(), t.Linear(1600, 128), t.ReLU(), t.Linear(128, 10)]
     return t.Sequential(*first, *second, *head)
 
 
