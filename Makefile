@@ -13,7 +13,7 @@ demo: $(VENV)/.examples  ## Train a CNN on the digits, or with DATA=folder on ID
 	$(BIN)/python examples/train_cnn.py $(if $(DATA),"$(DATA)") $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-core: $(VENV)/.test  ## The tests that need no torch, for any Python and JAX
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(CORE) $(ARGS)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 # Nearly all the suite's time is compilation of tiny programs. Most of that is LLVM's optimising and
 # XLA's newer emitters. XLA aborts at a flag that it lacks, so a later JAX keeps its emitters.
 _FLAGS = ["--xla_backend_optimization_level=0"]
-_FLAGS += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+if jax.__version_info__ < (0, 11):
+    _FLAGS += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
 os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Several processes share a GPU.
