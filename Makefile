@@ -7,13 +7,16 @@ CORE := tests/core tests/kernels tests/nn tests/training/loop/test_fit.py tests/
 NATIVE := jnd/_kernels/native
 WARNINGS := -Wall -Wextra -Werror
 
-.PHONY: demo test test-core test-native test-slow test-vision architectures lint docs parity aten bench device
+.PHONY: demo test test-end-to-end test-core test-native test-slow test-vision architectures lint docs parity aten bench device
 
 demo: $(VENV)/.examples  ## Train a CNN on the digits, or with DATA=folder on IDX files
 	$(BIN)/python examples/train_cnn.py $(if $(DATA),"$(DATA)") $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-end-to-end: $(VENV)/.dev  ## Notebooks, examples, and runs on several devices and processes
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m end_to_end $(ARGS)
 
 test-core: $(VENV)/.test  ## The tests that need no torch, for any Python and JAX
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(CORE) $(ARGS)

@@ -34,6 +34,7 @@ def outputs_of(path, folder, monkeypatch):
     return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize(
     "path", sorted(ROOT.glob("notebooks/[1-4]*.ipynb")), ids=lambda path: path.stem
 )

@@ -46,8 +46,8 @@ def resemblance(picture):
 @pytest.mark.parametrize(
     "name, steps, picture",
     [
-        ("train_diffusion", 5, "samples-00005.png"),
-        ("train_gan", 5, "samples.png"),
+        pytest.param("train_diffusion", 5, "samples-00005.png", marks=pytest.mark.end_to_end),
+        pytest.param("train_gan", 5, "samples.png", marks=pytest.mark.end_to_end),
         pytest.param("train_diffusion", 4000, "samples-04000.png", marks=pytest.mark.slow),
         pytest.param("train_gan", 6000, "samples.png", marks=pytest.mark.slow),
     ],

@@ -63,6 +63,7 @@ def use(images: jnd.Rank4, matrix: jnd.Rank2) -> None:
 """
 
 
+@pytest.mark.end_to_end
 def test_a_wrong_rank_is_caught_by_mypy(tmp_path, monkeypatch):
     api = pytest.importorskip("mypy.api")
     monkeypatch.chdir(ROOT)  # Shares the cache of `mypy`, without which this takes long.

@@ -92,6 +92,7 @@ def worker(rank, folder):
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(plain))
 
 
+@pytest.mark.end_to_end
 @pytest.mark.filterwarnings("ignore:fit. (a batch of one|the run .* is finished)")
 def test_two_processes_reach_the_result_of_one(tmp_path):
     if not socket.gethostbyname(socket.gethostname()).startswith("127."):

@@ -5,6 +5,7 @@ from tests.training.runs import finish, python, run
 LARGE = "tests/training/large_models.py", "tests/training/sharded_transformers.py"
 
 
+@pytest.mark.end_to_end
 def test_on_four_devices():
     finish(python("-m", "pytest", "-q", "tests/training/on_four_devices.py", *LARGE, devices=4))
 
