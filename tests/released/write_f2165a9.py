@@ -1,6 +1,6 @@
-"""Writes the files in `files/`. Run it against a checkout of the release, never the current code.
+"""Writes the files in `f2165a9/`. Run it against a checkout of that release alone.
 
-PYTHONPATH=<release> python tests/released/write.py tests/released/files
+PYTHONPATH=<release> python tests/released/write_f2165a9.py tests/released/f2165a9
 """
 
 import importlib

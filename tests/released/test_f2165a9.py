@@ -1,4 +1,4 @@
-"""What the last release wrote still opens. `write.py` made the files; they are never rewritten."""
+"""What release f2165a9 wrote still opens. The files are never rewritten."""
 
 import importlib
 import pickle
@@ -13,10 +13,10 @@ import pytest
 
 import jnd
 from jnd import io, nn, training
-from tests.released.write import FIT, LABELS, PUBLIC, X, start
+from tests.released.write_f2165a9 import FIT, LABELS, PUBLIC, X, start
 from tests.support.shared import ROOT
 
-FILES = Path(__file__).with_name("files")
+FILES = Path(__file__).with_name("f2165a9")
 EXPECTED = np.load(FILES / "expected.npz")
 
 
