@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import operand
-from jnd._core.dtypes import ENABLE_X64, DType
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -17,7 +16,12 @@ T = TypeVar("T")
 # Part of jit's cache key, so that programs outside `checked` carry no checks.
 _checking = jax.make_user_context(False)
 _OUT_OF_RANGE = "is out of range"
-_OVERFLOW = "does not fit in"
+OVERFLOW = "does not fit in"
+
+
+def is_checking() -> bool:
+    """Whether the code that is being traced runs under `checked`."""
+    return bool(_checking.value)
 
 
 def concrete(*values: Any) -> list[Any] | None:
@@ -73,45 +77,6 @@ def in_range(
     return valid
 
 
-def has_wrapped(y: Any, estimate: Any) -> Any:
-    """Whether some integer of `y` has wrapped, given the same computation in floats."""
-    # Wrapping moves a value by a multiple of 2**bits, which is far more than rounding does.
-    return (abs(estimate - y.astype(estimate.dtype)) > 2.0 ** (8 * y.dtype.itemsize - 1)).any()
-
-
-def overflow_text(dtype: DType) -> str:
-    """What to say of a result that has wrapped."""
-    remedy = ENABLE_X64 if dtype.itemsize == 4 else "convert the operands with astype"
-    return f"the result {_OVERFLOW} {dtype}: use floats, or {remedy}"
-
-
-def check_overflow(name: str, wrapped: Any, dtype: DType) -> bool:
-    """Under `checked`, make it an error if `wrapped` holds. Says whether that is in force."""
-    if _checking.value:
-        from jax.experimental import checkify
-
-        checkify.check(~wrapped, f"{name}: {overflow_text(dtype)}")
-    return bool(_checking.value)
-
-
-def watching_overflow(
-    name: str, f: Callable[..., jax.Array], in_floats: Callable[..., jax.Array] | None = None
-) -> Callable[..., jax.Array]:
-    """The function `f` of bare arrays, whose integer results must not wrap under `checked`.
-
-    `in_floats` is the same function for floats, where `f` takes none.
-    """
-
-    def call(*operands: jax.Array) -> jax.Array:
-        y = f(*operands)
-        if _checking.value and y.dtype.kind in "iu":
-            estimate = (in_floats or f)(*(x.astype(float) for x in operands))
-            check_overflow(name, has_wrapped(y, estimate), y.dtype)
-        return y
-
-    return call
-
-
 def checked(f: Callable[P, T]) -> Callable[P, T]:
     """Make `f` raise `IndexError` for a traced index out of range, and `OverflowError` for
     integer arithmetic that wraps.
@@ -140,7 +105,7 @@ def checked(f: Callable[P, T]) -> Callable[P, T]:
                 "checked: compiled code cannot raise. Put it outermost: jnd.checked(jax.jit(f))"
             )
         message = error.get()
-        for words, kind in ((_OUT_OF_RANGE, IndexError), (_OVERFLOW, OverflowError)):
+        for words, kind in ((_OUT_OF_RANGE, IndexError), (OVERFLOW, OverflowError)):
             if message is not None and words in message:
                 raise kind(message.removesuffix(" (`check` failed)"))
         error.throw()

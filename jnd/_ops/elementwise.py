@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
-from jnd._core.bounds import watching_overflow
 from jnd._core.dtypes import is_floating, is_half
 from jnd._core.errors import check_broadcast, naming
 from jnd._core.op import op
+from jnd._core.overflow import watching_overflow
 from jnd._ops.lifting import Binary, binary, unary
 from jnd._ops.numerics import at_least, at_most, inexact, magnitude
 from jnd._ops.scalars import beside, comparable

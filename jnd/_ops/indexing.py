@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import ArrayLike, NDArray, R, operand, wrap
-from jnd._core.bounds import check_concrete, in_range, watching_overflow
+from jnd._core.bounds import check_concrete, in_range
 from jnd._core.dtypes import is_half
 from jnd._core.errors import name_op
+from jnd._core.overflow import watching_overflow
 from jnd._ops.creation import fill_for
 from jnd._ops.numerics import read_repeatedly
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
-from jnd._core.bounds import watching_overflow
 from jnd._core.errors import as_axes, as_axis, as_int, check_broadcast
 from jnd._core.op import op
+from jnd._core.overflow import watching_overflow
 from jnd._ops.elementwise import multiply
 
 

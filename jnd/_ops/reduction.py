@@ -15,10 +15,10 @@ import numpy as np
 from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank0, raw, wrap
-from jnd._core.bounds import has_wrapped, watching_overflow
 from jnd._core.dtypes import ENABLE_X64, DTypeLike, as_dtype
 from jnd._core.errors import as_axes, as_axis, as_int, naming
 from jnd._core.op import make_op, op
+from jnd._core.overflow import has_wrapped, watching_overflow
 from jnd._ops.elementwise import isclose
 from jnd._ops.numerics import extreme, inexact, root, widened
 from jnd._ops.scalars import comparable

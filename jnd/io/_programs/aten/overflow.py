@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jnd._core.array import NDArray, raw
-from jnd._core.bounds import check_overflow, has_wrapped, overflow_text
+from jnd._core.overflow import check_overflow, has_wrapped, overflow_text
 from jnd.io._programs.aten.promotion import dtype_of
 from jnd.io._programs.aten.table import Function, qualified
 from jnd.io._programs.aten.tensor import map_nested
