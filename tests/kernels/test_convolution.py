@@ -107,22 +107,57 @@ def test_shapes_that_winograd_takes(form, shape, outputs, size, padding):
         check(form, ours, theirs, *arrays, tolerance=5e-6)
 
 
+def uneven(kind, rng, x, weight):
+    """Changes the arrays so that some windows are far smaller than their neighbours."""
+    if kind == "hole":
+        x[..., 7:18, 6:19] = 0
+    elif kind == "small hole":
+        x[..., 9:12, 10:13] = 0
+    elif kind == "no data":
+        x[0, 3, ..., 13, 13], x[1, :, ..., 5, 6], x[1, 0, ..., 15:, 10:] = -9999, -1e9, -9999
+    elif kind == "sparse":
+        x *= rng.random(x.shape[2:]) < 0.05
+    elif kind == "any scale":
+        x *= np.exp(4 * normal(rng, *x.shape[2:]))
+    elif kind == "causal filters":
+        weight[..., 2, :] = weight[..., 1, 1:] = 0
+        x[..., 13, 13] = -9999
+    elif kind == "one filter reads one channel":
+        weight[5, 1:], x[:, 0, ..., 4:11, 3:9] = 0, 0
+    elif kind == "identity":
+        weight[:] = torch.nn.init.dirac_(torch.empty(weight.shape))
+        x *= x > 0
+
+
 @pytest.mark.parametrize("form", ["native"], indirect=True)
-def test_the_highest_precision_keeps_an_outlier_within_its_windows(form):
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d", "conv3d"])
+def test_the_error_of_an_output_is_small_beside_its_own_window(form, name):
+    rng, more = np.random.default_rng(0), (3,) * (name == "conv3d")
+    ours, theirs = pair(name, padding=1)
+    f = jax.jit(ours)
+    kinds = "hole, small hole, no data, sparse, any scale, causal filters, identity"
+    for kind in [*kinds.split(", "), "one filter reads one channel"]:
+        x, weight = normal(rng, 2, 37, *more, 26, 23), normal(rng, 37, 37, *more, 3, 3)
+        uneven(kind, rng, x, weight)
+        doubles = [torch.tensor(each).double() for each in (x, weight)]
+        window = theirs(*(each.abs() for each in doubles)).numpy()
+        error = abs(np.asarray(f(x, weight)) - theirs(*doubles).numpy())
+        # Where the window is all zeros, this allows no error at all. A lone filter is held only
+        # to a looser bound, since one small result may be chance.
+        assert (error <= (1e-3 if "one" in kind else 5e-5) * window).all(), kind
+
+
+@pytest.mark.parametrize("form", ["native"], indirect=True)
+def test_an_outlier_under_a_mask_does_not_reach_the_gradient_of_the_weights(form):
     rng = np.random.default_rng(0)
-    x, weight = normal(rng, 3, 33, 26, 26), normal(rng, 37, 33, 3, 3) / 17
-    marked = x.copy()
-    marked[:, :, 13, 13] = 1e6
+    x, weight = normal(rng, 3, 33, 26, 26), normal(rng, 37, 33, 3, 3)
+    mask = np.ones((26, 26), "f")
+    x[:, 4, 13, 13], mask[12:15, 12:15] = -1e9, 0
 
-    def moved(precision):
-        def f(x):
-            with jax.default_matmul_precision(precision):  # Not in force when it is lowered.
-                return F.conv2d(x, weight).data
+    def masked(conv, mask):
+        return lambda weight, x: conv(x, weight, padding=1) * mask
 
-        a, b = (compiled(f, each, native=True) for each in (x, marked))
-        return abs(a - b).at[:, :, 11:14, 11:14].set(0).max()
-
-    assert moved("highest") == 0 < moved("default")
+    check(form, masked(F.conv2d, mask), masked(TF.conv2d, torch.tensor(mask)), weight, x)
 
 
 @pytest.mark.parametrize(

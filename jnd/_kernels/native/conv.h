@@ -63,7 +63,7 @@ namespace winograd {
 // Whether the form applies and is expected to be faster.
 bool suits(const Convolution& conv);
 Blocks blocks(const Geometry& geometry, Index tiles);
-// These return false if they met a NaN or an infinity, which they would spread over a whole tile.
+// These return false where the data do not suit the form, and the direct one has to take over.
 bool forward(const Convolution& conv, const float* weights, const Output& output);
 bool weight_gradient(const Convolution& conv, const Blocks& blocks, const Share& share,
                      const float* gradient, float* result);

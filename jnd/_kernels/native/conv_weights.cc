@@ -178,11 +178,11 @@ void conv_weights(const Call& call) {
   if (call.ints[1] && winograd::suits(conv)) {
     const Blocks blocks = winograd::blocks(g, 32);
     const Index inputs = std::max<Index>(16, 64 * 9 / g.taps);
-    std::atomic<bool> finite{true};
+    std::atomic<bool> suited{true};
     in_shares(conv, blocks, inputs, 64, 1, result, [&](const Share& share, float* to) {
-      if (!winograd::weight_gradient(conv, blocks, share, gradient, to)) finite = false;
+      if (!winograd::weight_gradient(conv, blocks, share, gradient, to)) suited = false;
     });
-    if (finite) return;
+    if (suited) return;
   }
   const bool thin = conv.outputs() < std::max<Index>(8, kLanes * 3 / 4);
   const Index inputs = std::clamp<Index>((thin ? 72 : 288) / g.taps, 1, conv.inputs());

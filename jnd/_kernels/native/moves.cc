@@ -11,12 +11,6 @@ struct Interleave {
   static constexpr int at(int i) { return i / 4 * 4 + 2 * Half + i % 4 / 2 + i % 2 * kLanes; }
 };
 
-// Takes every other run of Size lanes from each of two vectors.
-template <int Size, int Half>
-struct Runs {
-  static constexpr int at(int i) { return (i & ~Size) + Half * Size + (i & Size ? kLanes : 0); }
-};
-
 template <int Size>
 JND_INLINE void exchange_runs(Vec* rows) {
   if constexpr (Size < kLanes) {

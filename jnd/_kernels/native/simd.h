@@ -91,6 +91,27 @@ JND_INLINE float sum(Vec v) {
   }
 }
 
+// Takes every other run of Size lanes from each of two vectors.
+template <int Size, int Half>
+struct Runs {
+  static constexpr int at(int i) { return (i & ~Size) + Half * Size + (i & Size ? kLanes : 0); }
+};
+
+// Lane i of the result combines all the lanes of v[i], for kLanes vectors. It overwrites them.
+template <int Size = kLanes / 2, class F>
+JND_INLINE Vec reduce_each(Vec* v, F combine) {
+  if constexpr (Size == 0) {
+    return v[0];
+  } else {
+    JND_UNROLL
+    for (int i = 0; i < Size; i++) {
+      const Vec a = v[i], b = v[i + Size];
+      v[i] = combine(shuffle<Runs<Size, 0>>(a, b), shuffle<Runs<Size, 1>>(a, b));
+    }
+    return reduce_each<Size / 2>(v, combine);
+  }
+}
+
 // The last piece of a row may fill only part of a vector. Its other lanes read as zero.
 struct Whole {
   JND_INLINE Vec load(const float* p) const { return jnd::load(p); }

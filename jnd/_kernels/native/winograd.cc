@@ -3,9 +3,13 @@
 // Vectors run along the channels here. Taps along the first of three axes count as more channels.
 // Filters are transformed as they are needed, which costs about as much as reading them
 // transformed.
+//
+// A result's rounding error follows the size of its whole tile, and not that of its own window. So
+// the few results that are far smaller than their tile are summed again directly.
 #include <atomic>
 
 #include "conv.h"
+#include "functions.h"
 #include "gemm.h"
 
 namespace jnd::winograd {
@@ -46,6 +50,7 @@ struct Filter {
 
 struct Result {
   static constexpr int kFrom = 6, kTo = 4;
+  static constexpr float kLargest[] = {1, 1, 1, 8, 8, 1};  // The factor of each point.
   static JND_INLINE void apply(const Vec* x, Vec* y) {
     const Vec even = x[1] + x[2], odd = x[1] - x[2];
     const Vec outer_even = x[3] + x[4], outer_odd = x[3] - x[4];
@@ -72,6 +77,7 @@ struct ResultTransposed {
 
 struct FilterTransposed {
   static constexpr int kFrom = 6, kTo = 3;
+  static constexpr float kLargest[] = {1.0f / 4, 1.0f / 6, 1.0f / 6, 1.0f / 6, 1.0f / 6, 1};
   static JND_INLINE void apply(const Vec* x, Vec* y) {
     const Vec even = (x[1] + x[2]) * (-1.0f / 6), outer_even = x[3] + x[4];
     y[0] = x[0] * 0.25f + even + outer_even * (1.0f / 24);
@@ -84,6 +90,8 @@ struct FilterTransposed {
 struct Square {
   float* data;
   Index row_step, column_step;
+
+  Vec at(int i, int j) const { return load(data + i * row_step + j * column_step); }
 };
 
 // Applies T along both axes.
@@ -104,6 +112,42 @@ JND_INLINE void transform(Square from, Square to) {
     JND_UNROLL
     for (int j = 0; j < T::kTo; j++) store(to.data + j * to.column_step, y[j]);
   }
+}
+
+// One bit for each vector that T made, set where its rounding errors may be large beside it.
+//
+// Those errors are about 2^-24 of the size of the terms, and an ordinary result is 2^-7 of it. A
+// lane that falls short of a threshold between the two may have cancelled by chance, so the
+// shortfalls of all lanes are multiplied, and held to `limit`. A NaN or an infinity sets every bit.
+template <class T>
+JND_INLINE uint32_t doubtful(Square terms, Square results, float limit) {
+  Vec size{};
+  JND_UNROLL
+  for (int i = 0; i < 6; i++) {
+    Vec row{};
+    JND_UNROLL
+    for (int j = 0; j < 6; j++) row += T::kLargest[j] * abs(terms.at(i, j));
+    size += T::kLargest[i] * row;
+  }
+  const Vec one = splat(1), empty = size == 0.0f ? one : Vec{};
+  const Vec scale = 256.0f * kLanes / (size + empty);
+  Ints bits{};
+  JND_UNROLL
+  for (int first = 0; first < T::kTo * T::kTo; first += kLanes) {
+    Vec ratios[kLanes];
+    JND_UNROLL
+    for (int lane = 0, i = first; lane < kLanes; lane++, i++) {
+      if (i >= T::kTo * T::kTo) {
+        ratios[lane] = one;
+        continue;
+      }
+      const Vec ratio = abs(results.at(i / T::kTo, i % T::kTo)) * scale + empty;
+      ratios[lane] = one < ratio ? one : ratio;
+    }
+    const Vec products = reduce_each(ratios, [](Vec a, Vec b) { return a * b; });
+    bits |= ~(products >= limit) & (1 << (first + lane_numbers()));
+  }
+  return uint32_t(sum(__builtin_convertvector(bits, Vec)));
 }
 
 // One matrix for each of the 36 points.
@@ -178,35 +222,68 @@ void transform_filters(const Convolution& conv, const float* weights, Index z, I
   }
 }
 
-bool all_finite(const float* data, Index length) {
-  Vec zeros[2] = {};
-  Index i = 0;
-  for (; i + 2 * kLanes <= length; i += 2 * kLanes) {
-    zeros[0] += load(data + i) * 0.0f;
-    zeros[1] += load(data + i + kLanes) * 0.0f;
+// The plain sums at one position, for up to kLanes output channels. False if it is past the edge.
+bool sum_directly(const Convolution& conv, const Extents& at, const float* filters, Index outputs,
+                  float* to) {
+  const Geometry& g = conv.geometry;
+  const auto& [slices, down, across] = g.axes;
+  if (at[2] >= down.target || at[3] >= across.target) return false;
+  const Index length = conv.inputs() * g.taps;
+  const Scratch window(length);
+  fill(window, length, 0);
+  for (Index tap = 0; tap < g.taps; tap++) {
+    const uint64_t z = at[1] * slices.read_step + slices.phases[0][tap / 9].offset;
+    const uint64_t y = at[2] + down.phases[0][tap / 3 % 3].offset;
+    const uint64_t x = at[3] + across.phases[0][tap % 3].offset;
+    if (z >= uint64_t(slices.source) || y >= uint64_t(down.source) || x >= uint64_t(across.source))
+      continue;
+    const float* from = conv.source + at[0] * g.source_channels * g.source_size +
+                        (z * down.source + y) * across.source + x;
+    for (Index c = 0; c < conv.inputs(); c++) window[c * g.taps + tap] = from[c * g.source_size];
   }
-  sweep(length - i, [&](Index j, auto lanes) { zeros[0] += lanes.load(data + i + j) * 0.0f; });
-  return sum(zeros[0] + zeros[1]) == 0;
+  Vec sums[kLanes] = {};
+  sweep(length, [&](Index k, auto lanes) {
+    const Vec x = lanes.load(window + k);
+    JND_UNROLL
+    for (int o = 0; o < kLanes; o++) {
+      sums[o] += x * lanes.load(filters + std::min<Index>(o, outputs - 1) * length + k);
+    }
+  });
+  store(to, reduce_each(sums, [](Vec a, Vec b) { return a + b; }));
+  return true;
 }
 
-// Turns matrices of tiles by output channels into those channels of the target.
-bool write_results(const Block& block, const Placement& placement, const std::vector<Index>& tiles,
-                   Range outputs, float* from, const Matrices& layout, const Output& output) {
+// Turns matrices of tiles by output channels into those channels of the target. Returns how many
+// vectors were summed directly.
+Index write_results(const Convolution& conv, const float* weights, const Block& block,
+                    const Placement& placement, const std::vector<Index>& tiles, Range outputs,
+                    float* from, const Matrices& layout, const Output& output) {
   const Index count = block.count(), pitch = row_pitch(count);
+  const Extents steps = block.steps();
   const Scratch by_position(count * kLanes), rows((kLanes + 1) * pitch);
+  Index repeated = 0;
   for (Index o = 0; o < outputs.size; o += kLanes) {
+    const Index first = outputs.begin + o, channels = std::min(kLanes, outputs.size - o);
     for (size_t t = 0; t < tiles.size(); t++) {
-      transform<Result>(layout.at(from, t, o),
-                        {by_position + tiles[t] * kLanes, block.size[3] * kLanes, kLanes});
+      const Square terms = layout.at(from, t, o);
+      const Square results{by_position + tiles[t] * kLanes, steps[2] * kLanes, kLanes};
+      transform<Result>(terms, results);
+      // One lane alone passes this limit at 2^-20 of its terms, which is above any rounding.
+      for (uint32_t bits = doubtful<Result>(terms, results, kLanes / 4096.0f); bits;
+           bits &= bits - 1) {
+        const Index i = __builtin_ctz(bits), position = tiles[t] + i / 4 * steps[2] + i % 4;
+        Extents at;
+        for (int a = 0; a < 4; a++) at[a] = block.start[a] + position / steps[a] % block.size[a];
+        repeated += sum_directly(conv, at, weights + first * conv.inputs() * conv.geometry.taps,
+                                 channels, by_position + position * kLanes);
+      }
     }
-    if (!all_finite(by_position, count * kLanes)) return false;
     transpose(rows, pitch, by_position, kLanes, count, kLanes);
-    for (Index i = 0; i < std::min(kLanes, outputs.size - o); i++) {
-      output.write(outputs.begin + o + i, placement, rows + i * pitch, rows + kLanes * pitch,
-                   count);
+    for (Index i = 0; i < channels; i++) {
+      output.write(first + i, placement, rows + i * pitch, rows + kLanes * pitch, count);
     }
   }
-  return true;
+  return repeated;
 }
 
 }  // namespace
@@ -253,8 +330,10 @@ bool forward(const Convolution& conv, const float* weights, const Output& output
 
   const Blocks all = blocks(g, shares ? 24 : 64);
   const Index parts = conv.threads.parts(all.count(), 1, panels);
-  std::atomic<bool> finite{true};
+  // Past this many direct sums, the direct form is quicker for the whole.
+  std::atomic<Index> budget{g.batch * g.target_size * ceil_div(conv.outputs(), kLanes) / 12};
   conv.threads.run(all.count() * parts, [&](Index job) {
+    if (budget < 0) return;
     const Block block = all[job / parts];
     const Placement placement(g, block, block.steps());
     const std::vector<Index> tiles = corners(block, block.steps());
@@ -264,7 +343,7 @@ bool forward(const Convolution& conv, const float* weights, const Output& output
     const Scratch transformed(left.room()), own(shares ? 0 : right.room()), products(sums.room());
     transform_inputs(conv, block, Range(inputs, 1, 0), transformed, left);
     const Range mine(panels, parts, job % parts);
-    for (Index p = mine.begin; p < mine.end() && finite; p++) {
+    for (Index p = mine.begin; p < mine.end() && budget >= 0; p++) {
       const Range outputs = panel(p);
       for (Index z = 0; z < slices; z++) {
         for (Index c = 0; c < inputs; c += chunk) {
@@ -285,10 +364,11 @@ bool forward(const Convolution& conv, const float* weights, const Output& output
           }
         }
       }
-      if (!write_results(block, placement, tiles, outputs, products, sums, output)) finite = false;
+      budget -=
+          write_results(conv, weights, block, placement, tiles, outputs, products, sums, output);
     }
   });
-  return finite;
+  return budget >= 0;
 }
 
 bool weight_gradient(const Convolution& conv, const Blocks& blocks, const Share& share,
@@ -331,11 +411,13 @@ bool weight_gradient(const Convolution& conv, const Blocks& blocks, const Share&
   for (Index o = 0; o < outputs; o += kLanes) {
     for (Index c = 0; c < inputs; c++) {
       for (Index z = 0; z < slices; z++) {
-        transform<FilterTransposed>(sums.at(products, z * inputs + c, o),
-                                    {by_tap + (c * g.taps + 9 * z) * kLanes, 3 * kLanes, kLanes});
+        const Square terms = sums.at(products, z * inputs + c, o);
+        const Square results{by_tap + (c * g.taps + 9 * z) * kLanes, 3 * kLanes, kLanes};
+        transform<FilterTransposed>(terms, results);
+        // These sums are too long to repeat one by one, so chance must almost never pass the limit.
+        if (doubtful<FilterTransposed>(terms, results, 0x1p-30f)) return false;
       }
     }
-    if (!all_finite(by_tap, rows * kLanes)) return false;
     transpose(result + (share.outputs.begin + o) * length + share.inputs.begin * g.taps, length,
               by_tap, kLanes, rows, std::min(kLanes, outputs - o));
   }
