@@ -55,16 +55,12 @@ def op(
     static = {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
     if f is None:
         return functools.partial(op, static_argnames=static, check=check)
-    return make_op(f, static, check)
+    return _make_op(f, static, check)
 
 
-def make_op(
-    f: Callable[P, T],
-    static: Iterable[str] = (),
-    check: Callable[..., None] | None = None,
-    check_integers: Callable[..., None] | None = None,
+def _make_op(
+    f: Callable[P, T], static: set[str], check: Callable[..., None] | None
 ) -> Callable[P, T]:
-    """`op`. A bare result of integers also goes to `check_integers(result, op, args, kwargs)`."""
     name = getattr(f, "__name__", "op").lstrip("_")
     compiled: _Compiled | None = None
 
@@ -75,7 +71,7 @@ def make_op(
         try:
             # Built on first use: that keeps imports quick, and lets annotations refer forward.
             if compiled is None:
-                compiled = _compile(f, name, set(static), check)
+                compiled = _compile(f, name, static, check)
             # The usual call, of one array and plain settings, has nothing to convert.
             usual = compiled.begins_with_array and len(args) == 1 and type(args[0]) is NDArray
             for key in kwargs:
@@ -101,8 +97,6 @@ def make_op(
                     plain = type(arg) is NDArray and convert is _array_outside
                     bare.append(arg.data if plain else convert(arg))
                 result = jitted(*bare, **kwargs)
-            if check_integers is not None and result.dtype.kind in "iu":
-                check_integers(result, call, args, kwargs)
             return wrap(result) if compiled.returns_array else result
         except Exception as error:
             name_op(error, name)

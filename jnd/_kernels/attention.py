@@ -124,6 +124,9 @@ class Attention(Kernel):
         if self.causal:
             k, v, masks = k[:, :, :end], v[:, :, :end], [mask[..., :end] for mask in masks]
 
+        # The gradients of what all blocks share are summed over the blocks.
+        k, v = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in (k, v))
+
         def cut(x: jax.Array) -> jax.Array:
             return jnp.moveaxis(
                 x[:, :, begin:end].reshape(*x.shape[:2], (end - begin) // size, size, x.shape[3]),
@@ -133,7 +136,8 @@ class Attention(Kernel):
 
         def block(given: tuple[jax.Array, jax.Array, Arrays]) -> Arrays:
             first, queries, own = given
-            return self._whole(queries, k, v, scale, *(own or masks), first=first)
+            shared = k.astype(q.dtype), v.astype(q.dtype)
+            return self._whole(queries, *shared, scale, *(own or masks), first=first)
 
         items = (jnp.arange(begin, end, size), cut(q), [cut(m) for m in masks if m.shape[2] > 1])
         blocks = lax.map(jax.checkpoint(block), items)

@@ -33,8 +33,8 @@ class _Family(OwnRules):
         a, b = operands[:2]
         terms = [self(*pair)[0] for pair in _each_changed(a, b, tangents)]
         if 2 in tangents:
-            shape = jax.eval_shape(self.outline, a, b)[0].shape
-            terms.append(jnp.broadcast_to(by_channel(tangents[2], len(shape)), shape))
+            y = jax.eval_shape(self.outline, a, b)[0]
+            terms.append(_spread(tangents[2], y.shape).astype(y.dtype))
         total: jax.Array = functools.reduce(operator.add, terms)
         return total
 
@@ -200,7 +200,13 @@ def by_channel(vector: jax.Array, rank: int) -> jax.Array:
 
 
 def _biased(y: jax.Array, bias: jax.Array | None) -> Arrays:
-    return [y if bias is None else y + by_channel(bias, y.ndim)]
+    return [y if bias is None else (y + _spread(bias, y.shape)).astype(y.dtype)]
+
+
+def _spread(bias: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    # At least float32, since its gradient is a sum over the batch.
+    wide = bias.astype(jnp.promote_types(bias.dtype, jnp.float32))
+    return jnp.broadcast_to(by_channel(wide, len(shape)), shape)
 
 
 def _each_changed(a: jax.Array, b: jax.Array, tangents: Slopes) -> list[Arrays]:

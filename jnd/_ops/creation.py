@@ -14,6 +14,7 @@ from jnd._core.dtypes import ENABLE_X64, DType, DTypeLike, as_dtype, cast_exactl
 from jnd._core.errors import as_int, as_shape, check_choice, naming
 from jnd._core.host import to_numpy
 from jnd._core.op import op
+from jnd._ops.numerics import wide_gradients
 
 DEVICES: tuple[Any, ...] = (jax.Device, jax.sharding.Sharding)
 if TYPE_CHECKING:
@@ -129,7 +130,7 @@ def full(
     device: Device | None = None,
 ) -> NDArray:
     """An array filled with `fill_value`, whose dtype it takes by default."""
-    return _place(jnp.full(_lengths(shape), fill_for(fill_value, dtype)), device)
+    return _place(wide_gradients(jnp.full)(_lengths(shape), fill_for(fill_value, dtype)), device)
 
 
 @naming
@@ -348,6 +349,7 @@ def iota(shape: ShapeLike, dtype: DTypeLike = np.float32) -> NDArray:
 
 
 @op
+@wide_gradients
 def meshgrid(*arrays: Like[Literal[0, 1]], indexing: str = "xy") -> tuple[NDArray, ...]:
     """Coordinate grids, one for each vector. With "xy" the first two axes swap; with "ij" not.
 

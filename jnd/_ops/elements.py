@@ -12,7 +12,7 @@ from jnd._core.array import ArrayLike, Like, NDArray, R, operand, raw, wrap
 from jnd._core.bounds import in_range
 from jnd._core.errors import BoundsError, as_axis, check_broadcast, check_rank, naming
 from jnd._ops.indexing import Selection, bounded, getitem, poisoned
-from jnd._ops.numerics import read_repeatedly
+from jnd._ops.numerics import wide_gradients
 
 
 def positions(name: str, index: ArrayLike) -> Any:
@@ -25,7 +25,7 @@ def positions(name: str, index: ArrayLike) -> Any:
 
 def _take(name: str, data: jax.Array, index: ArrayLike, axis: int) -> NDArray:
     safe, _ = bounded(name, positions(name, index), data.shape[axis])
-    return wrap(read_repeatedly(lambda x: jnp.take(x, safe, axis, mode="fill"), data))
+    return wrap(wide_gradients(jnp.take)(data, safe, axis, mode="fill"))
 
 
 @naming
@@ -53,7 +53,7 @@ def take_along_axis(x: Like[R], indices: Like[R], /, axis: int = -1) -> NDArray[
     others = (a.shape[:along] + a.shape[along + 1 :] for a in (data, index))
     check_broadcast(**dict(zip(("the rest of x", "the rest of indices"), others, strict=True)))
     safe, _ = bounded("indices", index, data.shape[along])
-    return wrap(read_repeatedly(lambda x: jnp.take_along_axis(x, safe, along, mode="fill"), data))
+    return wrap(wide_gradients(jnp.take_along_axis)(data, safe, along, mode="fill"))
 
 
 @naming

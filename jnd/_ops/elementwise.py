@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
-from jnd._core.dtypes import is_floating, is_half
+from jnd._core.dtypes import is_floating
 from jnd._core.errors import check_broadcast, naming
 from jnd._core.op import op
-from jnd._core.overflow import watching_overflow
+from jnd._core.overflow import watched
 from jnd._ops.lifting import Binary, binary, unary
-from jnd._ops.numerics import at_least, at_most, inexact, magnitude
+from jnd._ops.numerics import at_least, at_most, inexact, magnitude, wide_gradients
 from jnd._ops.scalars import beside, comparable
 
 
@@ -53,29 +53,24 @@ def _power(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _lcm(a: jax.Array, b: jax.Array) -> jax.Array:
-    return watching_overflow("lcm", jnp.multiply)(jnp.abs(a) // jnp.gcd(a, b).clip(1), jnp.abs(b))
+    return jnp.abs(a) // jnp.gcd(a, b).clip(1) * jnp.abs(b)
+
+
+def _lcm_in_floats(x1: ArrayLike, x2: ArrayLike) -> NDArray:
+    return abs(divide(x1, maximum(gcd(x1, x2), 1)) * x2)
 
 
 def _arithmetic(
-    name: str, f: Callable[[jax.Array, jax.Array], jax.Array], doc: str, *, widen: bool = False
+    name: str,
+    f: Callable[[jax.Array, jax.Array], jax.Array],
+    doc: str,
+    in_floats: Callable[..., NDArray] | None = None,
 ) -> Binary:
-    """One of the four basic operations. Half precision broadcasts in float32, as in torch.
-
-    So a factor or a count need not fit in it, and the gradient of a broadcast is summed accurately.
-    """
-
-    def step(a: jax.Array, b: jax.Array) -> jax.Array:
-        dtype = jnp.result_type(a, b)
-        if not is_half(dtype) or (a.shape, a.dtype) == (b.shape, b.dtype):
-            return f(a, b)
-        return f(a.astype(jnp.float32), b.astype(jnp.float32)).astype(dtype)
-
-    return binary(name, watching_overflow(name, step), doc, widen=widen)
+    """A binary op whose integers may overflow."""
+    return watched("x1", "x2", in_floats=in_floats)(binary(name, f, doc))
 
 
-_shift_left = watching_overflow("bitwise_left_shift", jnp.left_shift, lambda a, b: a * 2**b)
-
-abs = unary("abs", watching_overflow("abs", magnitude), "The absolute value. Its slope at 0 is 0.")
+abs = watched("x")(unary("abs", magnitude, "The absolute value. Its slope at 0 is 0."))
 acos = unary("acos", jnp.acos, "The inverse cosine.")
 acosh = unary("acosh", jnp.acosh, "The inverse hyperbolic cosine.")
 asin = unary("asin", jnp.asin, "The inverse sine.")
@@ -100,7 +95,7 @@ log10 = unary("log10", jnp.log10, "The logarithm to base 10.")
 log1p = unary("log1p", jnp.log1p, "`log(1 + x)`, accurate near 0.")
 log2 = unary("log2", jnp.log2, "The logarithm to base 2.")
 logical_not = unary("logical_not", jnp.logical_not, "Where `x` is false or zero.")
-negative = unary("negative", watching_overflow("negative", jnp.negative), "`-x`.")
+negative = watched("x")(unary("negative", jnp.negative, "`-x`."))
 positive = unary("positive", jnp.positive, "`+x`.")
 real = unary("real", jnp.real, "The real part.")
 reciprocal = unary("reciprocal", jnp.reciprocal, "`1 / x`.")
@@ -110,7 +105,7 @@ signbit = unary("signbit", jnp.signbit, "Where the sign bit is set, as it is in 
 sin = unary("sin", jnp.sin, "The sine of radians.")
 sinh = unary("sinh", jnp.sinh, "The hyperbolic sine.")
 sqrt = unary("sqrt", jnp.sqrt, "The square root.")
-square = unary("square", watching_overflow("square", jnp.square), "`x * x`.")
+square = watched("x")(unary("square", jnp.square, "`x * x`."))
 tan = unary("tan", jnp.tan, "The tangent of radians.")
 tanh = unary("tanh", jnp.tanh, "The hyperbolic tangent.")
 trunc = unary("trunc", jnp.trunc, "`x` rounded towards zero.")
@@ -125,41 +120,63 @@ rint = unary("rint", jnp.rint, "`x` rounded to a whole float; halves go to the e
 sinc = unary("sinc", jnp.sinc, "`sin(pi * x) / (pi * x)`, which is 1 at 0.")
 
 add = _arithmetic("add", jnp.add, "`x1 + x2`.")
-atan2 = binary("atan2", _atan2, "The angle of the point `(x2, x1)`, in radians.", widen=True)
+atan2 = binary(
+    "atan2", wide_gradients(_atan2), "The angle of the point `(x2, x1)`, in radians.", widen=True
+)
 bitwise_and = binary("bitwise_and", jnp.bitwise_and, "`x1 & x2`.")
-bitwise_left_shift = binary("bitwise_left_shift", _shift_left, "`x1 << x2`.")
+bitwise_left_shift = _arithmetic(
+    "bitwise_left_shift", jnp.left_shift, "`x1 << x2`.", lambda a, b: multiply(a, exp2(b))
+)
 bitwise_or = binary("bitwise_or", jnp.bitwise_or, "`x1 | x2`.")
 bitwise_right_shift = binary("bitwise_right_shift", jnp.right_shift, "`x1 >> x2`.")
 bitwise_xor = binary("bitwise_xor", jnp.bitwise_xor, "`x1 ^ x2`.")
-copysign = binary("copysign", _copysign, "The size of `x1` with the sign of `x2`.", widen=True)
-divide = _arithmetic("divide", jnp.divide, "`x1 / x2`; integers give floats.", widen=True)
+copysign = binary(
+    "copysign", wide_gradients(_copysign), "The size of `x1` with the sign of `x2`.", widen=True
+)
+divide = binary("divide", jnp.divide, "`x1 / x2`; integers give floats.", widen=True)
 equal = binary("equal", jnp.equal, "`x1 == x2`.", widen=True)
 floor_divide = binary("floor_divide", _floor_divide, "`x1 // x2`; an integer over 0 gives 0.")
 greater = binary("greater", jnp.greater, "`x1 > x2`.", widen=True)
 greater_equal = binary("greater_equal", jnp.greater_equal, "`x1 >= x2`.", widen=True)
-hypot = binary("hypot", jnp.hypot, "`sqrt(x1**2 + x2**2)`, without overflow.", widen=True)
+hypot = binary(
+    "hypot", wide_gradients(jnp.hypot), "`sqrt(x1**2 + x2**2)`, without overflow.", widen=True
+)
 less = binary("less", jnp.less, "`x1 < x2`.", widen=True)
 less_equal = binary("less_equal", jnp.less_equal, "`x1 <= x2`.", widen=True)
-logaddexp = binary("logaddexp", jnp.logaddexp, "`log(exp(x1) + exp(x2))`, stably.", widen=True)
+logaddexp = binary(
+    "logaddexp", wide_gradients(jnp.logaddexp), "`log(exp(x1) + exp(x2))`, stably.", widen=True
+)
 logical_and = binary("logical_and", jnp.logical_and, "Where both are true.", widen=True)
 logical_or = binary("logical_or", jnp.logical_or, "Where either is true.", widen=True)
 logical_xor = binary("logical_xor", jnp.logical_xor, "Where just one is true.", widen=True)
-maximum = binary("maximum", jnp.maximum, "The larger of the two; NaN if either is NaN.")
-minimum = binary("minimum", jnp.minimum, "The smaller of the two; NaN if either is NaN.")
+maximum = binary(
+    "maximum", wide_gradients(jnp.maximum), "The larger of the two; NaN if either is NaN."
+)
+minimum = binary(
+    "minimum", wide_gradients(jnp.minimum), "The smaller of the two; NaN if either is NaN."
+)
 multiply = _arithmetic("multiply", jnp.multiply, "`x1 * x2`.")
 nextafter = binary("nextafter", jnp.nextafter, "The next float from `x1` towards `x2`.", widen=True)
 not_equal = binary("not_equal", jnp.not_equal, "`x1 != x2`.", widen=True)
-remainder = binary("remainder", jnp.remainder, "`x1 % x2`, which has the sign of `x2`.")
+remainder = binary(
+    "remainder", wide_gradients(jnp.remainder), "`x1 % x2`, which has the sign of `x2`."
+)
 subtract = _arithmetic("subtract", jnp.subtract, "`x1 - x2`.")
 fmax = binary("fmax", jnp.fmax, "The larger of the two; NaN only if both are NaN.")
 fmin = binary("fmin", jnp.fmin, "The smaller of the two; NaN only if both are NaN.")
 fmod = binary("fmod", jnp.fmod, "The remainder that has the sign of `x1`.")
 gcd = binary("gcd", jnp.gcd, "The greatest common divisor of integers.")
-heaviside = binary("heaviside", jnp.heaviside, "0 where `x1` is below 0, 1 above, and `x2` at 0.")
-lcm = binary("lcm", _lcm, "The least common multiple of integers.")
+heaviside = binary(
+    "heaviside", wide_gradients(jnp.heaviside), "0 where `x1` is below 0, 1 above, and `x2` at 0."
+)
+lcm = watched(in_floats=_lcm_in_floats)(
+    binary("lcm", _lcm, "The least common multiple of integers.")
+)
 ldexp = binary("ldexp", jnp.ldexp, "`x1 * 2 ** x2`, for integers `x2`.", widen=True)
-logaddexp2 = binary("logaddexp2", jnp.logaddexp2, "`log2(2**x1 + 2**x2)`, stably.", widen=True)
-_general_pow = binary("pow", watching_overflow("pow", _power), "`x1 ** x2`.")
+logaddexp2 = binary(
+    "logaddexp2", wide_gradients(jnp.logaddexp2), "`log2(2**x1 + 2**x2)`, stably.", widen=True
+)
+_general_pow = _arithmetic("pow", _power, "`x1 ** x2`.", lambda a, b: pow(a, maximum(b, 0)))
 
 
 @overload
@@ -172,11 +189,12 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
     return _pow(x1, x2) if type(x2) is int and x2 <= 16 else _general_pow(x1, x2)
 
 
+@watched("x1")
 @op
 def _pow(x1: ArrayLike, x2: int) -> NDArray:
     if x2 < 0 and raw(x1).dtype.kind in "biu":
         raise ValueError(f"integers have no negative powers, got x2={x2}: convert x1 to floats")
-    return wrap(watching_overflow("pow", lambda x: jnp.power(x, x2))(raw(x1)))
+    return wrap(jnp.power(raw(x1), x2))
 
 
 @op
@@ -209,6 +227,7 @@ def _bound(value: Any, x: Any, tighter: Callable[[int, int], int]) -> Any:
 
 
 @op
+@wide_gradients
 def _clip(x: ArrayLike, min: ArrayLike | None, max: ArrayLike | None) -> NDArray:
     y = raw(x)
     for name, bound, hold in (("min", min, at_least), ("max", max, at_most)):
@@ -232,6 +251,7 @@ def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
 
 
 @op
+@wide_gradients
 def _where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike) -> NDArray:
     flags, a, b = raw(condition), raw(x1), raw(x2)
     check_broadcast(condition=flags.shape, x1=a.shape, x2=b.shape)
@@ -270,6 +290,7 @@ def frexp(x: Like[R], /) -> tuple[NDArray[R], NDArray[R]]:
 
 
 @op
+@wide_gradients
 def lerp(start: ArrayLike, end: ArrayLike, weight: ArrayLike) -> NDArray:
     """`start + weight * (end - start)`, which is exact at both ends.
 
@@ -318,7 +339,7 @@ def zip_with(f: Callable[[Any, Any], ArrayLike], a: ArrayLike, b: ArrayLike) -> 
     """
     left, right = raw(a), raw(b)
     shape = check_broadcast(a=left.shape, b=right.shape)
-    pairs = (jnp.broadcast_to(v, shape).ravel() for v in (left, right))
+    pairs = (v.ravel() for v in wide_gradients(jnp.broadcast_arrays)(left, right))
     results = jax.vmap(lambda p, q: raw(f(p, q)))(*pairs)
     if results.ndim != 1:
         raise ValueError(f"f must return a scalar, got shape {results.shape[1:]}")

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jnd._core.array import ArrayLike, NDArray, R, operand, wrap
+from jnd._core.array import ArrayLike, NDArray, R, operand, raw, wrap
 from jnd._core.bounds import check_concrete, in_range
 from jnd._core.dtypes import is_half
 from jnd._core.errors import name_op
-from jnd._core.overflow import watching_overflow
+from jnd._core.overflow import refuse_wrapped, wrapping
 from jnd._ops.creation import fill_for
-from jnd._ops.numerics import read_repeatedly
+from jnd._ops.numerics import inexact, wide_gradients
 
 
 class _Index(NamedTuple):
@@ -104,10 +104,13 @@ def getitem(x: NDArray, index: Any) -> NDArray:
     data = x.data
     parts, valid = _resolve(data.shape, index)
 
-    def read(data: jax.Array) -> jax.Array:
-        return data[parts] if valid is None else data.at[parts].get(mode="fill")
+    known = valid is None
 
-    return wrap(read_repeatedly(read, data) if _may_repeat(parts) else read(data))
+    def read(data: jax.Array, parts: tuple[Any, ...]) -> jax.Array:
+        return data[parts] if known else data.at[parts].get(mode="fill")
+
+    repeats = not known or _may_repeat(parts)  # Under `vmap`, a traced scalar may repeat too.
+    return wrap((wide_gradients(read) if repeats else read)(data, parts))
 
 
 def _may_repeat(parts: tuple[Any, ...]) -> bool:
@@ -132,13 +135,18 @@ def _update(method: str, x: NDArray, index: Any, values: ArrayLike) -> NDArray:
             everywhere = getattr(data.at[...], method)(new)
             return wrap(jnp.where(mask[(..., *[None] * (data.ndim - mask.ndim))], everywhere, data))
 
-        def write(data: jax.Array, new: jax.Array) -> jax.Array:
+        def write(data: jax.Array, parts: tuple[Any, ...], new: jax.Array) -> jax.Array:
             summed = method in ("add", "subtract") and is_half(data.dtype) and _may_repeat(parts)
             work = jnp.float32 if summed else data.dtype
             y: jax.Array = getattr(data.astype(work).at[parts], method)(new, mode="drop")
             return y.astype(data.dtype)
 
-        return wrap(poisoned(watching_overflow(f"at[].{method}", write)(data, new), valid))
+        y = wide_gradients(write)(data, parts, new)
+        if y.dtype.kind in "iu" and method not in ("set", "min", "max") and not wrapping.get():
+            refuse_wrapped(
+                f"at[].{method}", y, lambda: write(inexact(data), parts, inexact(raw(new)))
+            )
+        return wrap(poisoned(y, valid))
     except Exception as error:
         name_op(error, f"at[].{method}")
         raise

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, operand, wrap
+from jnd._core.dtypes import is_half
 from jnd._core.errors import check_broadcast, name_op
 from jnd._ops.scalars import beside, check_promotion
 
@@ -78,6 +79,11 @@ def _combine(
     check_broadcast(x1=a.shape, x2=b.shape)
     if not (a.weak_type or b.weak_type):
         check_promotion(a.dtype, b.dtype)
+    dtype = jnp.result_type(a, b)
+    if is_half(dtype) and f is not jnp.nextafter and jax.eval_shape(f, a, b).dtype == dtype:
+        # As in torch. So a factor or a count need not fit in half precision, and the gradient of
+        # a broadcast is summed accurately.
+        return f(a.astype(jnp.float32), b.astype(jnp.float32)).astype(dtype)
     y = f(a, b)
     # JAX leaves `ints * 0.5` weakly typed, and the next bfloat16 operand would then narrow it.
     return y if a.weak_type and b.weak_type else jax.lax.convert_element_type(y, y.dtype)

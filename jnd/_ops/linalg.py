@@ -13,8 +13,9 @@ from jnd._core.array import ArrayLike, Like, NDArray, R, Rank2, raw, wrap
 from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import as_int, check_choice, naming
 from jnd._core.op import op
+from jnd._core.overflow import watched
 from jnd._ops import products, reduction
-from jnd._ops.numerics import inexact, magnitude, p_norm, widened
+from jnd._ops.numerics import inexact, magnitude, p_norm, wide_gradients, widened
 from jnd._ops.reduction import Axes, reduced_axes
 from jnd._ops.structure import matrices
 
@@ -106,7 +107,9 @@ def cholesky(x: ArrayLike, /, *, upper: bool = False) -> NDArray:
     return wrap(lower.mT.conj() if upper else lower)
 
 
+@watched("x1", "x2")
 @op
+@wide_gradients
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> NDArray:
     """The cross products of the vectors of length 3 along `axis`."""
     return wrap(jnp.linalg.cross(raw(x1), raw(x2), axis=axis))
@@ -216,6 +219,7 @@ def matrix_power(x: Like[R], n: int, /) -> NDArray[R]:
     return _matrix_power(inv(x) if as_int("n", n) < 0 else x, abs(n))
 
 
+@watched("x")
 @op
 def _matrix_power(x: ArrayLike, n: int) -> NDArray:
     return wrap(jnp.linalg.matrix_power(_square(x), n))
@@ -342,10 +346,11 @@ def cond(x: ArrayLike, /, p: float | str | None = None) -> NDArray:
     return wrap(jnp.linalg.cond(matrices(x), p))
 
 
+@watched("arrays")
 @op
 def multi_dot(arrays: Sequence[ArrayLike]) -> NDArray:
     """The product of matrices, in the cheapest order. The first and last may be vectors."""
-    return products.product(lambda *each: jnp.linalg.multi_dot(each), *arrays)
+    return wrap(jnp.linalg.multi_dot(list(map(raw, arrays))))
 
 
 @op

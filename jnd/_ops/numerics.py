@@ -1,14 +1,18 @@
 """Steps on bare arrays that many ops share, with torch's accuracy and its slopes at kinks."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from jnd._core.dtypes import is_floating, is_half
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def inexact(x: jax.Array) -> jax.Array:
@@ -21,20 +25,43 @@ def widened(x: jax.Array) -> jax.Array:
     return x.astype(jnp.promote_types(inexact(x).dtype, jnp.float32))
 
 
-@jax.custom_jvp
-def _with_slope_of(value: jax.Array, wide: jax.Array) -> jax.Array:
-    return value
+def wide_gradients(f: F) -> F:
+    """`f`, differentiated in float32 where its arrays are of half precision.
+
+    It is for an op that may read an element many times, as broadcasting and `vmap` do. The gradient
+    of that element is a long sum, which stalls in half precision. `f` may close over no tracer.
+    """
+
+    @functools.wraps(f)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        traced = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)}
+        if not any(is_half(x.dtype) for x in traced.values()):
+            return f(*args, **kwargs)
+        constants = [None if i in traced else x for i, x in enumerate(leaves)]
+
+        def of_tracers(given: dict[int, jax.Array]) -> Any:
+            args, kwargs = tree.unflatten(given.get(i, x) for i, x in enumerate(constants))
+            return f(*args, **kwargs)
+
+        whole = jax.custom_jvp(of_tracers)
+        whole.defjvp(functools.partial(_wide_jvp, of_tracers), symbolic_zeros=True)
+        return whole(traced)
+
+    return cast(F, call)
 
 
-_with_slope_of.defjvps(None, lambda dwide, value, *_: dwide.astype(value.dtype))
+def _wide_jvp(f: Callable[[Any], Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    def widen(arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
+        return {i: widened(x) if is_half(x.dtype) else x for i, x in arrays.items()}
 
+    def narrow(y: jax.Array, dy: jax.Array) -> jax.Array:
+        return dy.astype(y.dtype) if is_floating(y.dtype) else dy
 
-def read_repeatedly(read: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """`read(x)`, which may pick an element many times. Its gradients are summed in float32."""
-    if not (isinstance(x, jax.core.Tracer) and is_half(x.dtype)):
-        return read(x)
-    # Only the gradient uses the wide copy, so the compiler drops it from the forward pass.
-    return _with_slope_of(read(lax.stop_gradient(x)), read(widened(x)))
+    y, wide = f(*primals), widen(primals[0])
+    varied = widen({i: dx for i, dx in tangents[0].items() if not isinstance(dx, SymbolicZero)})
+    dy = jax.jvp(lambda some: f(wide | some), ({i: wide[i] for i in varied},), (varied,))[1]
+    return y, jax.tree.map(narrow, y, dy)
 
 
 @jax.custom_jvp

@@ -7,23 +7,21 @@ holds booleans that say which elements take part.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank0, raw, wrap
-from jnd._core.dtypes import ENABLE_X64, DTypeLike, as_dtype
+from jnd._core.dtypes import DTypeLike, as_dtype
 from jnd._core.errors import as_axes, as_axis, as_int, naming
-from jnd._core.op import make_op, op
-from jnd._core.overflow import has_wrapped, watching_overflow
+from jnd._core.op import op
+from jnd._core.overflow import watched
 from jnd._ops.elementwise import isclose
 from jnd._ops.numerics import extreme, inexact, root, widened
 from jnd._ops.scalars import comparable
 
-P = ParamSpec("P")
 Axes = int | Sequence[int] | None
 
 
@@ -41,15 +39,6 @@ def _reduce(
     return wrap(f(data, reduced_axes(axis, data.ndim), keepdims=keepdims, **options))
 
 
-def _add_up(
-    f: Callable[..., jax.Array], x: ArrayLike, axis: Axes, dtype: DTypeLike | None, **options: Any
-) -> NDArray:
-    def total(data: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-        return _reduce(f, data, axis, dtype=_optional(dtype), **options).data
-
-    return wrap(watching_overflow(f.__name__, lambda data: total(data, dtype), total)(raw(x)))
-
-
 def _optional(dtype: DTypeLike | None) -> Any:
     return None if dtype is None else as_dtype(dtype)
 
@@ -60,23 +49,8 @@ def _check_filled(x: ArrayLike, axis: Axes) -> None:
         raise ValueError(f"there is nothing to choose from along axis={axis} of shape {shape}")
 
 
-def _check_total(y: jax.Array, f: Callable[..., NDArray], args: Any, kwargs: Any) -> None:
-    """Make a concrete total of integers raise where NumPy and torch would have used 64 bits."""
-    if isinstance(y, jax.core.Tracer) or kwargs.get("dtype") is not None:
-        return
-    if getattr(args[0], "dtype", int) != np.bool_:
-        estimate = np.asarray(f(*args, **kwargs | {"dtype": np.float32}))
-        if has_wrapped(np.asarray(y), estimate):
-            raise OverflowError(
-                f"the result does not fit in {y.dtype}: pass dtype=jnd.float32, or {ENABLE_X64}"
-            )
-
-
-def _total(f: Callable[P, NDArray]) -> Callable[P, NDArray]:
-    return make_op(f, check_integers=_check_total)
-
-
-@_total
+@watched("x", total=True)
+@op
 def sum(
     x: ArrayLike,
     /,
@@ -87,7 +61,7 @@ def sum(
     where: ArrayLike | None = None,
 ) -> NDArray:
     """The sum. Booleans and narrow integers are summed in the default integer dtype."""
-    return _add_up(jnp.sum, x, axis, dtype, keepdims=keepdims, where=where)
+    return _reduce(jnp.sum, x, axis, keepdims, dtype=_optional(dtype), where=where)
 
 
 @naming
@@ -105,7 +79,8 @@ def sum_masked(x: Like[R], mask: Sequence[bool]) -> NDArray[R]:
     return sum(x, [axis for axis, flag in enumerate(mask) if flag], keepdims=True)
 
 
-@_total
+@watched("x", total=True)
+@op
 def prod(
     x: ArrayLike,
     /,
@@ -116,7 +91,7 @@ def prod(
     where: ArrayLike | None = None,
 ) -> NDArray:
     """The product."""
-    return _add_up(jnp.prod, x, axis, dtype, keepdims=keepdims, where=where)
+    return _reduce(jnp.prod, x, axis, keepdims, dtype=_optional(dtype), where=where)
 
 
 @op
@@ -238,12 +213,12 @@ def _accumulate(
     along = as_axis("axis", axis or 0, data.ndim)
     data = data.astype(target)
     work = widened(data) if jnp.issubdtype(target, jnp.inexact) else data
-    scan = functools.partial(f, axis=along, include_initial=initial)
-    totals = watching_overflow(f.__name__, scan)(work).astype(target)
+    totals = f(work, axis=along, include_initial=initial).astype(target)
     return wrap(totals if initial else totals.reshape(raw(x).shape))
 
 
-@_total
+@watched("x", total=True)
+@op
 def cumulative_sum(
     x: ArrayLike,
     /,
@@ -256,7 +231,8 @@ def cumulative_sum(
     return _accumulate(jnp.cumulative_sum, x, axis, dtype, include_initial)
 
 
-@_total
+@watched("x", total=True)
+@op
 def cumulative_prod(
     x: ArrayLike,
     /,
@@ -269,6 +245,7 @@ def cumulative_prod(
     return _accumulate(jnp.cumulative_prod, x, axis, dtype, include_initial)
 
 
+@watched("x")
 @op
 def diff(
     x: Like[R],
@@ -287,8 +264,7 @@ def diff(
     """
     before, after = (None if end is None else raw(end) for end in (prepend, append))
     count, along = as_int("n", n, 0), as_axis("axis", axis, raw(x).ndim)
-    differences = watching_overflow("diff", lambda x: jnp.diff(x, count, along, before, after))
-    return wrap(differences(raw(x)))
+    return wrap(jnp.diff(raw(x), count, along, before, after))
 
 
 @op

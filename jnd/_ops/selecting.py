@@ -13,6 +13,7 @@ from jnd._core.errors import as_axis, as_shape, check_rank, naming
 from jnd._core.op import op
 from jnd._ops.elements import positions
 from jnd._ops.indexing import Selection
+from jnd._ops.numerics import wide_gradients
 from jnd._ops.sorting import argsort, known_values, sort
 
 
@@ -92,6 +93,7 @@ def setdiff1d(a: ArrayLike, b: ArrayLike) -> Rank1:
 
 
 @op
+@wide_gradients
 def select(
     condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0
 ) -> NDArray:

@@ -10,7 +10,7 @@ from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, raw, wrap
 from jnd._core.errors import as_axes, as_axis, as_int, as_shape, check_broadcast, naming
 from jnd._core.op import op
 from jnd._core.shape import Shape
-from jnd._ops.numerics import read_repeatedly
+from jnd._ops.numerics import wide_gradients
 
 Ints = int | Sequence[int]
 
@@ -229,7 +229,7 @@ def _grown(x: ArrayLike, shape: tuple[int, ...]) -> NDArray:
     pairs = zip(data.shape[::-1], shape[::-1], strict=False)
     if len(shape) < data.ndim or any(old not in (1, new) for old, new in pairs):
         raise ValueError(f"cannot grow shape {data.shape} to shape={shape}: only length 1 grows")
-    return wrap(read_repeatedly(lambda x: jnp.broadcast_to(x, shape), data))
+    return wrap(wide_gradients(jnp.broadcast_to)(data, shape))
 
 
 @op
@@ -247,6 +247,7 @@ def broadcast_to(x: ArrayLike, /, shape: Ints) -> NDArray:
 
 
 @op
+@wide_gradients
 def broadcast_arrays(*arrays: ArrayLike) -> tuple[NDArray, ...]:
     """The arrays, broadcast to one shape."""
     shape = check_broadcast(**{f"array {i}": raw(x).shape for i, x in enumerate(arrays)})

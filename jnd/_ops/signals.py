@@ -9,15 +9,17 @@ import numpy as np
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, raw, wrap
 from jnd._core.errors import as_int, naming
 from jnd._core.op import op
+from jnd._core.overflow import watched
 from jnd._ops.creation import array
 from jnd._ops.lifting import named
-from jnd._ops.products import product
+from jnd._ops.numerics import inexact, wide_gradients, widened
 from jnd._ops.reduction import Axes
 
 Vector = Like[Literal[1]]
 
 
 @op
+@wide_gradients
 def interp(
     x: Like[R], xp: Vector, fp: Vector, left: float | None = None, right: float | None = None
 ) -> NDArray[R]:
@@ -68,7 +70,7 @@ def unwrap(x: Like[R], /, *, axis: int = -1, period: float = 2 * np.pi) -> NDArr
     Args:
         period: A whole turn.
     """
-    return wrap(jnp.unwrap(raw(x), axis=axis, period=period))
+    return wrap(jnp.unwrap(widened(raw(x)), axis=axis, period=period).astype(inexact(raw(x)).dtype))
 
 
 @op
@@ -81,7 +83,7 @@ def convolve(a: Vector, v: Vector, mode: str = "full") -> Rank1:
         mode: "full" keeps every overlap, "same" the longer length, and "valid" whole overlaps
             alone.
     """
-    return product(jnp.convolve, a, v, mode=mode)
+    return wrap(jnp.convolve(raw(a), raw(v), mode))
 
 
 @op
@@ -94,10 +96,11 @@ def correlate(a: Vector, v: Vector, mode: str = "valid") -> Rank1:
         mode: "full" keeps every overlap, "same" the longer length, and "valid" whole overlaps
             alone.
     """
-    return product(jnp.correlate, a, v, mode=mode)
+    return wrap(jnp.correlate(raw(a), raw(v), mode))
 
 
 @op
+@wide_gradients
 def polyval(p: Vector, x: Like[R]) -> NDArray[R]:
     """The polynomial with the coefficients `p`, highest power first, at `x`, as floats.
 
@@ -120,6 +123,7 @@ def polyfit(x: Vector, y: ArrayLike, deg: int) -> NDArray:
     return wrap(jnp.polyfit(raw(x), raw(y), deg))
 
 
+@watched("x")
 @op
 def vander(x: Vector, /, n: int | None = None, increasing: bool = False) -> NDArray:
     """A column for each of the first `n` powers of `x`, highest first.
@@ -129,7 +133,7 @@ def vander(x: Vector, /, n: int | None = None, increasing: bool = False) -> NDAr
         n: The number of columns: its length by default.
         increasing: Whether the lowest power comes first.
     """
-    return product(jnp.vander, x, N=n, increasing=increasing)
+    return wrap(jnp.vander(raw(x), n, increasing))
 
 
 def _window(f: Callable[[int], ArrayLike], name: str) -> Callable[[int], Rank1]:

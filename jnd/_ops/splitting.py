@@ -15,6 +15,7 @@ from jnd._core.errors import BoundsError, as_axis, as_int, as_shape, check_rank,
 from jnd._core.op import op
 from jnd._ops.elements import positions, take
 from jnd._ops.indexing import poisoned, storable
+from jnd._ops.numerics import wide_gradients
 from jnd._ops.shaping import Ints
 from jnd._ops.structure import concat, joinable
 
@@ -89,24 +90,28 @@ def chunk(x: Like[R], /, chunks: int, axis: int = 0) -> tuple[NDArray[R], ...]:
 
 
 @op
+@wide_gradients
 def hstack(arrays: Sequence[ArrayLike], /) -> NDArray:
     """The arrays joined along the second axis, or along the first if they are vectors."""
     return wrap(jnp.hstack(joinable(arrays)))
 
 
 @op
+@wide_gradients
 def vstack(arrays: Sequence[ArrayLike], /) -> NDArray:
     """The arrays joined along the first axis. A vector is a row."""
     return wrap(jnp.vstack(joinable(arrays)))
 
 
 @op
+@wide_gradients
 def dstack(arrays: Sequence[ArrayLike], /) -> NDArray:
     """The arrays joined along a third axis."""
     return wrap(jnp.dstack(joinable(arrays)))
 
 
 @op
+@wide_gradients
 def column_stack(arrays: Sequence[ArrayLike], /) -> NDArray:
     """The arrays joined along the second axis. A vector is a column."""
     return wrap(jnp.column_stack(joinable(arrays)))
@@ -134,6 +139,7 @@ def delete(x: ArrayLike, /, indices: Ints, axis: int | None = None) -> NDArray:
 
 
 @op
+@wide_gradients
 def insert(x: ArrayLike, /, indices: Ints, values: ArrayLike, axis: int | None = None) -> NDArray:
     """`x` with `values` put in before `indices` along `axis`; with None, of the flattened array.
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
 from jnd._core.errors import naming
 from jnd._core.op import op
+from jnd._core.overflow import watched
 from jnd._ops import reduction
 from jnd._ops.numerics import inexact, widened
 from jnd._ops.reduction import Axes
@@ -22,6 +23,7 @@ def amin(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> NDArr
     return reduction.min(x, axis, keepdims=keepdims)
 
 
+@watched("x")
 @op
 def ptp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> NDArray:
     """The largest element less the smallest."""

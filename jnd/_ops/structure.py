@@ -14,7 +14,7 @@ from jnd._core.errors import BoundsError, as_axes, as_axis, as_int, as_shape, ch
 from jnd._core.op import op
 from jnd._ops.elements import take
 from jnd._ops.indexing import storable
-from jnd._ops.numerics import read_repeatedly
+from jnd._ops.numerics import wide_gradients
 from jnd._ops.scalars import check_promotion
 from jnd._ops.shaping import Ints, joined
 
@@ -37,6 +37,7 @@ def joinable(arrays: Sequence[ArrayLike]) -> list[jax.Array]:
 
 
 @op
+@wide_gradients
 def concat(arrays: Sequence[Like[R]], /, axis: int | None = 0) -> NDArray[R]:
     """The arrays joined along an axis that they have; with None, flattened and joined."""
     parts = joinable(arrays)
@@ -49,6 +50,7 @@ def concat(arrays: Sequence[Like[R]], /, axis: int | None = 0) -> NDArray[R]:
 
 
 @op
+@wide_gradients
 def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> NDArray:
     """Arrays of one shape, joined along a new axis.
 
@@ -107,7 +109,7 @@ def tile(x: ArrayLike, /, repetitions: Ints, *more: int) -> NDArray:
         repetitions: The number of copies along each axis.
     """
     counts = as_shape("repetitions", joined("repetitions", repetitions, more))
-    return wrap(read_repeatedly(lambda x: jnp.tile(x, counts), raw(x)))
+    return wrap(wide_gradients(jnp.tile)(raw(x), counts))
 
 
 @op
@@ -123,7 +125,7 @@ def repeat(x: ArrayLike, /, repeats: Ints, axis: int | None = None) -> NDArray:
     along = as_axis("axis", axis or 0, data.ndim)
     counts = as_shape("repeats", repeats)
     if len(counts) == 1:
-        return wrap(read_repeatedly(lambda x: jnp.repeat(x, counts[0], along), data))
+        return wrap(wide_gradients(jnp.repeat)(data, counts[0], along))
     if len(counts) != data.shape[along]:
         raise ValueError(f"repeats must hold 1 count or {data.shape[along]}, got {len(counts)}")
     return take(data, np.repeat(np.arange(len(counts)), counts), along)

@@ -6,6 +6,11 @@ import pytest
 
 import jnd
 import jnd.nn.functional as F
+from tests.nn.functional.test_public_ops import CASES as NETWORK
+from tests.nn.functional.test_public_ops import RANDOM
+from tests.ops import everyday
+from tests.ops.test_public_ops import CASES as OPS
+from tests.support.half_sums import half_sums_of
 
 # float16 ends at 65,504, and stops counting at 2,048. bfloat16 stops at 256.
 MANY, SOME = np.zeros(70_000, int), np.zeros(5_000, int)
@@ -49,3 +54,25 @@ def test_case(name, dtype):
     result = jax.jit(f)(jnd.ones((1, 1), dtype))
     assert result.dtype == dtype
     assert float(result.flatten()[0]) == pytest.approx(expected, rel=0.01)
+
+
+BROADCASTING = """add atan2 clip concat divide fmax full hypot kron lerp logaddexp
+masked_fill maximum minimum multiply outer polyval pow remainder scale select stack subtract
+take where"""
+CALLS = {name: args for name, args, _ in everyday.NUMPY + everyday.TORCH} | OPS
+
+
+@pytest.mark.parametrize("name", BROADCASTING.split())
+def test_no_gradient_of_an_op_is_summed_in_half_precision(name):
+    assert not half_sums_of(getattr(jnd, name), *CALLS[name])
+
+
+# These add up only the few windows that overlap.
+@pytest.mark.parametrize("name", [n for n in NETWORK if "max_pool" not in n and n != "unfold"])
+def test_no_gradient_of_a_network_op_is_summed_in_half_precision(name):
+    key = {"key": jax.random.key(0)} if name in RANDOM else {}
+    assert not half_sums_of(getattr(F, name), *NETWORK[name], **key)
+
+
+def test_the_search_for_half_sums_can_fail():
+    assert half_sums_of(lambda x, b: x.data + b.data, *np.ones((2, 3), "f")) == ["reduce_sum"]

@@ -11,6 +11,7 @@ from jnd._core.bounds import check_probability
 from jnd._core.dtypes import is_floating
 from jnd._core.op import op
 from jnd._kernels.attention import Attention, masked_scores, softmax
+from jnd._ops.shaping import broadcast_to
 from jnd.nn.functional._arguments import (
     check_min_rank,
     check_shape,
@@ -204,7 +205,7 @@ def multi_head_attention_forward(
         causal, masks = False, [*masks, jnp.tri(queries, keys, dtype=bool)]
     for extra in appended:
         k, v = (
-            jnp.concatenate([x, jnp.broadcast_to(row, (batch, num_heads, 1, width))], 2)
+            jnp.concatenate([x, broadcast_to(row, (batch, num_heads, 1, width)).data], 2)
             for x, row in zip((k, v), extra, strict=True)
         )
         masks = [

@@ -85,9 +85,10 @@ def pairwise_distance(
     >>> F.pairwise_distance(jnd.array([[3.0, 4.0]]), jnd.zeros((1, 2))).round().tolist()
     [5.0]
     """
-    a, b = jnp.broadcast_arrays(floating("x1", x1), floating("x2", x2))
-    norm = p_norm(jnp.atleast_1d(widened(a - b) + eps), p, (-1,), keepdim and a.ndim > 0)
-    return wrap(norm.astype(jnp.result_type(a, b)))
+    given = floating("x1", x1), floating("x2", x2)
+    a, b = jnp.broadcast_arrays(*map(widened, given))
+    norm = p_norm(jnp.atleast_1d(a - b + eps), p, (-1,), keepdim and a.ndim > 0)
+    return wrap(norm.astype(jnp.result_type(*given)))
 
 
 @op(static_argnames="p")
@@ -108,4 +109,4 @@ def pdist(input: Like[Literal[2]], p: float = 2.0) -> Rank1:
     if p < 0:
         raise ValueError(f"p cannot be negative, got p={p}")
     i, j = np.triu_indices(len(x), 1)
-    return wrap(p_norm(widened(x[i] - x[j]), p, (1,)).astype(x.dtype))
+    return wrap(p_norm(widened(x)[i] - widened(x)[j], p, (1,)).astype(x.dtype))

@@ -12,7 +12,7 @@ from jnd._core.bounds import check_concrete, in_range
 from jnd._core.docstrings import documented
 from jnd._core.errors import as_int, check_choice
 from jnd._core.op import op
-from jnd._ops.numerics import p_norm, read_repeatedly, widened
+from jnd._ops.numerics import p_norm, wide_gradients, widened
 from jnd.nn.functional._arguments import floating, integers, shaped_weights
 
 _TABLE = """
@@ -79,7 +79,7 @@ def _rows(
 ) -> jax.Array:
     """`embedding`, in at least float32."""
     valid = in_range("index", index, 0, len(table))[..., None]
-    rows = widened(read_repeatedly(lambda table: table.at[index].get(mode="clip"), table))
+    rows = widened(wide_gradients(lambda x, i: x.at[i].get(mode="clip"))(table, index))
     scale = jnp.ones(index.shape, rows.dtype)
     if scale_grad_by_freq:
         scale /= jnp.zeros(len(table), jnp.int32).at[index].add(1)[index].astype(rows.dtype)

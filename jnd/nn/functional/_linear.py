@@ -9,7 +9,7 @@ from jax import lax
 from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
 from jnd._core.op import op
 from jnd._kernels import linear as kernels
-from jnd.nn.functional._arguments import check_min_rank, inexact, shaped_weights, weights
+from jnd.nn.functional._arguments import check_min_rank, inexact, shaped_weights, weights, widened
 
 
 @op
@@ -34,7 +34,7 @@ def linear(input: ArrayLike, weight: Like[Literal[1, 2]], bias: ArrayLike | None
     y = kernels.linear(x, raw(weight))
     if bias is not None:
         shape = () if raw(bias).ndim == 0 else w.shape[:-1]
-        y += lax.broadcast_to_rank(shaped_weights("bias", bias, x, shape), y.ndim)
+        y = _biased(y, bias, shape)
     return wrap(y)
 
 
@@ -67,8 +67,14 @@ def bilinear(
         raise ValueError(f"the inputs' batch axes differ: shapes {a.shape} and {b.shape}")
     y = jnp.einsum("...i,oij,...j->...o", a, w, b)
     if bias is not None:
-        y += lax.broadcast_to_rank(shaped_weights("bias", bias, a, w.shape[:1]), y.ndim)
+        y = _biased(y, bias, w.shape[:1])
     return wrap(y)
+
+
+def _biased(y: jax.Array, bias: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    wide = widened(y)  # The bias's gradient is a sum over the batch.
+    term = lax.broadcast_to_rank(shaped_weights("bias", bias, wide, shape), y.ndim)
+    return (wide + term).astype(y.dtype)
 
 
 def _check_features(name: str, x: jax.Array, expected: int) -> None:

@@ -10,6 +10,7 @@ from jnd._core.array import ArrayLike, NDArray, Rank3, raw, wrap
 from jnd._core.bounds import check_concrete, in_range
 from jnd._core.op import op
 from jnd._kernels.recurrent import Recurrence
+from jnd._ops.numerics import wide_gradients
 from jnd.nn.functional._arguments import check_shape, floating, integers, shaped_weights, weights
 from jnd.nn.functional._dropout import dropout
 from jnd.nn.functional._linear import linear
@@ -97,7 +98,10 @@ def _one_way(
     own = [cell.weight_hh, bias, *([] if cell.weight_hr is None else [cell.weight_hr])]
     weight, bias, *projection = (weights("weight", each, x) for each in own)
     steps = jnp.ones(x.shape[:2], bool) if live is None else live[..., 0]
-    *states, _ = Recurrence(kind, reverse)(from_input, h, c, weight, bias, steps, *projection)
+    kernel = Recurrence(kind, reverse)
+    # With a projection, autodiff adds up the weights' gradients step by step.
+    run = wide_gradients(kernel.__call__) if projection else kernel
+    *states, _ = run(from_input, h, c, weight, bias, steps, *projection)
     final = (
         tuple(s[0 if reverse else -1] for s in states[: len(start)]) if x.shape[0] != 0 else start
     )
