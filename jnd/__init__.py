@@ -11,6 +11,7 @@ from importlib.util import find_spec as _find_spec
 from math import e, inf, nan, pi
 
 from jnd import _compat  # noqa: F401  # Lets old pickles find modules that have moved.
+from jnd import _kernels  # noqa: F401  # Registers the native library, if it has been built.
 from jnd import _methods  # noqa: F401  # Binds the methods of NDArray.
 from jnd import fft, image, linalg, random, special
 from jnd._core.array import ArrayLike, NDArray, Rank0, Rank1, Rank2, Rank3, Rank4, Rank5

@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from jnd._core.display import array_html, array_repr
 from jnd._core.dtypes import DType, narrow
+from jnd._core.fork import check_not_forked
 from jnd._core.host import to_numpy
 from jnd._core.members import Members
 from jnd._core.members import R as R
@@ -196,6 +197,7 @@ def wrap(data: Any) -> NDArray:
 
 def raw(x: ArrayLike) -> jax.Array:
     """`x` as a bare JAX array. Python scalars stay weakly typed, and 64-bit values must fit."""
+    check_not_forked()
     value = operand(x)
     return value if isinstance(value, jax.Array) else jnp.asarray(value)
 

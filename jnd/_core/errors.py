@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jnd._core.dtypes import is_floating
+from jnd._core.fork import check_not_forked
 from jnd._core.torch_spellings import KEYWORDS, respelled
 
 P = ParamSpec("P")
@@ -44,6 +45,7 @@ def naming(f: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(f)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        check_not_forked()
         try:
             if kwargs and not KEYWORDS.keys().isdisjoint(kwargs):
                 return f(*args, **respelled(f, kwargs))

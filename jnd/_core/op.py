@@ -11,6 +11,7 @@ import numpy as np
 from jnd._core import annotations
 from jnd._core.array import NDArray, operand, raw, wrap
 from jnd._core.errors import check_rank, name_op
+from jnd._core.fork import check_not_forked
 from jnd._core.torch_spellings import KEYWORDS, respelled
 
 P = ParamSpec("P")
@@ -68,6 +69,7 @@ def _make_op(
     @functools.wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal compiled
+        check_not_forked()
         try:
             # Built on first use: that keeps imports quick, and lets annotations refer forward.
             if compiled is None:

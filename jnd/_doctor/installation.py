@@ -95,7 +95,7 @@ def _device_name(device: Any) -> str:
 
 
 def _native_state() -> str:
-    if os.environ.get("JND_NATIVE") == "0":
+    if not build.is_wanted():
         return "turned off by JND_NATIVE=0"
     try:
         library = build.built()

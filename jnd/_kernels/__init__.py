@@ -3,4 +3,6 @@
 Each is a `dispatch.Kernel`. A kernel trusts its arguments: the ops above it have checked them.
 """
 
-from jnd._kernels import transforms  # noqa: F401  # Gives kernels their derivative and vmap rules.
+from jnd._kernels.native import build
+
+build.load_if_built()

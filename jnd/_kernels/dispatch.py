@@ -67,6 +67,8 @@ class Kernel:
         return None
 
     def __call__(self, *operands: jax.Array) -> Arrays:
+        from jnd._kernels import transforms  # noqa: F401  # Registers the primitive's rules.
+
         # Forms are chosen by size, which an exported symbolic axis does not have.
         if any(jax.export.is_symbolic_dim(n) for x in operands for n in jax.typeof(x).shape):
             return self.plain(*operands)

@@ -48,11 +48,8 @@ class _Mask(Kernel):
 def _sixteen_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     if not shape:
         return jax.random.bits(key, (), jnp.uint16)
-    # Images are drawn channels-last. Another order would change the mask that a key gives.
-    order = (shape[0], *shape[2:], shape[1]) if len(shape) > 3 else shape
     # Rows are drawn whole, so that a batch sharded by rows stays sharded.
-    rows, width = (order[0], math.prod(order[1:])) if len(order) > 1 else (1, order[0])
+    rows, width = (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, shape[0])
     words = jax.random.bits(key, (rows, (width + 1) // 2), jnp.uint32)
     halves = lax.bitcast_convert_type(words, jnp.uint16).reshape(rows, 2 * words.shape[1])
-    bits = halves[:, :width].reshape(order)
-    return jnp.moveaxis(bits, -1, 1) if len(shape) > 3 else bits
+    return halves[:, :width].reshape(shape)

@@ -15,6 +15,7 @@ from jnd._core.array import ArrayLike, NDArray, R, operand, raw, wrap
 from jnd._core.bounds import check_concrete, in_range
 from jnd._core.dtypes import is_half
 from jnd._core.errors import name_op
+from jnd._core.fork import check_not_forked
 from jnd._core.overflow import refuse_wrapped, wrapping
 from jnd._ops.creation import fill_for
 from jnd._ops.numerics import inexact, wide_gradients
@@ -56,6 +57,7 @@ def _axes_used(part: Any) -> int:
 
 
 def _resolve(shape: tuple[int, ...], index: Any) -> _Index:
+    check_not_forked()
     parts = list(map(_as_part, index if isinstance(index, tuple) else (index,)))
     used = list(map(_axes_used, parts))
     spare = len(shape) - sum(used)
@@ -119,6 +121,7 @@ def _may_repeat(parts: tuple[Any, ...]) -> bool:
 
 def iterate(x: NDArray) -> Iterator[NDArray]:
     """The slices along the first axis."""
+    check_not_forked()
     return map(wrap, iter(x.data))
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jnd._core.array import ArrayLike, Like, NDArray, R, operand, wrap
 from jnd._core.dtypes import is_half
 from jnd._core.errors import check_broadcast, name_op
+from jnd._core.fork import check_not_forked
 from jnd._ops.scalars import beside, check_promotion
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,6 +36,7 @@ def unary(name: str, f: Callable[[jax.Array], jax.Array], doc: str, module: str 
     compiled = _compiled_later(lambda x: f(jnp.asarray(x)), name, doc)
 
     def call(x: ArrayLike, /) -> NDArray:
+        check_not_forked()
         try:
             return wrap(compiled()(x.data if type(x) is NDArray else operand(x)))
         except Exception as error:
@@ -56,6 +58,7 @@ def binary(
     compiled = _compiled_later(lambda a, b: _combine(f, jnp.asarray(a), jnp.asarray(b)), name, doc)
 
     def call(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
+        check_not_forked()
         try:
             a = x1.data if type(x1) is NDArray else beside(x1, x2, widen)
             b = x2.data if type(x2) is NDArray else beside(x2, a, widen)

@@ -1,12 +1,18 @@
 """Building the native library, in processes of their own and from a source of one line."""
 
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
+from jax.experimental.serialize_executable import serialize
 
+import jnd.nn.functional as F
+from jnd._kernels.native import build
 from tests.support.shared import ROOT
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
@@ -15,7 +21,14 @@ BUILD = """
 import pathlib, sys
 from jnd._kernels.native import build
 build._SOURCES = pathlib.Path(sys.argv[1])
+build.target.cache_clear()
 print(build.built())
+"""
+DESERIALIZE = """
+import pickle, sys, jnd
+from jax.experimental.serialize_executable import deserialize_and_load
+saved, *inputs = pickle.load(open(sys.argv[1], "rb"))
+print(deserialize_and_load(*saved)(*inputs).max())
 """
 CONVOLVE = """
 import numpy as np, jnd.nn.functional as F
@@ -40,6 +53,26 @@ def test_racing_processes_build_once_and_a_new_source_builds_again(tmp_path):
     (tmp_path / "one.cc").write_text("int one() { return 2; }")
     path, note = started(BUILD, tmp_path, XDG_CACHE_HOME=tmp_path).communicate()
     assert path != paths[0] and "jnd: building" in note
+
+
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_library_that_was_cut_off_is_built_again(tmp_path, monkeypatch, kept):
+    (tmp_path / "one.cc").write_text("int one() { return 1; }")
+    monkeypatch.setattr(build, "_SOURCES", tmp_path)
+    monkeypatch.setattr(build, "_path", lambda: tmp_path / "one.so")
+    whole = build.built().read_bytes()
+    build.built().write_bytes(whole[: int(kept * len(whole))])
+    assert build.built().read_bytes() == whole
+
+
+@pytest.mark.parametrize("form", ["native"], indirect=True)
+def test_a_serialised_executable_runs_in_a_new_process(form, tmp_path):
+    x, weight = np.ones((2, 4, 8, 8), "f"), np.ones((4, 4, 3, 3), "f")
+    lowered = jax.jit(lambda x, weight: F.conv2d(x, weight).data).lower(x, weight)
+    assert "@jnd_kernel" in lowered.as_text()
+    (tmp_path / "saved").write_bytes(pickle.dumps((serialize(lowered.compile()), x, weight)))
+    flags = {"JND_CXXFLAGS": os.environ.get("JND_CXXFLAGS", "")}
+    assert started(DESERIALIZE, tmp_path / "saved", **flags).communicate()[0] == "36.0\n"
 
 
 @pytest.mark.parametrize("fault", ["no compiler", "no cache", "switched off"])

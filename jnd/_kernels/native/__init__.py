@@ -1,7 +1,6 @@
 """Calling the C++ kernels in this folder. They work in float32, on row-major arrays."""
 
 import itertools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,8 +22,7 @@ def suits(work: int, *arrays: Any) -> bool:
     """Whether to run an op of this size on these arrays natively. This may build the library."""
     if work < max(LEAST_WORK, 1) or not all(x.dtype in _FLOATS and x.size for x in arrays):
         return False
-    wanted = os.environ.get("JND_NATIVE") != "0" and jax.default_backend() == "cpu"
-    return wanted and build.load()
+    return build.is_wanted() and jax.default_backend() == "cpu" and build.load()
 
 
 def call(
@@ -51,6 +49,6 @@ def call(
     # XLA takes no empty list of settings.
     settings = {"ints": np.array([*ints, 0], np.int64), "reals": np.array([*reals, 0], np.float32)}
     run = jax.ffi.ffi_call(
-        build.TARGET, outputs or inputs[:1], input_output_aliases=None if outputs else {0: 0}
+        build.target(), outputs or inputs[:1], input_output_aliases=None if outputs else {0: 0}
     )
     return list(run(*itertools.starmap(prepared, enumerate(inputs)), name=name, **settings))

@@ -1,11 +1,13 @@
 """Compiling the C++ kernels with the system's compiler, once, and loading them."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import logging
 import os
 import platform
+import re
 import shlex
 import subprocess
 import tempfile
@@ -15,14 +17,31 @@ from pathlib import Path
 
 import jax
 import jaxlib.version
-
-TARGET = "jnd_kernel"
+import platformdirs
 
 _SOURCES = Path(__file__).parent
 _FLAGS = "-std=c++17 -O2 -fPIC -ffp-contract=fast -fno-math-errno -fvisibility=hidden -pthread"
 
 _log = logging.getLogger("jnd")
 _loading = threading.Lock()
+
+
+@functools.cache
+def target() -> str:
+    """The library's name in XLA. A program that was compiled for other sources does not find it."""
+    sources = sorted([*_SOURCES.glob("*.cc"), *_SOURCES.glob("*.h")])
+    return f"jnd_kernel_{_digest(b''.join(path.read_bytes() for path in sources))}"
+
+
+def is_wanted() -> bool:
+    """Whether the user allows the library."""
+    return os.environ.get("JND_NATIVE") != "0"
+
+
+def load_if_built() -> None:
+    """Register a library that is in the cache, for executables that another process compiled."""
+    if is_wanted() and _is_whole(_path()):
+        load()
 
 
 def load() -> bool:
@@ -34,7 +53,7 @@ def load() -> bool:
 @functools.cache
 def _load() -> bool:
     try:
-        entry = ctypes.CDLL(str(built()))[TARGET]
+        entry = ctypes.CDLL(str(built())).jnd_kernel
     except (OSError, subprocess.CalledProcessError) as error:
         cause = getattr(error, "stderr", None) or str(error)
         _log.warning(
@@ -43,28 +62,44 @@ def _load() -> bool:
             cause.strip(),
         )
         return False
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(entry), platform="cpu")
+    jax.ffi.register_ffi_target(target(), jax.ffi.pycapsule(entry), platform="cpu")
     return True
 
 
 def built() -> Path:
     """The library for these sources, this processor and this jaxlib."""
-    import filelock
-    import platformdirs
+    if not _is_whole(library := _path()):
+        import filelock
 
-    compiler = _compiler()
-    # The compiler's macros name its version, and the instruction sets that it will use.
-    macros = _run(*compiler, "-dM", "-E", "-x", "c++", os.devnull)
-    sources = sorted([*_SOURCES.glob("*.cc"), *_SOURCES.glob("*.h")])
-    identity = [*compiler, *sorted(macros.splitlines()), jaxlib.version.__version__]
-    digest = hashlib.sha256(repr([identity, [path.read_bytes() for path in sources]]).encode())
-    library = platformdirs.user_cache_path("jnd") / f"kernels-{digest.hexdigest()[:20]}.so"
-    if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(library.with_suffix(".lock")):
-            if not library.exists():  # Another process may have built it meanwhile.
-                _build(compiler, library)
+            if not _is_whole(library):  # Another process may have built it meanwhile.
+                _build(_compiler(), library)
     return library
+
+
+def _path() -> Path:
+    identity = [target(), _compiler(), _processor(), jaxlib.version.__version__]
+    return platformdirs.user_cache_path("jnd") / f"kernels-{_digest(repr(identity).encode())}.so"
+
+
+def _processor() -> str:
+    """Its instruction sets, since the machines of a cluster may share a cache folder."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        return next((line for line in lines if re.match("flags|Features", line)), "")
+    return platform.node()
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a library that was cut off would end the process."""
+    try:
+        return library.with_suffix(".sum").read_bytes() == _digest(library.read_bytes()).encode()
+    except OSError:
+        return False
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:20]
 
 
 def _compiler() -> list[str]:
@@ -81,20 +116,17 @@ def _build(compiler: list[str], library: Path) -> None:
         )
 
         def compiled(source: Path) -> str:
-            target = f"{folder}/{source.stem}.o"
-            _run(*compiler, "-isystem", jax.ffi.include_dir(), "-c", str(source), "-o", target)
-            return target
+            output = f"{folder}/{source.stem}.o"
+            _run(*compiler, "-isystem", jax.ffi.include_dir(), "-c", str(source), "-o", output)
+            return output
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
             objects = list(pool.map(compiled, sorted(_SOURCES.glob("*.cc"))))
         linked = Path(folder, library.name)
         _run(*compiler, "-shared", *objects, "-o", str(linked))
-        with linked.open("rb") as file:
-            os.fsync(file.fileno())
+        library.with_suffix(".sum").write_text(_digest(linked.read_bytes()))
         linked.replace(library)
 
 
-def _run(*command: str) -> str:
-    return subprocess.run(
-        command, check=True, capture_output=True, text=True, errors="replace"
-    ).stdout
+def _run(*command: str) -> None:
+    subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
