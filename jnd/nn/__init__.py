@@ -168,6 +168,7 @@ from jnd.nn._tools.editing import (
     set_at,
     set_trainable,
     tie,
+    untie,
 )
 from jnd.nn._tools.freeze import freeze
 from jnd.nn._tools.from_flax import from_nnx
@@ -352,6 +353,7 @@ __all__ = [
     "tie",
     "to_nnx",
     "train",
+    "untie",
     "value_and_grad",
     "weight_norm",
 ]

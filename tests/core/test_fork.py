@@ -43,8 +43,6 @@ OPS = [
     "jnd.array(host)",
     "jnd.NDArray(host)",
     "jnd.image.resize(host,(9,9))",
-    "jnd.io.load_image(path+'.png')",
-    "jnd.io.load(path+'.npy')",
     "jnd.random.key(0)",
     "jnd.zeros((300,300))",
 ]

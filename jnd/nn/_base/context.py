@@ -86,7 +86,7 @@ class Context:
             if isinstance(child, Node) and (updated := self.current(child)) is not child:
                 changes[name] = updated
         structure = layer._structure
-        if added := tuple(name for name in changes if name not in structure.children):
+        if added := tuple(name for name in changes if name not in structure.slots):
             grown = {"names": structure.names + added, "children": structure.children + added}
             return with_children(layer, changes, **grown)
         return with_children(layer, changes) if changes else layer

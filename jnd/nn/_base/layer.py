@@ -6,12 +6,12 @@ from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, M
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from jnd._core.serialization import tell_flax
-from jnd.nn._base import ownership, static_values
+from jnd.nn._base import ownership, sharing, static_values
 from jnd.nn._base.attribute_roles import Structure
 from jnd.nn._base.call_wrapper import is_asked_for_labels, surrounded
 from jnd.nn._base.context import Context, call
 from jnd.nn._base.display import layer_html, layer_repr
-from jnd.nn._base.pytree import Node, attributes, register, walk, with_children
+from jnd.nn._base.pytree import Node, attributes, register, walk
 from jnd.nn._base.sealing import Marked, check_unsealed, seal
 
 
@@ -25,11 +25,11 @@ class _LayerType(abc.ABCMeta):
             edits = vars(layer).pop("_once_sealed", ())
             names = list(vars(layer))
             seal(layer, Structure(), names, _container)
+            layer = sharing.tie_layers(layer)
             ownership.check_ownership(layer, names)
             for edit in edits:  # What `nn.tie(self, ...)` asked for.
                 layer = edit(layer)
-            ownership.warn_of_twins(layer, names)
-            return layer
+            return sharing.tie_parameters(layer)
 
     @property
     def __signature__(cls) -> inspect.Signature:
@@ -76,11 +76,9 @@ class Layer(Node, metaclass=_LayerType):
         layer = object.__new__(type(self))
         vars(layer).update(attributes(self) | changes)
         seal(layer, self._structure, list(changes), _container)
+        layer = sharing.tie_layers(layer)
         ownership.check_ownership(layer, changes)
-        if self._structure.ties:
-            layer = with_children(layer, {}, ties=ownership.surviving_ties(self, layer))
-        ownership.warn_of_twins(layer, changes)
-        return layer
+        return sharing.carry_ties(self, layer, changes)
 
     def __repr__(self) -> str:
         return layer_repr(self) if "_structure" in vars(self) else object.__repr__(self)

@@ -1,16 +1,15 @@
 """Each weight has one place in the tree. These checks find those with two, or with none."""
 
-import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jnd._core.array import NDArray
 from jnd._core.host import is_torch_module, is_torch_tensor
 from jnd.nn._base import static_values
-from jnd.nn._base.attribute_roles import Route
-from jnd.nn._base.pytree import Node, arrays, follow, has_weights, path_of, walk
+from jnd.nn._base.pytree import Node, has_weights, walk
 
 
 def check_ownership(layer: Node, assigned: Collection[str]) -> None:
@@ -35,18 +34,24 @@ def _check_static(name: str, value: Any) -> None:
         if has_weights(held):
             raise ValueError(f"{name} is a function that {_stale(held)}")
     for part in static_values.contents(value, Node):
-        if isinstance(part, NDArray | jax.Array) or is_torch_tensor(part) or is_torch_module(part):
-            warnings.warn(
-                f"{name} holds a {type(part).__name__} as a setting, so it is never trained or "
-                "saved. If it should be, keep arrays and jnd layers in a list, a dict or a Layer",
-                stacklevel=4,
+        if _could_be_trained(part):
+            raise TypeError(
+                f"{name} is a {type(value).__name__} with floats that would never be trained or "
+                f"saved, in a {type(part).__name__}. Keep weights in a list, a dict or an "
+                "nn.Layer, and constants in nn.buffer or NumPy arrays. Convert a torch module "
+                "with porting.from_torch"
             )
-        # A layer that is reached only through other objects may never be called, so this only
-        # warns.
         reached = static_values.contents(list(static_values.captured(part)), Node)
         if (held := next(filter(has_weights, (part, *reached)), None)) is not None:
-            warnings.warn(f"{name} {_stale(held)}", stacklevel=4)
-            return
+            raise ValueError(f"{name} {_stale(held)}")
+
+
+def _could_be_trained(part: Any) -> bool:
+    if is_torch_module(part):
+        return any(True for _ in part.parameters())
+    if is_torch_tensor(part):
+        return bool(part.requires_grad)
+    return isinstance(part, NDArray | jax.Array) and jnp.issubdtype(part.dtype, jnp.inexact)
 
 
 def _stale(layer: Node) -> str:
@@ -54,46 +59,3 @@ def _stale(layer: Node) -> str:
         f"refers to a {type(layer).__name__}, whose weights it would keep using as they are now, "
         "untrained. Make that layer an attribute, and use it in __call__ or another method"
     )
-
-
-def warn_of_twins(layer: Node, assigned: Collection[str]) -> None:
-    """Warn if one array has just become two parameters, which is how torch would tie them."""
-    first: dict[int, Route] = {}
-    for route, array in _trained(layer):
-        twin = first.setdefault(id(array.data if isinstance(array, NDArray) else array), route)
-        if twin[0] != route[0] and (twin[0] in assigned or route[0] in assigned):
-            paths = ", ".join(repr(path_of(layer, each)) for each in (twin, route))
-            warnings.warn(
-                f"{type(layer).__name__} holds one array as two parameters, which training will "
-                f"pull apart. To keep them one, use nn.tie(model, {paths}); to start them equal, "
-                "give the second jnd.copy(array)",
-                stacklevel=3,
-            )
-            return
-
-
-def _trained(layer: Node) -> Iterator[tuple[Route, Any]]:
-    for route, array in arrays(layer):
-        roles = follow(layer, route[:-1])._structure
-        untrained = route[-1] in roles.buffers or route[-1] in roles.fixed
-        if not untrained and isinstance(getattr(array, "data", array), jax.Array):
-            yield route, array
-
-
-def surviving_ties(old: Node, new: Node) -> dict[Route, Route]:
-    """The ties of `old` that hold in `new`, a copy with other attributes. A broken one warns."""
-    kept = {}
-    for place, source in old._structure.ties.items():
-        before, shown, origin = follow(old, source), follow(new, place), follow(new, source)
-        shapes = [getattr(getattr(x, "data", x), "shape", None) for x in (shown, origin)]
-        replaced_alone = shown is not before and origin is before
-        if shapes[0] == shapes[1] and not replaced_alone:
-            kept[place] = source
-        elif shown is not None and origin is not None:
-            names = path_of(old, place), path_of(old, source)
-            warnings.warn(
-                f"{names[0]!r} no longer holds the array of {names[1]!r}, so the two are untied. "
-                f"To change both, use nn.set_at(model, {names[1]!r}, array)",
-                stacklevel=3,
-            )
-    return kept

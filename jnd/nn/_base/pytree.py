@@ -45,6 +45,12 @@ def with_children(layer: N, changes: Mapping[str, Any], **structure: Any) -> N:
     return _assemble(type(layer), kept, [values[name] for name in kept.children])
 
 
+def with_ties(layer: N, ties: dict[Route, Route]) -> N:
+    """A copy with these ties in place of its own, unchecked."""
+    structure = layer._structure.tying(ties)
+    return _assemble(type(layer), structure, [vars(layer)[name] for name in structure.children])
+
+
 def walk(model: Node) -> Iterator[tuple[str, Any]]:
     """`nn.named_layers`."""
     yield "", model
@@ -109,9 +115,7 @@ def _assemble(cls: type[N], structure: Structure, values: Any) -> N:
     state.update(structure.static, _structure=structure)
     state.update(zip(structure.children, values, strict=True))
     for (first, *rest), source in structure.ties.items():
-        state[first] = with_child_at(state[first], tuple(rest), follow(layer, source))
-    for alias, name in structure.aliases.items():
-        state[alias] = state[name]
+        state[first] = with_child_at(state.get(first), tuple(rest), follow(layer, source))
     return layer
 
 
@@ -148,7 +152,7 @@ def _from_flax_state(layer: N, state: Mapping[str, Any]) -> N:
     from flax.serialization import from_state_dict
 
     held = children(layer)
-    if held.keys() != state.keys():
+    if not held.keys() <= state.keys() <= set(layer._structure.slots):
         raise ValueError(f"{type(layer).__name__} has {list(held)}, but {list(state)} were saved")
     return with_children(layer, {k: from_state_dict(v, state[k], k) for k, v in held.items()})
 

@@ -69,7 +69,7 @@ def seal(
     """
     values = vars(layer)
     marked = values.pop("_marked", {})
-    slots = {*before.children, *before.aliases}
+    slots = set(before.slots)
     buffers, unsaved, fixed = set(before.buffers), set(before.unsaved), set(before.fixed)
     for name in assigned:
         if name not in values:
@@ -92,20 +92,13 @@ def seal(
     buffers |= marked.keys()
     unsaved |= {name for name, persistent in marked.items() if not persistent}
 
-    first: dict[int, str] = {}
-    aliases = {}
-    for name, value in values.items():
-        tied = isinstance(value, Node) and first.setdefault(id(value), name) != name
-        if tied and jax.tree.leaves(value):
-            aliases[name] = first[id(value)]
     static = {name: value for name, value in values.items() if name not in slots}
     kept = {name: before.snapshots[name] for name in static.keys() - assigned}
     values["_structure"] = Structure(
         names=tuple(values),
-        children=tuple(name for name in values if name in slots and name not in aliases),
+        children=tuple(name for name in values if name in slots),
         static=static,
         snapshots=kept | {name: snapshot(static[name]) for name in static.keys() - kept},
-        aliases=aliases,
         buffers=frozenset(buffers & slots),
         unsaved=frozenset(unsaved & slots),
         fixed=frozenset(fixed & slots),

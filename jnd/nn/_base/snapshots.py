@@ -5,7 +5,6 @@ object, and the second would be given the program that was compiled for the firs
 """
 
 import functools
-import os
 import zlib
 from collections.abc import Mapping
 from types import FunctionType, MethodType
@@ -16,10 +15,8 @@ import numpy as np
 from jnd.nn._base import static_values
 from jnd.nn._base.static_values import fields, is_from_library, is_own_class, is_record
 
-# A longer container is data, such as a vocabulary, and too slow to compare on every call.
+# A longer container is data, such as a vocabulary. Its items are not looked into.
 _MAX_ITEMS = 4096
-# The globals of functions in these folders are not compared: they are caches, not user settings.
-_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class _Same:
@@ -36,11 +33,12 @@ class _Same:
         return not self.by_identity and bool(self.value == other.value)
 
 
-def snapshot(value: Any, inside: tuple[int, ...] = ()) -> Any:
+def snapshot(value: Any, inside: tuple[int, ...] = (), met: dict[Any, int] | None = None) -> Any:
     """A value that is equal for two attributes only if they would trace alike.
 
     Two lambdas from one line of code are alike if what they captured is, so that two models from
-    one constructor share a tree structure and a compiled program.
+    one constructor share a tree structure and a compiled program. `inside` has the ids of what
+    holds the value, and `met` numbers the functions that have been looked into.
     """
     if type(value) in (bool, int, str, type(None)):
         return type(value), value
@@ -48,13 +46,18 @@ def snapshot(value: Any, inside: tuple[int, ...] = ()) -> Any:
         return repr(value)  # NaN equals NaN here, and -0.0 differs from 0.0.
     if id(value) in inside:
         return inside.index(id(value))
-    each = functools.partial(snapshot, inside=(*inside, id(value)))
+    met = {} if met is None else met
+    if isinstance(value, FunctionType):
+        if value in met:
+            return FunctionType, met[value]
+        met[value] = len(met)
+    each = functools.partial(snapshot, inside=(*inside, id(value)), met=met)
     if isinstance(value, (*static_values.SEQUENCES, set, frozenset, Mapping)):
-        if len(value) > _MAX_ITEMS:
-            return len(value), _Same(value)
         if isinstance(value, set | frozenset):
             return frozenset(value)
         items = value.items() if isinstance(value, Mapping) else value
+        if len(value) > _MAX_ITEMS:
+            return type(value), list(items)
         return type(value), [*map(each, items), *map(each, fields(value).items())]
     if isinstance(value, functools.partial):
         return functools.partial, each((value.func, value.args, value.keywords))
@@ -76,13 +79,9 @@ def snapshot(value: Any, inside: tuple[int, ...] = ()) -> Any:
 
 def _read_by(f: FunctionType) -> list[Any] | None:
     """The values that a function depends on. None for one that a library has just one of."""
-    installed = not _PACKAGE_FOLDERS.isdisjoint(f.__code__.co_filename.split(os.sep))
-    if installed or is_from_library(f.__globals__.get("__name__")):
+    if is_from_library(f.__globals__.get("__name__")):
         return static_values.bound_values(f) if "<" in f.__qualname__ else None
-    values = static_values.bound_values(f) + static_values.global_values(f)
-    # A list that the function appends to is a log of its calls, and no setting.
-    logs = "append" in f.__code__.co_names
-    return [_Same(v, True) if logs and type(v) is list else v for v in values]
+    return static_values.bound_values(f) + static_values.global_values(f)
 
 
 def _class_settings(cls: type) -> list[tuple[str, Any]]:

@@ -13,7 +13,10 @@ from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NoReturn
 
 # Objects from these packages are not compared by content, since their caches change by themselves.
-_LIBRARIES = {"flax", "jax", "jaxlib", "jnd", "numpy", "optax", "torch", *sys.stdlib_module_names}
+_LIBRARIES = {
+    *["einops", "flax", "jax", "jaxlib", "jnd", "numpy", "optax", "torch"],
+    *sys.stdlib_module_names,
+}
 # The flag of a class that is written in Python.
 _HEAP_TYPE = 1 << 9
 SEQUENCES = (list, tuple, collections.deque)

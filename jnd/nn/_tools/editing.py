@@ -4,12 +4,21 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
 from jnd.nn._base.attribute_roles import Route
 from jnd.nn._base.layer import L, Layer
 from jnd.nn._base.parameters import parameters
-from jnd.nn._base.pytree import arrays, children, follow, path_of, with_child_at, with_children
+from jnd.nn._base.pytree import (
+    arrays,
+    children,
+    follow,
+    path_of,
+    with_child_at,
+    with_children,
+    with_ties,
+)
 from jnd.nn._tools.paths import find, is_child, is_glob, own_place
 
 
@@ -30,7 +39,7 @@ def get_at(model: Layer, path: str) -> Any:
 def set_at(model: L, path: str, value: Any) -> L:
     """A copy of `model` with `value` in place of the layer, array or setting at `path`.
 
-    A glob sets all that it matches. A tied array changes under all its names.
+    A glob gives all that it matches a copy each. A tied array changes under all its names.
 
     Args:
         model: The model.
@@ -43,11 +52,16 @@ def set_at(model: L, path: str, value: Any) -> L:
     """
     if not path:
         raise ValueError("nn.set_at: the path is empty")
-    for route in find(model, path).values():
+    for i, route in enumerate(find(model, path).values()):
         is_layer = isinstance(follow(model, route), Layer)
         place = (*own_place(model, route[:-1]), route[-1]) if is_layer else own_place(model, route)
-        model = _replaced(model, place, value)
+        model = _replaced(model, place, _copied(value) if i else value)
     return model
+
+
+def _copied(value: Any) -> Any:
+    has_arrays = isinstance(value, Layer | NDArray | jax.Array)
+    return jax.tree.map(jnp.copy, value) if has_arrays else value
 
 
 def _replaced(layer: L, route: Route, value: Any) -> L:
@@ -58,7 +72,8 @@ def _replaced(layer: L, route: Route, value: Any) -> L:
 
 def _with_layers(layer: L, changes: dict[str, Any]) -> L:
     """`replace`, which runs a constructor's checks, under every name that these children have."""
-    shared = {alias: changes[k] for alias, k in layer._structure.aliases.items() if k in changes}
+    ties = layer._structure.ties.items()
+    shared = {place[0]: changes[k] for place, (k, *rest) in ties if not rest and k in changes}
     return layer.replace(**changes, **shared) if changes else layer
 
 
@@ -85,9 +100,10 @@ def set_trainable(model: L, trainable: bool, *paths: str, buffers: bool = True) 
     chosen = _arrays_under(model, paths or [""])
 
     def mark(layer: Any, route: Route) -> Any:
-        held = children(layer)
-        inner = {k: mark(v, (*route, k)) for k, v in held.items() if isinstance(v, Layer)}
-        names = {k for k in held.keys() - inner if own_place(model, (*route, k)) in chosen}
+        inner = {
+            k: mark(v, (*route, k)) for k, v in children(layer).items() if isinstance(v, Layer)
+        }
+        names = {k for k in layer._structure.slots if own_place(model, (*route, k)) in chosen}
         names -= set() if buffers else layer._structure.buffers
         fixed = layer._structure.fixed
         return with_children(layer, inner, fixed=fixed - names if trainable else fixed | names)
@@ -215,7 +231,39 @@ def tie(model: L, source: str, *others: str) -> L:
             )
         if place != origin:
             ties = {k: origin if v == place else v for k, v in ties.items()} | {place: origin}
-    return with_children(model, {}, ties=ties)
+    return with_ties(model, ties)
+
+
+def untie(model: L, *paths: str) -> L:
+    """A copy of `model` in which tied arrays are separate parameters, with equal values.
+
+    Args:
+        model: The model.
+        *paths: Paths or globs of arrays or layers. A tie is cut if either of its ends lies there.
+            With none, every tie between arrays is.
+
+    >>> weight = jnd.ones(2)
+    >>> tied = nn.ParameterList([weight, weight])
+    >>> len(jax.tree.leaves(tied)), len(jax.tree.leaves(nn.untie(tied, "1")))
+    (1, 2)
+    """
+    chosen = [route for path in paths or [""] for route in find(model, path, is_child).values()]
+
+    def is_cut(*ends: Route) -> bool:
+        named = any(end[: len(route)] == route for end in ends for route in chosen)
+        return named and not isinstance(follow(model, ends[0]), Layer)
+
+    def part(layer: Any, at: Route) -> Any:
+        inner = {k: part(v, (*at, k)) for k, v in children(layer).items() if isinstance(v, Layer)}
+        ties = layer._structure.ties
+        kept = {p: source for p, source in ties.items() if not is_cut(at + p, at + source)}
+        layer = with_ties(with_children(layer, inner), kept)
+        for place in ties.keys() - kept:
+            layer = with_child_at(layer, place, _copied(follow(layer, place)))
+        return layer
+
+    parted: L = part(model, ())
+    return parted
 
 
 def _parameters_at(model: Layer, pattern: str) -> list[Route]:

@@ -51,10 +51,10 @@ def own_place(model: Any, route: Route) -> Route:
     """The route to where a shared layer or a tied array is really kept."""
     if not route:
         return route
-    name = model._structure.aliases.get(route[0], route[0])
-    route = (name, *own_place(follow(model, (name,)), route[1:]))
-    source: Route = model._structure.ties.get(route, route)
-    return source
+    ties: dict[Route, Route] = model._structure.ties
+    first = ties.get(route[:1], route[:1])
+    route = (*first, *own_place(follow(model, first), route[1:]))
+    return ties.get(route, route)
 
 
 def _resolve(model: Layer, path: str) -> Route:

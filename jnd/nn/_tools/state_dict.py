@@ -100,16 +100,16 @@ def _entries(layer: Layer, prefix: str, home: str) -> Iterator[tuple[str, str, A
 
 def _untied_entries(layer: Layer, prefix: str, home: str) -> Iterator[tuple[str, str, Any]]:
     structure = layer._structure
-    held = children(layer)
+    held = {name: vars(layer)[name] for name in structure.slots}
     arrays = [k for k, v in held.items() if v is not None and not isinstance(v, Layer)]
     for name in sorted(arrays, key=structure.buffers.__contains__):
         if name not in structure.unsaved:
             yield join(prefix, name), join(home, name), held[name]
-    for name in structure.names:
-        first = structure.aliases.get(name, name)
-        if isinstance(held.get(first), Layer):
+    for name, child in held.items():
+        if isinstance(child, Layer):
+            (first,) = structure.ties.get((name,), (name,))
             keys = join(prefix, segment(layer, name)), join(home, segment(layer, first))
-            yield from _entries(held[first], *keys)
+            yield from _entries(child, *keys)
     # A saved model may tie arrays at any depth. It lists their further keys, each with the first.
     for alias, first in structure.static.get("_tied_keys", {}).items():
         array: Any = layer

@@ -70,7 +70,7 @@ def test_torch_tensors_are_parameters_and_buffers():
     model = Holder([torch.nn.Parameter(torch.ones(2).bfloat16()), torch.arange(2)])
     assert list(nn.state_dict(model)) == ["part.0", "part.1"]
     assert [x.dtype for x in jax.tree.leaves(nn.parameters(model))] == [jnd.bfloat16]
-    with pytest.warns(UserWarning, match="Linear as a setting, so it is never trained"):
+    with pytest.raises(TypeError, match=r"never be trained.*from_torch"):
         Holder(torch.nn.Linear(1, 1))
 
 
@@ -78,17 +78,19 @@ def test_what_cannot_be_a_child_is_named():
     layer = nn.Linear(1, 1, key=KEYS[0])
     with pytest.raises(TypeError, match="is a set that holds"):
         Holder({layer})
-    with pytest.warns(UserWarning, match="part refers to a Linear"):
+    with pytest.raises(ValueError, match="part refers to a Linear"):
         Holder(Heads(layer).scaled)
 
     class Helped(nn.Layer):
         def __init__(self):
             self.weight, self.helper = jnd.ones(1), Plain(self)
 
-    with pytest.warns(UserWarning, match="helper refers to a Helped"):
+    with pytest.raises(ValueError, match="helper refers to a Helped"):
         Helped()
-    with pytest.warns(UserWarning, match="never trained or saved"):
-        Holder(types.SimpleNamespace(table=jnd.ones(2)))
+    for hold in (Plain, Heads, lambda x: types.SimpleNamespace(inner=[x])):
+        with pytest.raises(TypeError, match="never be trained or saved"):
+            Holder(hold(jnd.ones(2)))
+        assert not nn.state_dict(Holder([hold(np.ones(2)), hold(jnd.arange(2))]))
 
 
 @pytest.mark.parametrize("name", ["m.safetensors", "m.pt", "m.npz"])

@@ -105,16 +105,17 @@ def test_like_models_still_share_a_program():
     looped.itself = looped
 
     def build():
-        steps = lambda x: traces.append(1) or x, lambda x: F.relu(x)
+        steps = lambda x: x, lambda x: F.relu(x)
         return nn.Sequential(Scale(Config(2.0), gain), Scale(looped, gain), *steps)
 
-    assert [run(build()).item() for _ in range(3)] == [2, 2, 2] and traces == [1]
+    counted = jax.jit(lambda model: traces.append(1) or model(jnd.ones(())))
+    assert [counted(build()).item() for _ in range(3)] == [2, 2, 2] and traces == [1]
     model = Scale(Config(float("nan")), gain)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model.replace()):
         assert jax.tree.structure(twin) == jax.tree.structure(model)
 
 
-def test_the_caches_of_an_installed_package_are_no_settings():
+def test_the_caches_of_einops_are_no_settings():
     rearrange = pytest.importorskip("einops").rearrange
 
     def build():
@@ -122,3 +123,12 @@ def test_the_caches_of_an_installed_package_are_no_settings():
 
     run(first := build())
     assert jax.tree.structure(first) == jax.tree.structure(build())
+
+
+@pytest.mark.parametrize("length", [1, 5000])
+def test_a_list_is_a_setting_wherever_its_reader_is_installed(length):
+    source = "def scaled(x):\n    terms = []\n    terms.append(x * gains[-1])\n    return terms[0]"
+    scope = {"__name__": "mine", "gains": [1.0] * length}
+    exec(compile(source, "lib/site-packages/mine.py", "exec"), scope)
+    for scope["gains"][-1] in (2.0, 3.0):
+        assert run(nn.Sequential(scope["scaled"])).item() == scope["gains"][-1]

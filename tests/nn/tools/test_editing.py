@@ -142,12 +142,59 @@ def test_a_tie_outlasts_copies_edits_and_files(tmp_path):
 
 def test_untying_is_never_silent():
     model, head = Language(KEYS[0]), nn.Linear(2, 3, key=KEYS[1])
-    with pytest.warns(UserWarning, match="untied"):
-        changed = nn.set_at(model, "head.1.layer", head)
-    assert nn.get_at(changed, "head.1.weight") is head.weight
+    with pytest.raises(ValueError, match=r"nn\.untie\(model, 'head.1.weight'\)"):
+        nn.set_at(model, "head.1.layer", head)
+    for end in ("head", "body.0.weight"):
+        parted = nn.untie(nn.Sequential(model), f"0.{end}")[0]
+        assert len(jax.tree.leaves(parted)) == len(jax.tree.leaves(model)) + 1
+        np.testing.assert_array_equal(parted(np.arange(5)), model(np.arange(5)))
+        assert nn.get_at(nn.set_at(parted, "head.1.layer", head), "head.1.weight") is head.weight
     with pytest.raises(AttributeError, match=r"nn\.tie"):
         head.weight = model.body[0].weight
-    with pytest.warns(UserWarning, match=r"nn\.tie\(model, '0.weight', '1.weight'\)"):
-        nn.Sequential(model.body[0], head.replace(weight=model.body[0].weight))
     with pytest.raises(ValueError, match=r"shape \(2,\)"):
         nn.tie(model, "body.0.weight", "head.0.bias")
+
+
+def test_a_tied_table_can_grow_be_replaced_or_be_wrapped():
+    model, table = Language(KEYS[0]), nn.Embedding(7, 2, key=KEYS[1])
+    for path in ("body.0", "body.0.weight", "head.1.weight"):
+        grown = nn.set_at(model, path, table.weight if "weight" in path else table)
+        assert is_tied(grown) and grown(np.arange(7)).shape == (7, 7)
+    wrapped = nn.set_at(model, "body.0", nn.Sequential(model.body[0]))
+    assert len(jax.tree.leaves(wrapped)) == len(jax.tree.leaves(model))
+
+
+class Twice(nn.Layer):
+    def __init__(self, hold):
+        self.first = nn.Linear(2, 2, False, key=KEYS[0])
+        self.again = hold(self.first.weight)
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda w: w,
+        lambda w: w.data,
+        lambda w: {"a": [w, w]},
+        lambda w: nn.Linear(2, 2, False, key=KEYS[1]).replace(weight=w),
+    ],
+)
+def test_one_array_under_several_names_is_one_parameter(hold):
+    def loss(model):
+        return sum(w.sum() for w in nn.state_dict(model).values())
+
+    model = pickle.loads(pickle.dumps(Twice(hold)))
+    names = len(nn.state_dict(model))
+    (grad,) = jax.tree.leaves(jax.jit(nn.value_and_grad(loss))(model)[1])
+    assert names > 1 and (grad == names).all()
+
+
+def test_equal_values_are_not_tied():
+    model = nn.Sequential(*(nn.Linear(2, 2, key=key) for key in KEYS[:2]))
+    state = nn.state_dict(model)
+    pair = nn.Sequential(nn.load_state_dict(model, state), nn.load_state_dict(model, state))
+    assert len(jax.tree.leaves(pair)) == 8
+    assert len(jax.tree.leaves(nn.set_at(model, "*.bias", jnd.zeros(2)))) == 4
+    assert len(jax.tree.leaves(nn.Sequential(model, nn.set_trainable(model, False)))) == 8
+    with pytest.raises(ValueError, match=r"nn\.tie\(model, '0.bias', '1.bias'\)"):
+        nn.set_at(model, "1.bias", model[0].bias)
