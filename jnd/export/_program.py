@@ -7,10 +7,12 @@ from typing import Any
 import jax
 
 from jnd._core.array import NDArray, raw, wrap
+from jnd._core.dtypes import enable_x64
 from jnd._core.errors import check_choice
 from jnd.export._by_sample import Inputs, by_sample
 from jnd.io._base.atomic import writing
 from jnd.io._base.byte_reader import File
+from jnd.io._base.errors import NeedsInt64
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
 
@@ -65,7 +67,12 @@ def lower(
 
     def exported(f: Callable[..., Any]) -> jax.export.Exported:
         args, kwargs = split(specs)
-        return jax.export.export(jax.jit(f), platforms=platforms)(*args, **kwargs)
+        try:
+            return jax.export.export(jax.jit(f), platforms=platforms)(*args, **kwargs)
+        except NeedsInt64:  # A file cannot raise, so it gives those results in full.
+            with enable_x64(True):
+                widened = jax.jit(_with_int64_inputs(f))
+                return jax.export.export(widened, platforms=platforms)(*args, **kwargs)
 
     try:
         try:
@@ -121,6 +128,18 @@ def load(file: File) -> jax.export.Exported:
     except Exception as error:
         raise ValueError(f"{file} is damaged, or is not from jnd.export.save: {error}") from error
     return program
+
+
+def _with_int64_inputs(f: Callable[..., Any]) -> Callable[..., Any]:
+    """With 64-bit types on, an int32 no longer stands for torch's int64."""
+
+    def main(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = jax.tree.map(
+            lambda x: x.astype("int64") if x.dtype == "int32" else x, (args, kwargs)
+        )
+        return f(*args, **kwargs)
+
+    return main
 
 
 def _described(example: Any) -> jax.ShapeDtypeStruct:

@@ -40,6 +40,10 @@ class LoadOverflowError(LoadError, OverflowError):
     """A value does not fit in the dtype that it must take; an `OverflowError`, as everywhere."""
 
 
+class NeedsInt64(OverflowError):
+    """An exported program would have to narrow a value that may not fit, and cannot raise."""
+
+
 class LoadMemoryError(LoadError, MemoryError):
     """The file is within the limits, but the memory ran out."""
 

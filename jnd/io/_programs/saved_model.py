@@ -4,12 +4,11 @@ import abc
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-
 from jnd.io._base.errors import LoadError
 from jnd.io._base.limits import Limits
+from jnd.io._programs.aten.integers import narrowed
 from jnd.io._programs.aten.run import Run
-from jnd.io._programs.aten.tensor import held, tensors
+from jnd.io._programs.aten.tensor import Tensor, map_nested, taken_in
 from jnd.io._programs.state import Slot, State
 from jnd.nn._base.context import Context
 from jnd.nn._base.layer import Layer
@@ -63,10 +62,14 @@ class SavedModel(Module):
         state = State(self, ctx)
         run = Run(ctx, self._program.limits)
         try:
-            # torch's rules are applied by the ops, whatever JAX has been told to allow.
-            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-                output = held(self._program(run, state, *tensors((args, kwargs))))
+            with run.as_in_torch():
+                output = self._program(run, state, *taken_in((args, kwargs)))
+                output = map_nested(_given_out, output)
+                state.keep_updates()
         except RecursionError:
             raise LoadError("the model's code nests beyond the depth that Python allows") from None
-        state.keep_updates()
         return output
+
+
+def _given_out(x: Any) -> Any:
+    return narrowed(x, "an output of the model") if isinstance(x, Tensor) else x

@@ -1,6 +1,5 @@
 """What a saved model reads and writes during a call, and how `nn.run` keeps it."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,8 @@ import jax
 from jnd._core.array import NDArray
 from jnd._core.dtypes import is_floating
 from jnd.io._base.lazy_array import Host
-from jnd.io._programs.aten.tensor import Tensor, tensors
+from jnd.io._programs.aten.integers import narrowed
+from jnd.io._programs.aten.tensor import Tensor, taken_in, tensors
 from jnd.io._programs.outline import Outline, put_together, take_apart
 from jnd.nn._base.context import Context, in_training, set_state
 from jnd.nn._base.layer import Layer
@@ -19,14 +19,20 @@ from jnd.nn._base.sealing import buffer
 
 # The attribute under which a model holds its `Written`, once it has one.
 WRITTEN = "_written"
+# Batch norm's count of its steps, which stays small and does not change an output.
+_BATCHES = "num_batches_tracked"
 
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """Where a program finds a tensor: in the layer under `key`, or else right here."""
+    """Where a program finds a tensor: in the layer under `key`, or else right here.
+
+    An int32 in the layer stands for an int64, unless `is_int32` says that torch had one too.
+    """
 
     key: str
     static: Host | None = None
+    is_int32: bool = False
 
 
 class Written(Layer):
@@ -44,7 +50,11 @@ class Written(Layer):
 
 
 class State:
-    """The model's tensors and attributes during one call."""
+    """The model's tensors and attributes during one call.
+
+    Attributes:
+        unread: The keys of what may be written, but that no later call's result depends on.
+    """
 
     def __init__(self, model: Layer, ctx: Context | None) -> None:
         self._model, self._ctx = model, ctx
@@ -54,6 +64,7 @@ class State:
         self._tensors: dict[str, tuple[Tensor, NDArray]] = {}
         self._leaves: dict[Tensor, str] = {}
         self._assigned: dict[str, Any] = {}
+        self.unread: set[str] = set()
 
     def __getitem__(self, slot: Slot) -> Tensor:
         if slot.key not in self._tensors:
@@ -63,12 +74,14 @@ class State:
                     raise ValueError(f"the weight {slot.key!r} is None, as in nn.parameters(model)")
                 tensor = tensors(value)
                 tensor.memory.fixed = name in owner._structure.fixed
-                self._leaves[tensor] = slot.key
             elif _is_array(kept := self._written.get(slot.key)):
                 tensor = tensors(kept)
             else:
                 tensor = tensors(slot.static, static=True)
+            tensor = tensor if slot.is_int32 else tensor.widened()
             self._tensors[slot.key] = tensor, tensor.value
+            if slot.static is None:
+                self._leaves[tensor] = slot.key
         return self._tensors[slot.key][0]
 
     def attribute(self, key: str, saved: Any) -> Any:
@@ -76,7 +89,7 @@ class State:
         if key not in self._written:
             return saved
         outline, found = take_apart(self._written[key], lambda x: _is_array(x) or type(x) is _Leaf)
-        made = (self[Slot(x.key)] if type(x) is _Leaf else tensors(x) for x in found)
+        made = (self[Slot(x.key)] if type(x) is _Leaf else taken_in(x) for x in found)
         return put_together(outline, made)
 
     def assign(self, key: str, old: tuple[Outline, list[Tensor]], value: Any) -> None:
@@ -90,21 +103,23 @@ class State:
                 self._tensors[home] = tensor, self._tensors[home][1]
             return
         # A weight is stored by reference, so that the attribute sees its trained values.
-        held = (_Leaf(self._leaves[x]) if self._is_weight(x) else x.value for x in found)
+        held = (_Leaf(self._leaves[x]) if self._is_weight(x) else _kept(key, x) for x in found)
         self._assigned[key] = put_together(outline, held)
 
     def keep_updates(self) -> None:
-        """Hand what was written over to `nn.train` or `nn.run`, or else warn that it is lost."""
-        changed = {k: x.value for k, (x, was) in self._tensors.items() if x.value is not was}
-        if not (changed or self._assigned):
+        """Hand what was written over to `nn.train` or `nn.run`. A plain call must lose nothing."""
+        written = {key: x for key, (x, was) in self._tensors.items() if x.value is not was}
+        if not (written or self._assigned):
             return
         if not ((ctx := in_training(self._ctx) or self._ctx) and ctx.stateful):
-            warnings.warn(
-                f"the model changed its state {next(iter(changed | self._assigned))!r}, which a "
-                "plain call forgets. To keep it, write `y, model = nn.run(model, x)`",
-                stacklevel=4,
-            )
+            read = [k for k, x in written.items() if not (x.memory.unread or k.endswith(_BATCHES))]
+            if lost := [key for key in (*read, *self._assigned) if key not in self.unread]:
+                raise ValueError(
+                    f"the model changes its state {lost[0]!r}, which a plain call would forget. "
+                    "Write `y, model = nn.run(model, x)`, or `y, _ =` to start afresh each time"
+                )
             return
+        changed = {key: _kept(key, x) for key, x in written.items()}
         leaves = set(self._leaves.values())
         for key in changed.keys() & leaves:
             _update(ctx, *_locate(self._model, key), changed[key])
@@ -128,6 +143,11 @@ class _Leaf:
 def is_tensor(value: Any) -> bool:
     """Whether `value` is a tensor of the running program."""
     return isinstance(value, Tensor)
+
+
+def _kept(key: str, tensor: Tensor) -> NDArray:
+    tensor.memory.small |= key.endswith(_BATCHES)
+    return narrowed(tensor, f"the state {key!r}")
 
 
 def _is_array(value: Any) -> bool:

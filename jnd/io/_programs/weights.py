@@ -12,6 +12,7 @@ from jnd.io._base.byte_reader import Source
 from jnd.io._base.errors import LoadError, LoadOverflowError
 from jnd.io._base.lazy_array import Stored
 from jnd.io._base.materialize import cast, materialise
+from jnd.io._programs.aten import narrowing, wide
 from jnd.io._programs.aten.promotion import keep_extreme
 from jnd.io._programs.saved_model import Program, SavedModel
 from jnd.io._programs.state import WRITTEN, Slot
@@ -47,11 +48,16 @@ class Weights:
         """Make `stored` a leaf under `key`, unless it is one already."""
         if not isinstance(stored, Stored):
             raise LoadError(f"the weight {key!r:.120} is not a plain tensor")
+        if stored not in self._slots and self._is_too_wide(stored):
+            return self._built_in(key, stored)
         if stored not in self._slots:
-            self._slots[stored], self._roles[key] = Slot(key), (stored, role)
-        elif role is not Role.TRANSIENT and self._slots[stored].key != key:
-            self._tied[key] = self._slots[stored].key
-        return self._slots[stored]
+            self._slots[stored] = Slot(key, None, stored.dtype.name == "int32")
+            self._roles[key] = stored, role
+            self.note(key, stored.dtype.name == "int32")
+        slot = self._slots[stored]
+        if role is not Role.TRANSIENT and slot.key != key and slot.static is None:
+            self._tied[key] = slot.key
+        return slot
 
     def add_constant(self, key: str, stored: Stored, role: Role = Role.TRANSIENT) -> Slot:
         """Numbers and small integer tensors may give sizes, so they are part of the program."""
@@ -62,12 +68,23 @@ class Weights:
         if stored.shape and not whole:
             self._unnamed.add(key)
             return self.add(key, stored, role)
-        values, dtype = stored.read(), narrow_dtype(stored.dtype)
+        return self._built_in(key, stored)
+
+    def _is_too_wide(self, stored: Stored) -> bool:
+        """Whether it holds integers that no leaf can, as the multipliers of a hash do."""
+        if stored.dtype.name != "int64" or wide.is_on():
+            return False
+        self.source.check_expansion(stored.cost)
+        return not narrowing.in_range(stored.read())
+
+    def _built_in(self, key: str, stored: Stored) -> Slot:
+        values = stored.read()
+        dtype = wide.INT64 if stored.dtype.name == "int64" else narrow_dtype(stored.dtype)
         if not stored.shape:
             values = np.asarray(keep_extreme(values.item(), dtype), values.dtype)
         values = cast(values, dtype, ENABLE_X64)
         self.note(key, values.dtype, values.shape, values.tobytes())
-        return self._slots.setdefault(stored, Slot(key, values))
+        return self._slots.setdefault(stored, Slot(key, values, dtype == np.int32))
 
     def note(self, *facts: Any) -> None:
         """Make these part of the program's identity."""

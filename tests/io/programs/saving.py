@@ -74,7 +74,7 @@ def assert_same_gradients(model, module, x, tol=1e-3):
     sum(y.sin().sum() for y in expected).backward()
 
     def loss(both):
-        outputs = flat(both[0](both[1]))
+        outputs = flat(nn.run(*both)[0])
         return sum(jax.numpy.sin(y).sum() for y in outputs), outputs
 
     step = jax.jit(nn.value_and_grad(loss, has_aux=True))

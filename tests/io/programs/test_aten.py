@@ -5,7 +5,6 @@ import enum
 import jax
 import pytest
 
-import jnd
 from jnd.io._programs import aten
 from tests.io.programs.saving import (
     Call,
@@ -220,16 +219,6 @@ def test_the_loops_of_an_export():
 
     x = torch.tensor(randn(3, 4))
     assert_same_outputs(run(reopen(Call(loops), [x], "export"), x), loops(x))
-
-
-def test_int64_arithmetic_does_not_wrap_unseen():
-    module, ids = Call(lambda ids: ids * 1_000_003 % 997), torch.tensor([5, 50_000])
-    model = reopen(module, (ids,), "export")
-    for call in (model, jnd.checked(jax.jit(model))):
-        with pytest.raises(OverflowError, match="jax_enable_x64"):
-            call(ids.numpy())
-    with jax.enable_x64():
-        assert model(ids.numpy()).tolist() == module(ids).tolist()
 
 
 def rebuilt(x):

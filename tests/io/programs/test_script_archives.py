@@ -57,7 +57,7 @@ class Streaming(torch.nn.Module):
 def test_run_keeps_the_state_of_a_streaming_model():
     module = Streaming()
     model = io.load_model(BytesIO(save(module, (), "script")))
-    with pytest.warns(UserWarning, match=r"nn\.run"):
+    with pytest.raises(ValueError, match=r"nn\.run"):
         model(np.ones(1, "f"))
     for x in np.float32([[1], [5], [3]]):
         y, model = jax.jit(nn.run)(model, x)

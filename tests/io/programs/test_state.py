@@ -60,7 +60,7 @@ def test_writes_in_place_are_kept_under_scan(form):
     expected = in_torch(module, chunks)
     assert_close(scanned(model, chunks), expected)
     assert_close(streamed(model, chunks)[0], expected)
-    with pytest.warns(UserWarning, match="nn.run"):
+    with pytest.raises(ValueError, match=r"nn\.run"):
         model(chunks[0])
 
 
@@ -177,8 +177,25 @@ class Masked(torch.nn.Linear):
         return y + z.view(-1, 2)
 
 
-@pytest.mark.filterwarnings("ignore:the model changed its state")
 @pytest.mark.parametrize("form", ["export", "script"])
 def test_the_gradient_passes_a_write_that_autograd_does_not_see(form):
     module, x = Masked(3, 2), torch.tensor(randn(4, 3))
     assert_same_gradients(reopen(module, [x], form), module, x)
+
+
+class Noting(T.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.last = T.BatchNorm1d(2), torch.zeros(0)
+
+    def forward(self, x):
+        y = self.norm(x)
+        self.last = y.detach()
+        return y
+
+
+@pytest.mark.parametrize("form", ["export", "decomposed", "trace", "script"])
+def test_a_plain_call_may_forget_what_no_result_depends_on(form):
+    module, x = Noting().train(form != "script"), torch.tensor(randn(4, 2))
+    saved = module if form == "script" else module.norm
+    assert_close(reopen(saved, [x], form)(x.numpy()), module(x))

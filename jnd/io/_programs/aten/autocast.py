@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jnd._core.dtypes import DType, is_floating
-from jnd.io._programs.aten.table import qualified
+from jnd.io._programs.aten.table import names
 from jnd.io._programs.aten.tensor import Tensor, map_nested
 
 # The ops that run in the region's dtype.
@@ -33,12 +33,8 @@ _WIDE_ELSEWHERE = (
 )
 
 
-def _names(*lists: str) -> frozenset[str]:
-    return frozenset(map(qualified, " ".join(lists).split()))
-
-
-_RUNS_NARROW = _names(_NARROW)
-_RUNS_WIDE = {True: _names(_LOSSES, _WIDE_ON_CPU), False: _names(_LOSSES, _WIDE_ELSEWHERE)}
+_RUNS_NARROW = names(_NARROW)
+_RUNS_WIDE = {True: names(_LOSSES, _WIDE_ON_CPU), False: names(_LOSSES, _WIDE_ELSEWHERE)}
 
 
 class Autocast(NamedTuple):

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jnd._core.array import raw
+from jnd._core.array import NDArray, raw
 from jnd._core.errors import has_plain_message
 from jnd.io._base.errors import LoadError, UnsupportedOps
-from jnd.io._programs.aten import overflow, plain
+from jnd.io._programs.aten import integers, plain
 from jnd.io._programs.aten.run import TRACED_ERRORS, Run, depends_on_values
 from jnd.io._programs.aten.table import TABLE, Function, Kind, Op
-from jnd.io._programs.aten.tensor import Tensor, bare, held, map_nested, tensors
+from jnd.io._programs.aten.tensor import Tensor, map_nested, tensors, tensors_in
 
 # Where and how torch would hold a result does not change it.
 _IGNORED = {"device", "layout", "pin_memory", "non_blocking", "requires_grad", "generator"}
@@ -82,31 +82,30 @@ def _find(name: str) -> tuple[Op, str] | None:
 def _compute(
     run: Run, name: str, op: Op, target: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    inputs = _tensors_in((args, kwargs))
-    args, kwargs = (held if op.kind is Kind.HELD else bare)((args, kwargs))
+    inputs = tensors_in((args, kwargs))
     if op.kind is Kind.RANDOM:
         args = (run.key, *args)
     strides = max(inputs, key=lambda t: t.layout.size).order if inputs else ()
 
     def compute(static: bool) -> Any:
-        result = overflow.guarded(name, op.function, op.function(*args, **kwargs), args, kwargs)
+        result = integers.compute(name, op, args, kwargs)
         if not run.grad_enabled:
             result = map_nested(_without_gradient, result)
-        if target is None:
-            order = strides if op.kind is Kind.POINTWISE else ()
-            # A result that was computed on the host is a constant, even if the inputs were not.
-            return map_nested(
-                lambda x: tensors(x, static or isinstance(x, np.ndarray), order), result
-            )
-        _write(target, result, static, run.grad_enabled)
-        return target
+        if target is not None:
+            _write(target, result, static, run.grad_enabled)
+            return target
+        order = strides if op.kind is Kind.POINTWISE else ()
+        # A result that was computed on the host is a constant, even if the inputs were not.
+        result = map_nested(
+            lambda x: tensors(x, static or isinstance(x, np.ndarray), order), result
+        )
+        integers.note_small(name, args, kwargs, tensors_in(result))
+        return result
 
-    if op.kind is not Kind.RANDOM and all(t.memory.static for t in inputs + _tensors_in(target)):
+    if op.kind is not Kind.RANDOM and all(t.memory.static for t in inputs + tensors_in(target)):
         with jax.ensure_compile_time_eval():
             result = compute(static=True)
-        if target is not None or all(
-            t.layout.size <= _MAX_STATIC_SIZE for t in _tensors_in(result)
-        ):
+        if target is not None or all(t.layout.size <= _MAX_STATIC_SIZE for t in tensors_in(result)):
             return result
     return compute(static=False)
 
@@ -125,7 +124,7 @@ def _alias(run: Run, op: Op, suffix: str, args: Sequence[Any], kwargs: dict[str,
     else:
         result = view(op.function, *args, **kwargs)
     if suffix == "_copy":
-        return map_nested(lambda t: Tensor.of(t.value, t.memory.static), result)
+        return map_nested(Tensor.copy, result)
     if suffix == "_":  # As `unsqueeze_`, which changes the view and not the memory.
         vars(args[0]).update(vars(result))
         return args[0]
@@ -137,9 +136,7 @@ def view(function: Function, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     args, kwargs = map_nested(_as_setting, (args, kwargs))
     layout = function(x.layout, *args, **kwargs)
     result = x.view(lambda data: function(data, *args, **kwargs), layout)
-    if np.may_share_memory(layout, x.layout):
-        return result
-    return Tensor.of(result.value, x.memory.static)
+    return result if np.may_share_memory(layout, x.layout) else result.copy()
 
 
 def _as_setting(value: Any) -> Any:
@@ -147,10 +144,4 @@ def _as_setting(value: Any) -> Any:
 
 
 def _without_gradient(value: Any) -> Any:
-    return jax.lax.stop_gradient(value) if hasattr(value, "shape") else value
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    found: list[Any] = []
-    map_nested(found.append, value)
-    return [item for item in found if isinstance(item, Tensor)]
+    return jax.lax.stop_gradient(value) if isinstance(value, NDArray | jax.Array) else value

@@ -71,6 +71,7 @@ def _normalise(f: Function, run: Run, x: Tensor, *args: Any) -> Any:
         for tensor, new in zip((mean, var), updated, strict=True):
             if tensor is not None:
                 tensor.write(lax.stop_gradient(raw(new)))
+                tensor.memory.unread = True  # In this mode, the batch's own statistics are used.
     return tensors(result if run.grad_enabled else lax.stop_gradient(result))
 
 
@@ -89,7 +90,9 @@ def _native_batch_norm(run: Run, x: Tensor, weight: Any, bias: Any, *rest: Any) 
 def _functional_batch_norm(run: Run, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
     copies = tensors(held(rest[:2]))
     copies[0].memory.fixed = rest[0].memory.fixed
-    return *_native_batch_norm(run, x, weight, bias, *copies, *rest[2:]), *copies
+    outputs = _native_batch_norm(run, x, weight, bias, *copies, *rest[2:])
+    rest[0].memory.unread = rest[1].memory.unread = True
+    return *outputs, *copies
 
 
 @aten("_native_batch_norm_legit_no_training", Kind.DIRECT)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jnd._core.dtypes import DType, is_floating, narrow_dtype
+from jnd._core.dtypes import DType, is_floating
 from jnd._ops.dtypes import finfo
+from jnd.io._programs.aten import wide
 
 _NAMES = "uint8 int8 int16 int32 int64 float16 float32 float64 - complex64 complex128 bool"
 # As TorchScript numbers them.
@@ -20,17 +21,21 @@ _DEFAULTS = {bool: np.bool_, int: np.int64, float: np.float32, complex: np.compl
 
 
 def dtype_of(dtype: Any, default: Any = None) -> Any:
-    """The dtype in which JAX holds what a model asks for; for None, `default`."""
+    """The dtype in which the running op holds what a model asks for; for None, `default`."""
     if (dtype := default if dtype is None else dtype) is None:
         return None
+    return wide.held_as(named_dtype(dtype))
+
+
+def named_dtype(dtype: Any) -> DType:
+    """The dtype that a model gives by its number or by itself."""
     if isinstance(dtype, int) and dtype not in CODES:
         raise TypeError(f"torch's dtype number {dtype} is not supported")
-    return narrow_dtype(CODES[dtype] if isinstance(dtype, int) else jnp.dtype(dtype))
+    return CODES[dtype] if isinstance(dtype, int) else jnp.dtype(dtype)
 
 
 def code_of(dtype: DType) -> int:
-    """The number of a dtype. The widest integers that JAX has stand for int64."""
-    dtype = np.dtype(np.int64) if dtype == dtype_of(np.int64) else dtype
+    """The number of a dtype."""
     return next(code for code, known in CODES.items() if known == dtype)
 
 
@@ -61,15 +66,13 @@ def cast(x: Any, dtype: Any) -> jax.Array:
         return x if dtype is None or x.dtype == dtype else x.astype(dtype)  # type: ignore[no-any-return]
     dtype = result_type(x) if dtype is None else jnp.dtype(dtype)
     x = keep_extreme(x, dtype)
-    if type(x) is int and dtype.kind in "iu" and dtype.itemsize < 4:
+    if type(x) is int and dtype.kind in "iu" and dtype.itemsize < 8:
         return jnp.asarray(np.asarray(x).astype(dtype))  # It wraps, as in torch.
     return jnp.asarray(float(x) if type(x) is int and dtype.kind not in "iub" else x, dtype)
 
 
 def keep_extreme(x: Any, dtype: DType) -> Any:
-    """Models use the extremes of 64-bit types to mean "no bound". They become those of `dtype`."""
-    if type(x) is int and dtype.kind in "iu":
-        return {2**63 - 1: np.iinfo(dtype).max, -(2**63): np.iinfo(dtype).min}.get(x, x)
+    """Models use the extremes of float64 to mean "no bound". They become those of `dtype`."""
     if type(x) is float and abs(x) == sys.float_info.max and is_floating(dtype):
         return math.copysign(float(finfo(dtype).max), x)
     return x

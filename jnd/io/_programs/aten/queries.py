@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jnd._core.array import raw, wrap
+from jnd._core.array import wrap
+from jnd.io._programs.aten import wide
 from jnd.io._programs.aten.promotion import code_of
 from jnd.io._programs.aten.run import Run
 from jnd.io._programs.aten.table import Function, Kind, aten, define
@@ -18,16 +19,16 @@ def _item(run: Run, x: Tensor) -> Any:
     """A traced number stays a tensor, which serves for anything but sizes and control flow."""
     data = x.value.data
     if isinstance(data, jax.core.Tracer):
-        data = jax.lax.stop_gradient(data.reshape(()))
+        data = jax.lax.stop_gradient(jax.lax.reshape(data, ()))
     return Tensor.of(wrap(data)) if isinstance(data, jax.core.Tracer) else np.asarray(data).item()
 
 
-def _number(kind: type) -> Function:
+def _number(kind: type, dtype: type) -> Function:
     def convert(run: Run, x: Tensor) -> Any:
         number = _item(run, x)
         if not isinstance(number, Tensor):
             return kind(number)
-        return Tensor.of(wrap(raw(number.value).astype(kind)))
+        return Tensor.of(wrap(wide.cast(number.value.data, dtype)))
 
     return convert
 
@@ -53,9 +54,9 @@ define(
         "is_complex": lambda run, x: x.dtype.kind == "c",
         "prim::dtype": lambda run, x: code_of(x.dtype),
         "prim::tolist": lambda run, x, *types: x.value.tolist(),
-        "Int IntImplicit sym_int": _number(int),
-        "Float FloatImplicit sym_float": _number(float),
-        "Bool is_nonzero": _number(bool),
+        "Int IntImplicit sym_int": _number(int, np.int64),
+        "Float FloatImplicit sym_float": _number(float, np.float32),
+        "Bool is_nonzero": _number(bool, np.bool_),
         "is_grad_enabled": lambda run: run.grad_enabled,
         "set_grad_enabled": _set_grad_enabled,
     },

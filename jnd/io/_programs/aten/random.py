@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 
 from jnd._core.array import raw
+from jnd.io._programs.aten import wide
 from jnd.io._programs.aten.promotion import dtype_of, long
 from jnd.io._programs.aten.run import Run
 from jnd.io._programs.aten.table import Function, Kind, aten, define
-from jnd.io._programs.aten.tensor import Tensor, tensors
+from jnd.io._programs.aten.tensor import Tensor, bare, tensors
 from jnd.nn import functional as F
 
 Draw: TypeAlias = Callable[[], Array]
@@ -60,11 +61,15 @@ def _bernoulli(draw: Draw, self: Array, p: Any = None) -> Array:
     return jax.random.bernoulli(draw(), self if p is None else p, self.shape).astype(self.dtype)
 
 
-@aten("randint", Kind.RANDOM)
-def _randint(draw: Draw, *args: Any, dtype: Any = None) -> Array:
-    *bounds, size = args
-    low, high = [0, *bounds][-2:]
-    return jax.random.randint(draw(), size, low, high).astype(dtype_of(dtype, np.int64))
+@aten("randint", Kind.DIRECT)
+def _randint(run: Run, *args: Any, dtype: Any = None) -> Any:
+    *bounds, size = bare(args)
+    key, (low, high) = run.key(), [0, *bounds][-2:]
+
+    def draw() -> Array:
+        return jax.random.randint(key, size, low, high).astype(dtype_of(dtype, np.int64))
+
+    return tensors(wide.call(draw))
 
 
 @aten("multinomial", Kind.RANDOM)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import jax
 
+from jnd._core.overflow import wrapping
 from jnd.io._base.limits import Limits, check_limit
 from jnd.io._programs.aten.autocast import Autocast
 from jnd.nn._base.context import Context, in_training
@@ -45,6 +46,16 @@ class Run:
                 "save it again after .eval()"
             )
         return ctx.key()
+
+    @contextmanager
+    def as_in_torch(self) -> Iterator[None]:
+        """Let integers wrap, and operands be promoted whatever JAX has been told to allow."""
+        token = wrapping.set(True)
+        try:
+            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+                yield
+        finally:
+            wrapping.reset(token)
 
     @contextmanager
     def autocasting(self, applies: bool, region: Autocast | None) -> Iterator[None]:

@@ -46,17 +46,22 @@ def qualified(name: str) -> str:
     return f"{space}::{rest[0]}" if rest else f"aten::{space}"
 
 
+def names(*lists: str) -> frozenset[str]:
+    """The qualified form of each name in these lists, which have spaces between them."""
+    return frozenset(map(qualified, " ".join(lists).split()))
+
+
 def define(functions: Mapping[str, Function], kind: Kind = Kind.PURE) -> None:
     """Add entries. A key is one or more names, between spaces."""
-    for names, function in functions.items():
-        TABLE.update(dict.fromkeys(map(qualified, names.split()), Op(function, kind)))
+    for key, function in functions.items():
+        TABLE.update(dict.fromkeys(names(key), Op(function, kind)))
 
 
-def aten(names: str, kind: Kind = Kind.PURE) -> Callable[[F], F]:
+def aten(key: str, kind: Kind = Kind.PURE) -> Callable[[F], F]:
     """`define` as a decorator."""
 
     def add(function: F) -> F:
-        define({names: function}, kind)
+        define({key: function}, kind)
         return function
 
     return add

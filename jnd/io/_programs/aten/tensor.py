@@ -13,6 +13,7 @@ import numpy as np
 
 from jnd._core.array import NDArray, wrap
 from jnd.io._base.lazy_array import Host
+from jnd.io._programs.aten import wide
 
 
 @dataclass(eq=False)
@@ -27,6 +28,8 @@ class Memory:
             `jit`.
         fixed: Whether it is a weight that training must not change.
         viewed: Whether a view depends on the layout.
+        unread: Whether no later call's result depends on what was written to it.
+        small: Whether it holds int64 values that are sure to fit in 32 bits.
     """
 
     value: NDArray
@@ -34,6 +37,8 @@ class Memory:
     static: bool = False
     fixed: bool = False
     viewed: bool = False
+    unread: bool = False
+    small: bool = False
 
 
 @dataclass(eq=False)
@@ -72,6 +77,20 @@ class Tensor:
         layout = _layout(value.shape, strides)
         return cls(Memory(value, layout, static), layout)
 
+    def copy(self, strides: Sequence[int] = ()) -> "Tensor":
+        """The same values in memory of their own."""
+        copied = Tensor.of(self.value, self.memory.static, strides)
+        copied.memory.small = self.memory.small
+        return copied
+
+    def widened(self) -> "Tensor":
+        """As int64 if it is int32, which stands for that while JAX's 64-bit types are off."""
+        if self.dtype != np.int32:
+            return self
+        result = Tensor.of(wrap(wide.cast(self.value.data, wide.INT64)), self.memory.static)
+        result.memory.small, result.memory.fixed = True, self.memory.fixed
+        return result
+
     def arrange(self, strides: Sequence[int]) -> None:
         """Put the axes of a whole tensor in the order of the strides that torch recorded for it."""
         if len(strides) == len(self.shape) and all(strides) and not self.memory.viewed:
@@ -88,7 +107,7 @@ class Tensor:
         return float(self.value)
 
     def __eq__(self, other: Any) -> bool:
-        return other is not None and bool(self.value == held(other))
+        return other is not None and self.value.item() == _number(other)
 
     __hash__ = object.__hash__
 
@@ -117,11 +136,11 @@ class Tensor:
     def value(self) -> NDArray:
         """The contents, after all the writes so far."""
         whole = self.memory.value
-        if self.window is None:
+        if (window := self.window) is None:
             return whole
         if self._seen is None or self._seen[0] is not whole:
             with _known_now(self.memory.static):
-                self._seen = whole, wrap(self.window(self._source()))
+                self._seen = whole, wrap(self._run(lambda: window(self._source())))
         return self._seen[1]
 
     def view(self, pick: Callable[[Any], Any], layout: Host, detach: bool = False) -> "Tensor":
@@ -137,22 +156,35 @@ class Tensor:
         that is not `recorded`, or that is made through a detached tensor.
         """
         whole = self._source()
-        new = jnp.broadcast_to(new.astype(whole.dtype), self.shape)
-        if self.window is not None:
-            # Applying the view to an array of positions shows where each element belongs.
-            places = self.window(jnp.arange(whole.size).reshape(whole.shape))
-            new = whole.ravel().at[places].set(new, unique_indices=True).reshape(whole.shape)
+        part = wide.cast(new, whole.dtype)
+        new = self._run(lambda: self._placed(part, whole))
         new = new if recorded else _overwritten(whole, new)
         self.memory.value = wrap(
             _overwritten(self.memory.value.data, new) if self.detached else new
         )
         self.memory.static &= static
+        self.memory.small = False
         if self.detached:
             self.detached.written = self.memory.value, new
+
+    def _placed(self, part: jax.Array, whole: jax.Array) -> jax.Array:
+        part = jnp.broadcast_to(part, self.shape)
+        if self.window is None:
+            return part
+        # Applying the view to an array of positions shows where each element belongs.
+        places = self.window(jnp.arange(whole.size).reshape(whole.shape))
+        return whole.ravel().at[places].set(part, unique_indices=True).reshape(whole.shape)
+
+    def _run(self, f: Callable[[], jax.Array]) -> jax.Array:
+        return wide.call(f) if self.dtype == wide.INT64 else f()
 
     def _source(self) -> jax.Array:
         whole = self.memory.value
         return self.detached.of(whole) if self.detached else whole.data
+
+
+def _number(x: Any) -> Any:
+    return x.value.item() if isinstance(x, Tensor) else x
 
 
 def _overwritten(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -204,6 +236,13 @@ def map_nested(f: Callable[[Any], Any], value: Any) -> Any:
     return f(value)
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in `value`, in order."""
+    found: list[Any] = []
+    map_nested(found.append, value)
+    return [item for item in found if isinstance(item, Tensor)]
+
+
 @functools.cache
 def record(name: str, fields: tuple[str, ...]) -> Any:
     """A named tuple class: the same one for the same fields, so that tree structures agree."""
@@ -227,7 +266,29 @@ def tensors(value: Any, static: bool = False, strides: Sequence[int] = ()) -> An
         if not isinstance(x, NDArray | jax.Array | np.ndarray | np.generic):
             return x
         with _known_now(static):
-            array = x if isinstance(x, NDArray) else NDArray(x)
+            array = x if isinstance(x, NDArray) else _array(x)
         return Tensor.of(array, static, strides if len(strides) == array.ndim else ())
 
     return map_nested(convert, value)
+
+
+def taken_in(value: Any) -> Any:
+    """`tensors`, for arrays from outside the program."""
+
+    def widen(x: Any) -> Any:
+        return x.widened() if isinstance(x, Tensor) and not wide.is_on() else x
+
+    return map_nested(widen, tensors(value))
+
+
+def as_input(value: Any) -> Any:
+    """What a caller gave in the place of a tensor, such as a number or a list."""
+    return value if isinstance(value, Tensor) else taken_in(_array(value))
+
+
+def _array(x: Any) -> NDArray:
+    """Integers from the host keep all their bits."""
+    if isinstance(x, jax.Array):
+        return wrap(x)
+    is_wide = type(x) is int or str(getattr(x, "dtype", "")) in ("int64", "torch.int64")
+    return wide.call(lambda: NDArray(x)) if is_wide else NDArray(x)

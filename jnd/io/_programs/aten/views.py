@@ -11,8 +11,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from jnd._core.array import wrap
+from jnd._core.dtypes import DType
+from jnd.io._programs.aten import wide
 from jnd.io._programs.aten.dispatch import apply, view
-from jnd.io._programs.aten.promotion import cast, code_of, dtype_of
+from jnd.io._programs.aten.promotion import cast, dtype_of, named_dtype
 from jnd.io._programs.aten.run import Run
 from jnd.io._programs.aten.table import Function, Kind, aten, define
 from jnd.io._programs.aten.tensor import Tensor
@@ -116,15 +118,16 @@ define(
 @aten("view", Kind.DIRECT)
 def _view(run: Run, x: Tensor, size: Any) -> Any:
     if not isinstance(size, list | tuple):
-        return Tensor.of(wrap(x.value.data.view(_same_width(size))))
+        return _reinterpreted(x, named_dtype(size))
     shape = [int(n.value) if isinstance(n, Tensor) else n for n in size]
     return x.view(lambda data: data.reshape(shape), x.layout.reshape(shape))
 
 
-def _same_width(dtype: Any) -> Any:
-    if code_of(dtype_of(dtype)) == 4 or dtype in (7, np.dtype("float64")):
-        raise TypeError("viewing bytes as a 64-bit or default integer dtype is not supported")
-    return dtype_of(dtype)
+def _reinterpreted(x: Tensor, dtype: DType) -> Tensor:
+    # A float32 may stand for a float64, whose bits are not there.
+    if dtype == np.float64 or (dtype == wide.INT64 and x.dtype == np.float32):
+        raise TypeError(f"viewing the bytes of {x.dtype} as {dtype} is not supported")
+    return Tensor.of(wrap(wide.convert(lambda data: data.view(dtype), x.value.data)))
 
 
 @aten("as_strided", Kind.DIRECT)
@@ -184,8 +187,13 @@ def _strides(x: Tensor, memory_format: int | None) -> Sequence[int]:
 
 @aten("clone", Kind.DIRECT)
 def _clone(run: Run, x: Tensor, memory_format: int | None = None) -> Tensor:
-    value = x.value if run.grad_enabled or x.memory.static else jax.lax.stop_gradient(x.value)
-    return Tensor.of(value, x.memory.static, _strides(x, memory_format))
+    source = x if run.grad_enabled or x.memory.static else _detach(run, x)
+    return source.copy(_strides(x, memory_format))
+
+
+@aten("detach prim::data", Kind.DIRECT)
+def _detach(run: Run, x: Tensor) -> Tensor:
+    return x.view(lambda data: data, x.layout, detach=True)
 
 
 @aten("is_contiguous sym_is_contiguous", Kind.DIRECT)
@@ -204,9 +212,9 @@ def _to(run: Run, x: Tensor, *args: Any, memory_format: Any = None, **options: A
     """After an optional device come a dtype or a tensor, `non_blocking`, `copy` and a format."""
     rest = list(args[1:] if args and (args[0] is None or isinstance(args[0], str)) else args)
     dtype = rest.pop(0) if rest and not isinstance(rest[0], bool) else options.get("dtype")
-    dtype = dtype.dtype if isinstance(dtype, Tensor) else dtype_of(dtype, x.dtype)
+    dtype = named_dtype(x.dtype if dtype is None else getattr(dtype, "dtype", dtype))
     memory_format = rest[2] if len(rest) > 2 else memory_format
-    if dtype != x.dtype:
+    if x.dtype != (dtype if dtype == wide.INT64 else dtype_of(dtype)):
         return apply(run, "aten::_to_copy", (x,), {"dtype": dtype})
     if options.get("copy", len(rest) > 1 and rest[1]):
         return _clone(run, x, memory_format)
@@ -224,7 +232,6 @@ def _in_place(name: str) -> Function:
 
 define(
     {
-        "detach prim::data": lambda run, x: x.view(lambda data: data, x.layout, detach=True),
         "cpu cuda pin_memory": lambda run, x: x,
         "requires_grad": lambda run, x, wanted=True: x,
         "view_as": lambda run, x, other: _view(run, x, other.shape),

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
-from jnd._core.array import NDArray
 from jnd._core.dtypes import DType, narrow_dtype
-from jnd.io._programs.aten.tensor import Tensor, record
+from jnd.io._programs.aten.integers import narrowed
+from jnd.io._programs.aten.tensor import Tensor, as_input, record
 from jnd.io._programs.pt2.graph import Name, argument, dtype_numbered, fits
 from jnd.io._programs.pt2.symbols import evaluate, symbols_in
 
@@ -185,13 +186,17 @@ def _accepted(path: str, value: Any, expected: Any) -> Any:
         raise TypeError(f"the input {path} is missing")
     if isinstance(expected, Name):
         return value
-    tensor = value if isinstance(value, Tensor) else Tensor.of(NDArray(value))
-    for kind in (jnp.floating, jnp.integer, jnp.bool_):
-        if jnp.issubdtype(expected.dtype, kind) != jnp.issubdtype(tensor.dtype, kind):
-            raise TypeError(
-                f"the input {path} has dtype {tensor.dtype}, but was exported as {expected.dtype}"
-            )
-    wanted = narrow_dtype(expected.dtype)
-    if wanted.kind == "i" and tensor.dtype.itemsize < wanted.itemsize:  # Or it would overflow.
-        return Tensor.of(tensor.value.astype(wanted))
+    tensor = as_input(value)
+    if expected.dtype == np.int64:
+        tensor = tensor.widened()
+    elif expected.dtype == np.int32:
+        tensor = Tensor.of(narrowed(tensor, f"the input {path}"))
+    # Another width of integer may have taken another branch, and wraps elsewhere.
+    kinds = (jnp.floating, jnp.complexfloating)
+    alike = any(all(jnp.issubdtype(x.dtype, kind) for x in (tensor, expected)) for kind in kinds)
+    if tensor.dtype != expected.dtype and not alike:
+        raise TypeError(
+            f"the input {path} has dtype {narrow_dtype(tensor.dtype)}, but was exported as "
+            f"{expected.dtype}. Convert it with astype, or export with an example of its dtype"
+        )
     return tensor

@@ -86,6 +86,17 @@ def written_attributes(definitions: Definitions) -> set[str]:
     return written
 
 
+def read_attributes(definitions: Definitions) -> set[str]:
+    """The names of the attributes that the code reads. Any other is only a record."""
+    return {
+        node.attr if isinstance(node, ast.Attribute) else _attribute_read(node)[1]
+        for function in functions(definitions)
+        for node in ast.walk(function.tree)
+        if isinstance(node, ast.Call)
+        or (isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load))
+    }
+
+
 def _origin(node: ast.expr, origins: dict[str, str]) -> str:
     """The attribute that a value is, or is a part or a view of; otherwise `""`."""
     match node:

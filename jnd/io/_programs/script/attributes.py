@@ -29,7 +29,13 @@ class Attributes:
     def __init__(self, root: Instance, state: State, classes: dict[str, Any]) -> None:
         self._state, self._classes = state, classes
         self._starts: dict[str, _Start] = {}
-        for key, owner, name in list(_walk(root, "", set())):
+        everything = list(_walk(root, "", set()))
+        # Parts that were saved in eval mode beside others in training mode stay in it.
+        parts = [owner for _, owner, name in everything if name == "training"]
+        if not any(part.attributes["training"] for part in parts):
+            for part in parts:
+                part.attributes["training"] = True
+        for key, owner, name in everything:
             saved = owner.attributes[name]
             if (value := state.attribute(key, saved)) is not saved:
                 owner.attributes[name] = self._as_objects(value)
@@ -38,8 +44,8 @@ class Attributes:
             contents = [] if value is saved else [tensor.value for tensor in found]
             self._starts[key] = _Start(owner, name, outline, found, contents)
 
-    def note_changes(self) -> None:
-        """Tell the state of each attribute that is not as the call found it."""
+    def note_changes(self, read: set[str]) -> None:
+        """Tell the state of each attribute that has changed, given the names that are ever read."""
         for key, (owner, name, before, tensors, contents) in self._starts.items():
             value = _as_dicts(owner.attributes[name])
             outline, found = take_apart(value, is_tensor)
@@ -47,6 +53,7 @@ class Attributes:
             written = any(a.value is not b for a, b in zip(tensors, contents, strict=False))
             if outline != before or replaced or written:
                 self._state.assign(key, (before, tensors), value)
+                self._state.unread |= set() if name in read else {key}
 
     def _as_objects(self, value: Any) -> Any:
         if isinstance(value, dict):

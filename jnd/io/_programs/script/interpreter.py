@@ -227,7 +227,7 @@ class Interpreter:
     def _attribute(self, owner: Any, name: str) -> Any:
         if isinstance(owner, Instance):
             if name == "training" and owner.cls.base == "Module":
-                return self._run.training
+                return self._run.training and owner.attributes.get(name, True)
             if name in owner.attributes:
                 return owner.attributes[name]
             owner = owner.cls

@@ -1,8 +1,8 @@
 """Reading a TorchScript archive."""
 
+from functools import cached_property
 from typing import Any
 
-from jnd._core.array import NDArray
 from jnd.io._base.errors import LoadError, UnsupportedOps, listing
 from jnd.io._base.lazy_array import Stored
 from jnd.io._base.limits import check_limit
@@ -11,7 +11,7 @@ from jnd.io._base.zip_archive import Archive
 from jnd.io._formats.torch.checkpoint import BUILDERS, unpickle_record
 from jnd.io._programs import aten
 from jnd.io._programs.aten.run import Run
-from jnd.io._programs.aten.tensor import Tensor, map_nested
+from jnd.io._programs.aten.tensor import as_input, map_nested
 from jnd.io._programs.saved_model import Program
 from jnd.io._programs.script import analysis, code
 from jnd.io._programs.script.attributes import Attributes
@@ -53,9 +53,7 @@ class Script(Program):
             code.dotted(p.annotation) if p.annotation else "" for p in self.method.tree.args.args
         ]
         inputs = tuple(
-            Tensor.of(NDArray(value))
-            if kind == "Tensor" and not isinstance(value, Tensor)
-            else interpreter.named(value, kind)
+            as_input(value) if kind == "Tensor" else interpreter.named(value, kind)
             for value, kind in zip(given, kinds[1:], strict=True)
         )
         # The code calls the hooks of inner modules, but not those of the outermost.
@@ -66,8 +64,12 @@ class Script(Program):
         for hook in self._hooks("__forward_hooks__"):
             if (changed := interpreter.call(hook, [module, inputs, output], {})) is not None:
                 output = changed
-        attributes.note_changes()
+        attributes.note_changes(self._read)
         return map_nested(_as_data, output)
+
+    @cached_property
+    def _read(self) -> set[str]:
+        return analysis.read_attributes(self.definitions)
 
     def _hooks(self, kind: str) -> list[code.Function]:
         names = self.root.cls.listed(kind) if self.method.tree.name == "forward" else []
