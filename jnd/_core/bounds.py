@@ -1,4 +1,4 @@
-"""Values out of range: an error when they are concrete, or under `checked`."""
+"""Values out of range: an error when concrete, under `checked`, or in a program of jnd's own."""
 
 import functools
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import operand
+from jnd._core.faults import RangeError, required
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -59,9 +60,10 @@ def check_concrete(name: str, index: Any, low: int, high: int, ignore: int | Non
 def in_range(
     name: str, index: jax.Array, low: int, high: int, ignored: jax.Array | None = None
 ) -> jax.Array:
-    """Where `low <= index < high` or `ignored` holds. Under `checked`, anywhere else is an error.
+    """Where `low <= index < high` or `ignored` holds. Anywhere else is an error under `checked`,
+    and in `fit` and its kin.
 
-    The caller puts NaN wherever this is False.
+    The caller's result must depend on this, with NaN wherever it is False.
     """
     # A bound need not fit in a narrow index dtype, and would wrap.
     wide = index.astype(jnp.int32) if index.dtype.itemsize < 4 else index
@@ -69,12 +71,13 @@ def in_range(
     valid = (wide < high) if unsigned and low <= 0 else (wide >= low) & (wide < high)
     if ignored is not None:
         valid |= ignored
+    message = f"{name} {{}} {_range_text(low, high)}"
     if _checking.value and valid.size:
         from jax.experimental import checkify
 
         culprit = jnp.broadcast_to(index, valid.shape).ravel()[jnp.argmin(valid.ravel())]
-        checkify.check(valid.all(), f"{name} {{}} {_range_text(low, high)}", culprit)
-    return valid
+        checkify.check(valid.all(), message, culprit)
+    return required(valid, index, RangeError, message)
 
 
 def checked(f: Callable[P, T]) -> Callable[P, T]:

@@ -10,6 +10,7 @@ import numpy as np
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, Rank2, raw, wrap
 from jnd._core.bounds import check_concrete, in_range
 from jnd._core.errors import as_axis, as_shape, check_rank, naming
+from jnd._core.faults import depending_on
 from jnd._core.op import op
 from jnd._ops.elements import positions
 from jnd._ops.indexing import Selection
@@ -154,7 +155,7 @@ def unravel_index(indices: Like[R], shape: Sequence[int]) -> tuple[NDArray[R], .
     """
     flat, lengths = positions("indices", indices), as_shape("shape", shape)
     check_concrete("index", flat, 0, size := int(np.prod(lengths)))
-    in_range("index", jnp.asarray(flat), 0, size)
+    flat = depending_on(in_range("index", jnp.asarray(flat), 0, size), flat)
     return tuple(map(wrap, jnp.unravel_index(flat, lengths)))
 
 

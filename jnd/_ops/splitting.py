@@ -12,6 +12,7 @@ from jax import lax
 from jnd._core.array import ArrayLike, Like, NDArray, R, operand, raw, wrap
 from jnd._core.bounds import check_concrete, in_range
 from jnd._core.errors import BoundsError, as_axis, as_int, as_shape, check_rank, naming
+from jnd._core.faults import depending_on
 from jnd._core.op import op
 from jnd._ops.elements import positions, take
 from jnd._ops.indexing import poisoned, storable
@@ -172,7 +173,7 @@ def _corner(
         check_concrete("the start", index, 0, length - size + 1)
         if isinstance(index, jax.core.Tracer):
             inside = in_range("the start", index, 0, length - size + 1)
-            valid = inside if valid is None else valid & inside
+            index, valid = depending_on(inside, index), inside if valid is None else valid & inside
         starts.append(index.astype(np.int32))
     return starts, valid
 

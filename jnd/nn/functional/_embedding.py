@@ -11,6 +11,7 @@ from jnd._core.array import ArrayLike, Like, NDArray, Rank2, operand, wrap
 from jnd._core.bounds import check_concrete, in_range
 from jnd._core.docstrings import documented
 from jnd._core.errors import as_int, check_choice
+from jnd._core.faults import depending_on, required
 from jnd._core.op import op
 from jnd._ops.numerics import p_norm, wide_gradients, widened
 from jnd.nn.functional._arguments import floating, integers, shaped_weights
@@ -134,6 +135,10 @@ def embedding_bag(
         bags, bag = len(index), jnp.repeat(jnp.arange(len(index)), index.shape[1])
     else:
         starts = integers("offsets", offsets)
+        is_sorted = jnp.append(starts[:1] == 0, starts[1:] >= starts[:-1])
+        message = "offsets must start at 0 and never fall, got the offset {}"
+        valid = in_range("offset", starts, 0, len(index) + 1)
+        starts = depending_on(valid & required(is_sorted, starts, ValueError, message), starts)
         bags = len(starts) - include_last_offset
         bag = jnp.searchsorted(starts, jnp.arange(len(index)), side="right") - 1
     flat, table = index.ravel(), floating("weight", weight)
@@ -159,7 +164,7 @@ def one_hot(tensor: ArrayLike, num_classes: int = -1) -> NDArray:
 
     Args:
         tensor: Indices, of any shape. A traced one that is out of range gives a row of zeros, or an
-            error under `jnd.checked`.
+            error in `fit` and under `jnd.checked`.
         num_classes: The length of the new axis. By default it is one more than the largest index,
             which cannot be known under `jit`.
 
@@ -180,8 +185,8 @@ def one_hot(tensor: ArrayLike, num_classes: int = -1) -> NDArray:
 @op(check=lambda tensor, num_classes: check_concrete("index", tensor, 0, num_classes))
 def _one_hot(tensor: ArrayLike, num_classes: int) -> NDArray:
     index = integers("tensor", tensor)
-    in_range("index", index, 0, as_int("num_classes", num_classes, 1))
-    return wrap(jax.nn.one_hot(index, num_classes, dtype=int))
+    valid = in_range("index", index, 0, as_int("num_classes", num_classes, 1))
+    return wrap(jax.nn.one_hot(depending_on(valid, index), num_classes, dtype=int))
 
 
 def padding_row(padding_idx: int, rows: int) -> int:
