@@ -4,7 +4,6 @@ Each row's tokens start at position 0 of a buffer, so rows of unequal length nee
 model never looks at what lies further on. Lengths are rounded up, so that few shapes are compiled.
 """
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +13,8 @@ import numpy as np
 import numpy.typing as npt
 
 from jnd._core.array import raw, wrap
+from jnd._core.faults import check_fault, first_fault
+from jnd._core.programs import Program
 from jnd.models._sampling import Sampling, choose
 
 Tokens = npt.NDArray[np.int32]
@@ -29,8 +30,8 @@ def decode(model: Any, prompts: list[Tokens], steps: int, how: Sampling) -> Iter
     cached = hasattr(model, "init_cache") and hasattr(model, "decode")
     size = _buffer_size(model, int(lengths.max()), steps, cached)
     buffer = np.stack([np.pad(prompt, (0, size - len(prompt)), "edge") for prompt in prompts])
-    # Flattening a model takes a twentieth of a step, so it is done once.
-    frozen = _Flat.of(model)
+    read, logits_of = Program(_read, model, donate=2), Program(_logits, model, donate=2)
+    faults = []
     cache = model.init_cache(len(prompts), size) if cached else None
     if cached:
         # The last token of each prompt is left for the first step. Padding is put in its place.
@@ -39,42 +40,19 @@ def decode(model: Any, prompts: list[Tokens], steps: int, how: Sampling) -> Iter
             positions = np.minimum(
                 np.arange(start, start + piece, dtype=np.int32), lengths[:, None] - 1
             )
-            cache = _read(frozen, np.take_along_axis(buffer, positions, 1), positions, cache)
+            cache, fault = read(np.take_along_axis(buffer, positions, 1), positions, cache)
+            faults.append(fault)
     state: Any = jax.device_put((buffer, lengths - 1))
     pending = None
     for step in range(steps + 1):
         # A step is begun before the last one's result is awaited, so that the device never idles.
         ready = pending
         if step < steps:
-            logits, cache = _logits(frozen, *state, cache)
-            pending, state = _advance(logits, *state, step, how)
+            logits, cache, fault = logits_of(*state, cache)
+            tokens, state = _advance(logits, *state, step, how)
+            pending, faults = (tokens, [*faults, fault]), []
         if ready is not None:
-            yield _checked(np.asarray(ready), step)
-
-
-@jax.tree_util.register_pytree_node_class
-class _Flat:
-    """A model whose arrays are in one list. Whatever else it holds is static."""
-
-    def __init__(self, arrays: list[Any], tree: Any, others: tuple[Any, ...]) -> None:
-        self.arrays, self.tree, self.others = arrays, tree, others
-
-    @classmethod
-    def of(cls, model: Any) -> "_Flat":
-        leaves, tree = jax.tree.flatten(model)
-        others = tuple(None if hasattr(leaf, "dtype") else leaf for leaf in leaves)
-        return cls([leaf for leaf in leaves if hasattr(leaf, "dtype")], tree, others)
-
-    def model(self) -> Any:
-        arrays = iter(self.arrays)
-        return self.tree.unflatten([next(arrays) if x is None else x for x in self.others])
-
-    def tree_flatten(self) -> tuple[list[Any], Any]:
-        return self.arrays, (self.tree, self.others)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, arrays: Any) -> "_Flat":
-        return cls(list(arrays), *static)
+            yield _checked(*ready, step)
 
 
 def _buffer_size(model: Any, longest: int, steps: int, cached: bool) -> int:
@@ -90,15 +68,16 @@ def _buffer_size(model: Any, longest: int, steps: int, cached: bool) -> int:
     return size if most is None else min(size, int(most))
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
-def _read(flat: _Flat, ids: jax.Array, positions: jax.Array, cache: Any) -> Any:
-    return flat.model().decode(wrap(ids), wrap(positions), cache)[1]
+def _read(model: Any, ids: jax.Array, positions: jax.Array, cache: Any) -> tuple[Any, jax.Array]:
+    """The cache with these tokens in it, and any fault."""
+    return model.decode(wrap(ids), wrap(positions), cache)[1], first_fault()
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
-def _logits(flat: _Flat, buffer: jax.Array, last: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
-    """The logits of the token after position `last` of each row."""
-    model, rows = flat.model(), jnp.arange(len(buffer))
+def _logits(
+    model: Any, buffer: jax.Array, last: jax.Array, cache: Any
+) -> tuple[jax.Array, Any, jax.Array]:
+    """The logits of the token after position `last` of each row, the cache, and any fault."""
+    rows = jnp.arange(len(buffer))
     if cache is None:
         ids, output = buffer, model(wrap(buffer))
     else:
@@ -112,7 +91,7 @@ def _logits(flat: _Flat, buffer: jax.Array, last: jax.Array, cache: Any) -> tupl
             f"for ids of shape {ids.shape} the model must give logits (N, T, vocabulary), "
             f"got {type(output).__name__ if shape is None else shape}"
         )
-    return raw(output)[rows, last if cache is None else 0], cache
+    return raw(output)[rows, last if cache is None else 0], cache, first_fault()
 
 
 @jax.jit
@@ -127,11 +106,12 @@ def _advance(
     return jnp.where(jnp.isnan(logits).any(1), -1, tokens), (buffer, last + 1)
 
 
-def _checked(tokens: Tokens, step: int) -> Tokens:
-    if (tokens < 0).any():
+def _checked(chosen: jax.Array, faults: list[jax.Array], step: int) -> Tokens:
+    for fault in faults:
+        check_fault(fault)
+    if ((tokens := np.asarray(chosen)) < 0).any():
         raise FloatingPointError(
-            f"the model gave NaN for new token {step} of row {tokens.argmin()}. A token or a "
-            "position may lie outside its table of embeddings, or the weights may hold NaN or "
-            "overflow float16"
+            f"the model gave NaN for new token {step} of row {tokens.argmin()}. Its weights may "
+            "hold NaN, or overflow float16"
         )
     return tokens

@@ -1,8 +1,9 @@
 """The training loop, and the pieces to build your own."""
 
 from jnd._core.naming import publish as _publish
+from jnd.training._callbacks.keep_best import KeepBest
 from jnd.training._callbacks.loggers import CSVLogger, TensorBoard
-from jnd.training._callbacks.monitors import EarlyStopping, KeepBest
+from jnd.training._callbacks.monitors import EarlyStopping
 from jnd.training._callbacks.protocol import Callback, Every, Run
 from jnd.training._checkpoints.options import Checkpoints
 from jnd.training._data.batches import Batch, Dataset, batches

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jnd._core.faults import RangeError
+from jnd._core.programs import Program
 from jnd.io._base.leaf_names import is_key
 from jnd.training._data.batches import Arrays
 from jnd.training._data.feed import Feed
@@ -13,30 +15,9 @@ from jnd.training._data.trees import FlatBatch, take_rows, wrapped
 from jnd.training._processes import local
 from jnd.training._steps.objective import Goal, OutputLoss
 
-_inference = jax.jit(lambda model, x: model(x))
-
-
-class LabelError(IndexError, FloatingPointError):
-    """A label out of range. In a compiled step that makes the loss NaN, so it is both errors."""
-
-
-def check_labels(goal: Goal, model: Any, batch: FlatBatch) -> None:
-    """Run the loss uncompiled, where a label out of range raises rather than giving NaN."""
-    tree = wrapped(jax.tree.unflatten(batch.structure, local(batch.leaves)))
-    try:
-        if isinstance(goal, OutputLoss):
-            shapes = _inference.eval_shape(model, tree[0])
-            goal.loss(jax.tree.map(lambda y: np.zeros(y.shape, y.dtype), shapes), *tree[1:])
-        else:
-            goal.run_in_inference(local(model), tree, jax.random.key(0))
-    except IndexError as error:
-        raise LabelError(f"A label does not fit the model's outputs ({error})") from None
-    except Exception:  # The loss may need an augmented batch, or a model in training.
-        return
-
 
 def check_all_labels(goal: Goal, model: Any, source: Feed) -> None:
-    """`check_labels` on the rows of data in memory that hold its extreme integer targets."""
+    """Run the loss uncompiled on the rows of data in memory that hold its extreme labels."""
     data = source.dataset
     if not isinstance(data, Arrays) or not isinstance(goal, OutputLoss):
         return
@@ -46,15 +27,23 @@ def check_all_labels(goal: Goal, model: Any, source: Feed) -> None:
             # Check the two lowest labels, since the lowest may be `ignore_index`.
             found = x.argmax(), x.argmin(), np.where(x == x.min(), x.max(), x).argmin()
             rows += [position // x[0].size for position in found]
-    if rows:
-        check_labels(
-            goal,
-            model,
-            FlatBatch(take_rows(data.leaves, np.array(rows)), data.structure, len(rows)),
-        )
+    if not rows:
+        return
+    tree = wrapped(jax.tree.unflatten(data.structure, take_rows(data.leaves, np.array(rows))))
+    try:
+        shapes = Program(_output).traced(model, tree[0]).shapes
+        goal.loss(jax.tree.map(lambda y: np.zeros(y.shape, y.dtype), shapes), *tree[1:])
+    except IndexError as error:
+        raise RangeError(f"A label does not fit the model's outputs ({error})") from None
+    except Exception:  # The loss may need a model in training. The step checks its labels too.
+        return
 
 
-def fault_in_batch(goal: Goal | None, model: Any, batch: FlatBatch) -> str | None:
+def _output(model: Any, inputs: Any) -> Any:
+    return model(inputs)
+
+
+def fault_in_batch(batch: FlatBatch) -> str | None:
     """What is wrong with a batch whose loss is not finite, if anything is."""
     leaves = local(batch.leaves)
     if not all(np.isfinite(x).all() for x in leaves):
@@ -62,13 +51,8 @@ def fault_in_batch(goal: Goal | None, model: Any, batch: FlatBatch) -> str | Non
     if any(x.dtype.kind == "i" and (x == -100).all() for x in leaves if x.size):
         return (
             "Every label in that batch is ignored. Such a batch is passed over only if "
-            "cross_entropy or training.weighted_mean is called outside any inner jit, vmap or scan"
+            "cross_entropy or training.weighted_mean is given all its samples at once"
         )
-    try:
-        if goal is not None:
-            check_labels(goal, model, batch)
-    except LabelError as error:
-        return str(error)
     return None
 
 

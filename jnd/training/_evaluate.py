@@ -1,19 +1,19 @@
 """Running a model over data in inference: its scores, or its outputs."""
 
-import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jnd import nn
+from jnd._core.faults import check_fault, first_fault
+from jnd._core.programs import Program
 from jnd.nn.functional import cross_entropy
 from jnd.training._data.batches import Data
 from jnd.training._data.feed import Feed, Needs, Start, feed, home_of
 from jnd.training._data.trees import FlatBatch, ordered, wrapped
-from jnd.training._diagnosis import check_labels
 from jnd.training._gathering import call_gathered
 from jnd.training._processes import local
 from jnd.training._rules import Rules
@@ -23,6 +23,8 @@ from jnd.training._steps.compiled import evaluation_step
 from jnd.training._steps.objective import Goal, Metric, ObjectiveFunction, UserObjective, goal_of
 from jnd.training._steps.scores import Means, Scores
 from jnd.training._tracebacks import users_frames_only
+
+T = TypeVar("T")
 
 
 @users_frames_only
@@ -58,6 +60,9 @@ def evaluate(
     Returns:
         "loss" and each metric, by name.
 
+    Raises:
+        IndexError: An index or a label was out of range.
+
     >>> jnd.training.evaluate(nn.Identity(), (np.eye(4), [0, 1, 2, 0]))["accuracy"]
     0.75
     """
@@ -89,6 +94,9 @@ def predict(
         fsdp: Whether to split the model among them too, and gather a few weights at a time.
         rules: Partition specs for tensor parallelism, as in `fit`.
 
+    Raises:
+        IndexError: An index was out of range.
+
     >>> model = nn.Linear(3, 2, key=jax.random.key(0))
     >>> jnd.training.predict(model, np.ones((10, 3)), batch_size=4).shape
     (10, 2)
@@ -96,13 +104,13 @@ def predict(
     _check_model("predict", model)
     sharding, outputs = Sharding.of(mesh, fsdp, rules), []
     with sharding.active():
-        model, step = sharding.place_model(model), _prediction_step(sharding)
+        model = sharding.place_model(model)
+        step = Program(_prediction_step, sharding, model)
         needs = Needs(sharding, any_tree=True, home=home_of(model))
-        for batch in feed(data, batch_size, needs).epoch(Start()):
-            outputs.append(step(model, batch))
-            # The batch before goes to the host while the devices work on this one.
-            outputs[-2:-1] = jax.device_get(local(outputs[-2:-1]))
-        return wrapped(jax.tree.map(lambda *each: np.concatenate(each), *local(outputs)))
+        for result, fault in _one_behind(map(step, feed(data, batch_size, needs).epoch(Start()))):
+            check_fault(fault)
+            outputs.append(jax.device_get(local(result)))
+        return wrapped(jax.tree.map(lambda *each: np.concatenate(each), *outputs))
 
 
 class Evaluator:
@@ -119,51 +127,48 @@ class Evaluator:
     ) -> None:
         if key is not None:
             check_key(key)
-        self.goal, self._step = goal, evaluation_step(goal, sharding)
+        self.goal, self.program = goal, Program(evaluation_step, goal, sharding)
         needs = Needs(sharding, isinstance(goal, UserObjective), home=home)
         self.feed: Feed = feed(data, batch_size, needs)
         self._key = jax.random.key(0) if key is None else key
 
     def names(self, model: Any) -> list[str]:
         """The names of the scores, found by tracing, which raises any mistake in a shape."""
-        scores: Scores = self._step.eval_shape(model, self.feed.sample(), self._key, np.int32(0))
+        traced = self.program.traced(model, self.feed.sample(), self._key, np.int32(0))
+        scores: Scores = traced.shapes[0]
         return scores.names
 
     def scores(self, model: Any) -> dict[str, float]:
         """The means over all the data."""
-        means = Means()
-
-        def count(batch: FlatBatch, scores: Scores) -> None:
-            if np.isnan(table := np.asarray(scores.table)).any():
-                check_labels(self.goal, model, batch)
-            means.add(scores.terms, table.tolist())
-
-        # Scores are read one batch late, so that reading them never idles the devices.
-        unread = []
-        for number, batch in enumerate(self.feed.epoch(Start())):
-            unread.append((batch, self._step(model, batch, self._key, np.int32(number))))
-            if number:
-                count(*unread.pop(0))
-        count(*unread.pop())
+        means, batches = Means(), enumerate(self.feed.epoch(Start()))
+        results = (self.program(model, batch, self._key, np.int32(n)) for n, batch in batches)
+        for scores, fault in _one_behind(results):
+            check_fault(fault)
+            means.add(scores.terms, np.asarray(scores.table).tolist())
         return means.result()
 
 
-@functools.lru_cache(maxsize=32)
-def _prediction_step(sharding: Sharding) -> Any:
-    def predict_batch(model: nn.Layer, batch: FlatBatch) -> Any:
-        tree = sharding.unflattened(batch)
-        inputs = tree[0] if type(tree) is tuple else tree
-        outputs = call_gathered(lambda model: ordered(model(wrapped(inputs))), model, sharding)
-        for y in jax.tree.leaves(outputs):
-            if np.shape(y)[:1] != (batch.rows,):
-                raise ValueError(
-                    f"predict: each output of the model must have one row a sample, but for "
-                    f"{batch.rows} samples one has shape {np.shape(y)}. Leave it out, as in "
-                    "nn.Sequential(model, lambda outputs: outputs[0])"
-                )
-        return outputs
+def _one_behind(results: Iterable[T]) -> Iterator[T]:
+    """Each of `results` once the next is under way, so that reading it never idles the devices."""
+    waiting: list[T] = []
+    for result in results:
+        yield from waiting
+        waiting = [result]
+    yield from waiting
 
-    return jax.jit(predict_batch)
+
+def _prediction_step(sharding: Sharding, model: nn.Layer, batch: FlatBatch) -> Any:
+    tree = sharding.unflattened(batch)
+    inputs = tree[0] if type(tree) is tuple else tree
+    outputs = call_gathered(lambda model: ordered(model(wrapped(inputs))), model, sharding)
+    for y in jax.tree.leaves(outputs):
+        if np.shape(y)[:1] != (batch.rows,):
+            raise ValueError(
+                f"predict: each output of the model must have one row a sample, but for "
+                f"{batch.rows} samples one has shape {np.shape(y)}. Leave it out, as in "
+                "nn.Sequential(model, lambda outputs: outputs[0])"
+            )
+    return outputs, sharding.replicated(first_fault())
 
 
 def _check_model(caller: str, model: object) -> None:

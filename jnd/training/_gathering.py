@@ -6,16 +6,16 @@ needs no knowledge of the model's blocks, and recomputes no activation.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Literal
 
 from jnd import nn
+from jnd._core.jaxprs import applied, opened
 from jnd.nn._layers.scan_remat import unrolled
 from jnd.training._sharding import Sharding
 
@@ -94,32 +94,18 @@ class _Step(NamedTuple):
     outputs: list[_Value]
 
     def apply(self, arrays: list[Any]) -> Iterator[tuple[_Value, Any]]:
-        equation = self.equation
-        given = zip(equation.invars, arrays, strict=True)
-        named = {var: x for var, x in given if not isinstance(var, Literal)}
-        empty: Any = _empty_program()
-        alone = empty.jaxpr.replace(
-            invars=list(named), outvars=equation.outvars, eqns=[equation], effects=equation.effects
-        )
-        results = jaxpr_as_fun(empty.replace(jaxpr=alone))(*named.values())
-        return zip(self.outputs, results, strict=True)
-
-
-@functools.cache
-def _empty_program() -> Any:
-    return jax.make_jaxpr(lambda: None)()
+        return zip(self.outputs, applied(self.equation, arrays), strict=True)
 
 
 def _flatten(program: Any, inputs: list[_Value], steps: list[_Step]) -> list[_Value]:
     """Add the operations of `program` to `steps`, and return its outputs."""
-    jaxpr = program.jaxpr
-    given = [*map(_Value, program.consts), *inputs]
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+    body, constants = opened(program)
+    values = dict(zip(body.inputs, [*map(_Value, constants), *inputs], strict=True))
 
     def read(var: Any) -> _Value:
         return _Value(var.val) if isinstance(var, Literal) else values[var]
 
-    for equation in jaxpr.eqns:
+    for equation in body.equations:
         operands = list(map(read, equation.invars))
         # An op that casts its weight would otherwise keep the whole copy for its gradient.
         if equation.primitive.name == "jit" and any(x.is_weight for x in operands):
@@ -133,7 +119,7 @@ def _flatten(program: Any, inputs: list[_Value], steps: list[_Step]) -> list[_Va
             else:
                 steps.append(step)
         values.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    return list(map(read, body.outputs))
 
 
 def _rearranges_weights(step: _Step) -> bool:

@@ -66,7 +66,8 @@ def on_mesh(model: Any, sharding: Sharding) -> Any:
     is_recipe = isinstance(model, FunctionType | functools.partial | MethodType)
     if is_recipe and sharding.mesh is None:
         model, is_recipe = model(), False
-    outline = jax.eval_shape(model) if is_recipe else model
+    # JAX remembers a trace by the function's identity, though a global may have changed since.
+    outline = jax.eval_shape(lambda: model()) if is_recipe else model
     if not isinstance(outline, nn.Layer):
         raise TypeError(
             "model must be an nn.Layer, or a function of no arguments that makes one, "

@@ -1,6 +1,7 @@
 """Where the batch and the state lie on a mesh."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -102,6 +103,7 @@ class Sharding(NamedTuple):
         """`place(make(*args))`, of which each device computes only its own shards."""
         if self.mesh is None:
             return make(*args)
+        make = functools.partial(make)  # JAX remembers a trace by the function's identity.
         # A mesh with no array on it does not tell `jit` where to run, so the outputs have to.
         outline = jax.eval_shape(make, *args)
         shardings = jax.tree.unflatten(jax.tree.structure(outline), self.layout(outline))

@@ -11,17 +11,19 @@ from flax import struct
 from jax.sharding import Mesh
 
 from jnd import nn
-from jnd._ops.numerics import widened
 from jnd.nn._base.parameters import overlay
+from jnd.training._masters import Masters
 from jnd.training._placement import on_mesh
 from jnd.training._rules import Rules
 from jnd.training._sharding import Sharding, donatable
+from jnd.training._state_tree import StateTree, masters_of
 
 
-class TrainState(struct.PyTreeNode):
+class TrainState(StateTree):
     """A model in training. It is a pytree, and `replace(...)` gives a changed copy.
 
-    Make one with `TrainState.create`, which fills in these fields.
+    Make one with `TrainState.create`, which fills in these fields. Parameters in bfloat16 or
+    float16 are held and updated in float32, and `state.model` gives them in their own dtype.
 
     Args:
         model: The model.
@@ -114,22 +116,21 @@ class TrainState(struct.PyTreeNode):
 
         sharding = Sharding.of(mesh, fsdp, rules)
         with sharding.active():
-            model = on_mesh(model, sharding)
+            masters = Masters.of(on_mesh(model, sharding))
             try:
-                opt_state = sharding.made(optimizer.init, nn.parameters(model))
+                opt_state = sharding.made(optimizer.init, nn.parameters(masters.model))
             except ValueError as error:
                 error.add_note(
                     "Labels or a mask for optax must have the shape of nn.parameters(model)"
                 )
                 raise
             if ema is not None:
-                # In half precision, a step of a thousandth would be rounded away.
-                settings["ema"] = overlay(model, jax.tree.map(widened, nn.parameters(model)))
+                settings["ema"] = masters.model
             step, key_data = jnp.zeros((), jnp.int32), jax.random.key_data(key)
-            state = sharding.place(kind(model, opt_state, step, key_data, optimizer, **settings))
+            state = sharding.place(kind(masters, opt_state, step, key_data, optimizer, **settings))
             # Each array is let go as soon as it has been copied, so the state is never held twice.
             leaves, structure = jax.tree.flatten(state)
-            del model, opt_state, settings, state
+            del masters, opt_state, settings, state
             for i in range(len(leaves)):
                 leaves[i] = donatable(leaves[i])
         created: TrainState = jax.tree.unflatten(structure, leaves)
@@ -173,8 +174,9 @@ def with_new_average(state: AveragedTrainState) -> AveragedTrainState:
     def moved(new: jax.Array, old: jax.Array) -> jax.Array:
         return old + (1 - state.ema_decay) * (new.astype(old.dtype) - old)
 
-    average = jax.tree.map(moved, nn.parameters(state.model), nn.parameters(state.ema))
-    return state.replace(ema=overlay(state.model, average))
+    model = masters_of(state).model
+    average = jax.tree.map(moved, nn.parameters(model), nn.parameters(state.ema))
+    return state.replace(ema=overlay(model, average))
 
 
 def run_key(state: TrainState) -> jax.Array:
@@ -192,3 +194,8 @@ def check_key(key: object) -> None:
 def model_of(state: Any) -> Any:
     """What validation scores: the state's `model`, or a state without one as a whole."""
     return getattr(state, "model", state)
+
+
+def weights_of(state: Any) -> Any:
+    """`model_of(state)` as the state holds it, with masters in place of half-precision weights."""
+    return masters_of(state).model if isinstance(state, TrainState) else model_of(state)

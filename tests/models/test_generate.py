@@ -6,7 +6,6 @@ import pytest
 
 import jnd
 from jnd import models, nn
-from jnd.models import _decoding
 from tests.support.tiny_transformers import saved, torch, transformers
 
 KEY = jnd.random.key(0)
@@ -63,13 +62,13 @@ def test_stop_tokens_and_the_generation_config(mistral):
     assert [row.tolist() for row in got] == want
 
 
-def test_other_lengths_and_settings_compile_the_model_no_more(mistral):
+def test_other_lengths_and_settings_compile_the_model_no_more(mistral, caplog):
     models.generate(mistral[0], PROMPTS, 3)
-    before = _decoding._read._cache_size(), _decoding._logits._cache_size()
-    for length in (2, 17, 150):
-        prompts = [[1] * length, [2], [3, 4]]
-        models.generate(mistral[0], prompts, length % 7, temperature=length / 10, key=KEY)
-    assert before == (_decoding._read._cache_size(), _decoding._logits._cache_size())
+    with jax.log_compiles():
+        for length in (2, 17, 150):
+            prompts = [[1] * length, [2], [3, 4]]
+            models.generate(mistral[0], prompts, length % 7, temperature=length / 10, key=KEY)
+    assert "Compiling jit(read)" not in caplog.text and "Compiling jit(logits)" not in caplog.text
 
 
 class Own(nn.Layer):
@@ -142,6 +141,18 @@ def test_samples_follow_the_distribution_of_transformers(temperature, top_k, top
 def test_mistakes(mistral, ids, options, error, message):
     with pytest.raises(error, match=message):
         models.stream(mistral[0], ids, **options)
+
+
+def test_a_changed_variable_is_read_and_an_index_out_of_range_is_named():
+    def skipping(ids):
+        return nn.functional.one_hot(ids + stride, 8).astype(float)
+
+    for stride in (1, 2):
+        assert models.generate(skipping, [0], 3).tolist() == [0, stride, 2 * stride, 3 * stride]
+    tokens = models.stream(skipping, [0], 9)
+    assert [next(tokens).item() for _ in range(3)] == [2, 4, 6]
+    with pytest.raises(IndexError, match="index 8 is out of range: it must be from 0 to 7"):
+        next(tokens)
 
 
 def test_a_model_that_gives_no_logits_is_named():

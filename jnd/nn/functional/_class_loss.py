@@ -23,7 +23,7 @@ from jnd.nn.functional._arguments import (
     integers,
     shaped_weights,
 )
-from jnd.nn.functional._counted_means import counts
+from jnd.nn.functional._counted_means import Divisor, counts
 from jnd.nn.functional._linear import linear
 from jnd.nn.functional._reduction import LOSS, Loss, prediction, reduced, spread
 
@@ -55,14 +55,15 @@ def _check_probabilities(input: ArrayLike, target: ArrayLike) -> None:
 
 def _label_total(
     target: ArrayLike, weight: ArrayLike | None, ignore_index: int | None, **_: Any
-) -> jax.Array | None:
+) -> Divisor | None:
     """What a mean over these labels divides by. None for probabilities, which all count."""
     labels = raw(target)
     if is_floating(labels.dtype):
         return None
     labels = labels.astype(int)
     share = 1 if weight is None else raw(weight).astype(float).take(labels, mode="clip")
-    return jnp.where(labels == (-100 if ignore_index is None else ignore_index), 0, share).sum()
+    is_ignored = labels == (-100 if ignore_index is None else ignore_index)
+    return jnp.where(is_ignored, 0, share).sum(), labels.size
 
 
 @documented(_LABELS, LOSS)
@@ -187,7 +188,7 @@ def linear_cross_entropy(
     jax.eval_shape(lambda: loss(x, t, reduction))  # So that an error names the caller's shapes.
     losses = _in_pieces(lambda x, t: loss(x, t, "none").data, -(-len(x) // most), x, t)
     total = _label_total(t, weight, ignore_index)
-    return reduced(losses, reduction) if total is None else _over(total, losses, reduction)
+    return reduced(losses, reduction) if total is None else _over(total[0], losses, reduction)
 
 
 def _in_pieces(f: Callable[..., jax.Array], pieces: int, *arrays: jax.Array) -> jax.Array:

@@ -2,8 +2,8 @@
 
 import abc
 import csv
-import itertools
 import os
+import tempfile
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,15 @@ from typing import Any
 import jax
 
 from jnd._core.errors import as_int
-from jnd.io._base.atomic import writing
 from jnd.training._callbacks.protocol import Callback, Run
+from jnd.training._locations import located, set_aside, write_whole
 
 
 class _Logger(Callback, abc.ABC):
     """In process 0, writes each entry of the history, and with `every` single steps' scores."""
 
     def __init__(self, path: str | os.PathLike[str], *, every: int | None = None) -> None:
-        self.path = Path(path).expanduser()
+        self.path = located(path)
         self.every = None if every is None else as_int("every", every, 1)
 
     def on_start(self, run: Run) -> None:
@@ -48,7 +48,7 @@ class CSVLogger(_Logger):
     before adds to its log. Any other file at the path is kept, as `log.1.csv` for `log.csv`.
 
     Args:
-        path: The file. Its folder is made if need be.
+        path: The file, or a `gs://` URL. Its folder is made if need be.
         every: Also write the scores of every nth step, as `step_loss` and so on.
 
     >>> import optax
@@ -66,33 +66,32 @@ class CSVLogger(_Logger):
         if self._columns and not (
             self._columns[:2] == ["step", "epoch"] and _ends_by(kept, run.step)
         ):
-            names = (self.path.with_stem(f"{self.path.stem}.{n}") for n in itertools.count(1))
-            self.path.rename(next(name for name in names if not name.exists()))
+            set_aside(self.path)
             self._columns, kept = [], []
         self._columns = self._columns or ["step", "epoch"]
         self._rewrite(kept)
 
     def _write(self, run: Run, scores: dict[str, float]) -> None:
         row = {"step": run.step, "epoch": run.epoch} | {_as_text(k): v for k, v in scores.items()}
-        if new := [name for name in row if name not in self._columns]:
+        new = [name for name in row if name not in self._columns]
+        if new or not isinstance(self.path, Path):  # A file in a bucket cannot be added to.
             self._columns += new
-            self._rewrite(self._read()[1])
+            self._rewrite([*self._read()[1], row])
+            return
         with self.path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow(row)
         self.memory["rows"] += 1
 
-    def _read(self) -> tuple[list[str], list[dict[str, str]]]:
-        with self.path.open("a+", newline="", encoding="utf-8", errors="replace") as file:
-            file.seek(0)
-            reader = csv.DictReader(file)
-            return list(reader.fieldnames or ()), list(reader)
+    def _read(self) -> tuple[list[str], list[dict[str, Any]]]:
+        data = self.path.read_bytes() if self.path.exists() else b""
+        reader = csv.DictReader(StringIO(data.decode(errors="replace"), newline=""))
+        return list(reader.fieldnames or ()), list(reader)
 
-    def _rewrite(self, rows: list[dict[str, str]]) -> None:
+    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
         writer = csv.DictWriter(text := StringIO(), self._columns)
         writer.writeheader()
         writer.writerows(rows)
-        with writing(self.path) as file:
-            file.write(text.getvalue().encode())
+        write_whole(self.path, text.getvalue().encode())
         self.memory["rows"] = len(rows)
 
 
@@ -103,7 +102,8 @@ class TensorBoard(_Logger):
     do not double back.
 
     Args:
-        path: The folder to give to `tensorboard --logdir`.
+        path: The folder to give to `tensorboard --logdir`. It may be a `gs://` URL, which is
+            brought up to date with each entry.
         every: Also write the scores of every nth step, as `step_loss` and so on.
 
     Attributes:
@@ -118,23 +118,53 @@ class TensorBoard(_Logger):
     """
 
     writer: Any = None
+    # For a bucket, the local folder in which the writer works.
+    _staging: tempfile.TemporaryDirectory[str] | None = None
+
+    def on_scores(self, run: Run) -> None:
+        super().on_scores(run)
+        self._upload()
 
     def on_end(self, run: Run) -> None:
         if self.writer is not None:
             self.writer.close()
+            self._upload()
             self.writer = None
+        if self._staging is not None:
+            self._staging.cleanup()
+            self._staging = None
 
     def _open(self, run: Run) -> None:
         try:
             from tensorboardX import SummaryWriter
+            from tensorboardX.proto.event_pb2 import Event, SessionLog
         except ImportError as error:
             raise ImportError(
                 "TensorBoard needs tensorboardX: run `pip install tensorboardX`, "
                 'or in a clone of jnd `pip install ".[tensorboard]"`'
             ) from error
+        self.path.mkdir(parents=True, exist_ok=True)
+        if not isinstance(self.path, Path):
+            self._staging = tempfile.TemporaryDirectory()
         # Files are named by the second, and read in the order of their names.
-        suffix = f".{len(list(self.path.glob('events.*'))):05}"
-        self.writer = SummaryWriter(str(self.path), purge_step=run.step + 1, filename_suffix=suffix)
+        suffix = f".{sum(path.name.startswith('events.') for path in self.path.iterdir()):05}"
+        folder = self._staging.name if self._staging else str(self.path)
+        self.writer = SummaryWriter(folder, filename_suffix=suffix)
+        # Its `flush` does not wait for its queue, so events go straight to the file.
+        events = self.writer.file_writer.event_writer
+        events.add_event = events._ev_writer.write_event
+        restart = Event(session_log=SessionLog(status=SessionLog.START))
+        self.writer.file_writer.add_event(restart, run.step + 1)
+        self.writer.flush()
+        self._upload()
+
+    def _upload(self) -> None:
+        for path in Path(self._staging.name).rglob("*") if self._staging else ():
+            target = self.path / path.relative_to(self.writer.logdir).as_posix()
+            if path.is_dir():
+                target.mkdir(parents=True, exist_ok=True)
+            else:
+                write_whole(target, path.read_bytes())
 
     def _write(self, run: Run, scores: dict[str, float]) -> None:
         for name, value in scores.items():

@@ -3,10 +3,9 @@
 import itertools
 import logging
 import re
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,10 +21,17 @@ _NAME = re.compile(r"([0-9]+)(?:_[0-9]+)?")
 _ENTRIES = {"state", "run", "callbacks", INDEX, COMMITTED}
 
 
-def newest(
-    folder: Folder, like: Any, settings: dict[str, Any], processes: int
-) -> tuple[Checkpoint, int, list[Folder]] | None:
-    """The newest sound checkpoint, its step, and the damaged ones after it."""
+class Found(NamedTuple):
+    """A sound checkpoint, and what is wrong with each one after it."""
+
+    checkpoint: Checkpoint
+    step: int
+    path: Folder
+    damaged: dict[Folder, str]
+
+
+def newest(folder: Folder, like: Any, settings: dict[str, Any], processes: int) -> Found | None:
+    """The newest sound checkpoint."""
     found = _checkpoints(folder)
     if len(set(from_each(np.int32(found[0][0] if found else -1), processes))) > 1:
         raise ValueError(f"the processes see different checkpoints in {folder}: it must be shared")
@@ -45,10 +51,7 @@ def newest(
         elif (checkpoint := format.verified(record, *arrays, like)) is None:
             damaged[path] = "its arrays do not match their checksums"
         else:
-            for bad, why in damaged.items():
-                message = f"the checkpoint {bad} is damaged ({why}); falling back to {path}"
-                warnings.warn(message, stacklevel=2)
-            return checkpoint, step, list(damaged)
+            return Found(checkpoint, step, path, damaged)
     if damaged:
         causes = "; ".join(f"{path.name}: {why}" for path, why in damaged.items())
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -19,7 +20,8 @@ from jnd.nn._base.layer import named_layers
 from jnd.training._checkpoints.leaves import by_position, checksums, from_plain
 from jnd.training._checkpoints.storage import Folder
 from jnd.training._diagnosis import array_name
-from jnd.training._state import model_of
+from jnd.training._state import TrainState, model_of
+from jnd.training._state_tree import masters_of
 
 FORMAT = 1
 # Each callback's memory, under the callback's name.
@@ -94,7 +96,7 @@ def check_same_run(
 ) -> None:
     """Raise `MismatchError` unless the record is of a state such as `like`, with these settings."""
     for what, saved, ours in [
-        ("model or optimiser", record["model"], _outline(like)),
+        ("model or optimiser", record["model"], _outline(like, record)),
         ("run", {name: record["settings"][name] for name in settings}, settings),
     ]:
         for name in saved | ours:
@@ -108,8 +110,9 @@ def check_same_run(
 
 def read_arrays(folder: Folder, record: dict[str, Any], like: Any) -> tuple[Any, Any]:
     """The state's arrays, laid out as in `like`, and the callbacks'. This waits for no process."""
+    halves = _stored_in_half(like, record)
     wanted = {
-        name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
+        name: jax.ShapeDtypeStruct(x.shape, halves.get(int(name), x.dtype), sharding=x.sharding)
         for name, x in by_position(like).items()
     }
     remembered = {
@@ -129,11 +132,19 @@ def verified(record: dict[str, Any], arrays: Any, remembered: Any, like: Any) ->
         return None
     leaves, structure = jax.tree.flatten(like)
     leaves = [from_plain(arrays[str(i)], x) if x.size else x for i, x in enumerate(leaves)]
+    for i in _stored_in_half(like, record):
+        leaves[i] = leaves[i].astype(jnp.float32)
     memories = {
         owner: values | {name: remembered[item] for name, (item, *_) in types.items()}
         for owner, (values, types) in record.get("callbacks", {}).items()
     }
     return Checkpoint(jax.tree.unflatten(structure, leaves), record, memories)
+
+
+def as_stored(state: Any, record: dict[str, Any]) -> list[Any]:
+    """The leaves of `state`, in the dtypes that the record's release gave them."""
+    halves = _stored_in_half(state, record)
+    return [x.astype(halves[i]) if i in halves else x for i, x in enumerate(jax.tree.leaves(state))]
 
 
 def crc(value: Any) -> int:
@@ -161,11 +172,30 @@ def _with_manifest(item: Folder) -> Iterator[Folder]:
         yield Path(links)
 
 
-def _outline(state: Any) -> dict[str, str]:
-    """The type of each array and the class of each layer, by path."""
-    outline = {}
+def _stored_in_half(like: Any, record: dict[str, Any]) -> dict[int, Any]:
+    """The dtypes of the float32 leaves that a release without masters stored in half precision."""
+    if (
+        "masters" in record["model"]
+        or not isinstance(like, TrainState)
+        or not masters_of(like).dtypes
+    ):
+        return {}
+    found = {}
+    for i, x in enumerate(jax.tree.leaves(like)):
+        half = re.search(r" (b?float16)\[[^[]*$", record["model"].get(f"array {i}", ""))
+        if half and x.dtype == jnp.float32:
+            found[i] = jnp.dtype(half[1])
+    return found
+
+
+def _outline(state: Any, record: dict[str, Any] | None = None) -> dict[str, str]:
+    """The type of each array and the class of each layer, by path, as `record`'s release had it."""
+    outline, halves = {}, _stored_in_half(state, record) if record else {}
     for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(state)):
         x = jnp.asarray(leaf)
-        outline[f"array {i}"] = f"{array_name(path)} {x.dtype}{list(x.shape)}"
-    layers = named_layers(model) if isinstance(model := model_of(state), nn.Layer) else ()
+        outline[f"array {i}"] = f"{array_name(path)} {halves.get(i, x.dtype)}{list(x.shape)}"
+    model, dtypes = masters_of(state) if isinstance(state, TrainState) else (model_of(state), ())
+    if dtypes and not halves:
+        outline["masters"] = "kept for " + " and ".join(sorted({str(each) for _, each in dtypes}))
+    layers = named_layers(model) if isinstance(model, nn.Layer) else ()
     return outline | {f"layer {at!r}": type(x).__name__ for at, x in layers}

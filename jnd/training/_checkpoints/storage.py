@@ -6,17 +6,16 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import filelock
 import jax
 import numpy as np
-from etils import epath
 
+from jnd.training._locations import Location, located
 from jnd.training._processes import from_each
 
-# A `pathlib.Path` on a disk, and an `epath.Path` in a bucket.
-Folder: TypeAlias = Any
+Folder: TypeAlias = Location
 # Orbax writes to a disk under this suffix, and then renames.
 UNFINISHED = ".orbax-checkpoint-tmp"
 INDEX, COMMITTED = "_CHECKPOINT_METADATA", "commit_success.txt"
@@ -24,8 +23,8 @@ INDEX, COMMITTED = "_CHECKPOINT_METADATA", "commit_success.txt"
 
 def resolved(folder: str | os.PathLike[str]) -> Folder:
     """The folder's absolute path."""
-    name = os.fspath(folder)
-    return epath.Path(name) if "://" in name else Path(name).expanduser().resolve()
+    path = located(folder)
+    return path.resolve() if isinstance(path, Path) else path
 
 
 @contextlib.contextmanager

@@ -71,7 +71,9 @@ class SampleFeed:
         self._size = as_int("batch_size", batch_size, 1)
         if needs.parts:
             needs.sharding.check_divides(self._size, needs.parts)
-        self.steps: int | None = -(-len(self.dataset) // self._size)
+        # Where each batch ends.
+        self._ends = [*range(self._size, len(self.dataset), self._size), len(self.dataset)]
+        self.steps: int | None = len(self._ends)
         self.settings: dict[str, Any] = {"samples": len(self.dataset), "batch_size": self._size}
 
     def epoch(
@@ -79,15 +81,29 @@ class SampleFeed:
     ) -> Iterator[FlatBatch]:
         """The batches from `start` to the end of its epoch, shuffled by `key()` if there is one."""
         order = sample_order(len(self.dataset), key and key())
-        firsts = range(start.batches * self._size, len(order), self._size)
-        read = (self._read(order[first : first + self._size]) for first in firsts)
+        spans = itertools.islice(itertools.pairwise([0, *self._ends]), start.batches, None)
+        read = (self._read(order[first:end]) for first, end in spans)
         in_memory = isinstance(self.dataset, Arrays)
         return _placed(read if in_memory else in_background(read, wanted), self._needs.sharding)
 
-    def sample(self) -> FlatBatch:
-        """A batch to check a step with."""
-        first = self._read(np.arange(min(self._size, len(self.dataset))))
+    def head(self, count: int, key: Callable[[], Any] | None = None) -> Iterator[FlatBatch]:
+        """The first batches of the first epoch."""
+        return itertools.islice(self.epoch(Start(), key, count), count)
+
+    def sample(self, rows: int | None = None) -> FlatBatch:
+        """A batch to check a step with: of the usual size, or of this one."""
+        first = self._read(np.arange(rows or self._ends[0]))
         return next(_placed(iter([first]), self._needs.sharding))
+
+    @property
+    def ends_in_one_sample(self) -> bool:
+        """Whether the last batch has one sample, where the others have more."""
+        return self._size > 1 and self._ends[-2:] == [len(self.dataset) - 1, len(self.dataset)]
+
+    def join_last_batches(self) -> None:
+        """Make one batch of the last two."""
+        del self._ends[-2]
+        self.steps = len(self._ends)
 
     def _read(self, indices: Any) -> FlatBatch:
         rows, sharding = len(indices), self._needs.sharding
@@ -102,7 +118,7 @@ class StreamFeed:
     dataset = None
 
     def __init__(self, data: Any, needs: Needs) -> None:
-        self._data, self._needs = data, needs
+        self.data, self._needs = data, needs
         self.is_single_use = isinstance(data, Iterator)
         self.steps: int | None = None
         if isinstance(data, Sized):
@@ -128,17 +144,31 @@ class StreamFeed:
             )
         return _placed(batches, self._needs.sharding)
 
-    def sample(self) -> FlatBatch:
-        """A batch to check a step with. An iterator gets it back."""
-        first = list(itertools.islice(self._source(0), 1))
+    def head(self, count: int, key: Callable[[], Any] | None = None) -> Iterator[FlatBatch]:
+        """The first batches of the first epoch. An iterator gets them back."""
+        source, taken = self._source(0), list[Any]()
         if self.is_single_use:
-            self._data = itertools.chain(first, self._data)
-        return next(_placed(self._joined(map(self._copied, first)), self._needs.sharding))
+            self.data = itertools.chain(taken, source)
+
+        def read(item: Any) -> _Read:
+            leaves, structure, rows = self._copied(item)
+            if self.is_single_use:
+                taken.append(jax.tree.unflatten(structure, leaves))
+            return leaves, structure, rows
+
+        batches = itertools.islice(self._joined(map(read, source)), count)
+        return _placed(batches, self._needs.sharding)
+
+    def sample(self) -> FlatBatch:
+        """A batch to check a step with."""
+        return next(self.head(1))
+
+    def listed(self) -> Iterator[list[Any]]:
+        """The arrays of each batch of data that is a list."""
+        return (self._copied(item)[0] for item in self.data)
 
     def _source(self, epoch: int) -> Iterable[Any]:
-        source: Iterable[Any] = (
-            self._data if isinstance(self._data, Iterable) else self._data(epoch)
-        )
+        source: Iterable[Any] = self.data if isinstance(self.data, Iterable) else self.data(epoch)
         return source
 
     def _copied(self, item: Any) -> "_Read":
@@ -192,8 +222,7 @@ def feed(data: Data, batch_size: int, needs: Needs) -> Feed:
 
 
 def _flat(leaves: list[Any], structure: Any, rows: int, full: int, needs: Needs) -> FlatBatch:
-    parts = parts_for(rows, full, needs.parts or 1)
-    return FlatBatch(leaves, structure, rows, parts, is_leftover=rows == 1 < full)
+    return FlatBatch(leaves, structure, rows, parts_for(rows, full, needs.parts or 1))
 
 
 def _placed(batches: Iterator[FlatBatch], sharding: Sharding) -> Iterator[FlatBatch]:

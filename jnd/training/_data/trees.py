@@ -37,14 +37,12 @@ class FlatBatch:
         structure: Their tree.
         rows: The true number of samples.
         parts: The number of parts in which it goes through the model.
-        is_leftover: Whether it is one sample, where the data's other batches have more.
     """
 
     leaves: list[Any]
     structure: Any = dataclasses.field(metadata=_STATIC)
     rows: int = dataclasses.field(metadata=_STATIC)
     parts: int = dataclasses.field(default=1, metadata=_STATIC)
-    is_leftover: bool = dataclasses.field(default=False, metadata=_STATIC)
 
 
 def map_arrays(

@@ -19,6 +19,7 @@ from jnd.training._evaluate import Evaluator
 from jnd.training._history import History
 from jnd.training._loop import checks
 from jnd.training._loop.bar import Bar
+from jnd.training._loop.changes import Changes
 from jnd.training._loop.hooks import Hooks
 from jnd.training._loop.loop import Loop, Plan
 from jnd.training._loop.signals import Signals
@@ -27,19 +28,12 @@ from jnd.training._processes import local, spans_processes
 from jnd.training._progress import Progress
 from jnd.training._rules import Rules, check_rules
 from jnd.training._sharding import Sharding, donatable
-from jnd.training._state import TrainState, model_of, run_key
+from jnd.training._state import TrainState, run_key, weights_of
 from jnd.training._steps.compiled import STEP_LOGS, Augment, Recipe, log_names
-from jnd.training._steps.objective import Metric, ObjectiveFunction, cache_key, goal_of
+from jnd.training._steps.objective import Metric, ObjectiveFunction, as_function, goal_of
 from jnd.training._tracebacks import users_frames_only
 
 S = TypeVar("S")
-
-
-class _NotGiven(int):
-    """A default that can be told from the same number given by the caller."""
-
-
-_ONE = _NotGiven(1)
 
 
 @users_frames_only
@@ -47,7 +41,7 @@ def fit(
     state: S,
     data: Data,
     *,
-    epochs: int = _ONE,
+    epochs: int | None = None,
     batch_size: int = 64,
     loss: Metric = cross_entropy,
     metrics: Mapping[str, Metric] | None = None,
@@ -77,7 +71,8 @@ def fit(
             pass. Or an iterable of such tuples as batches, or a function that makes one from the
             epoch's number, counted from 0. With `objective` or `step`, any pytree may stand for the
             tuple.
-        epochs: The number of passes, including any that the checkpoints have seen.
+        epochs: The number of passes, including any that the checkpoints have seen. By default it is
+            one, or with `steps` as many as those need.
         batch_size: The number of samples in a step, over all devices. An iterable sets its own.
         loss: Called as `loss(output, *targets)`, it returns a scalar.
         metrics: Further such functions to report, by name. With the default loss, `accuracy`.
@@ -88,8 +83,8 @@ def fit(
         accumulate: The number of parts in which a batch goes through the model, to save memory.
         checkpoints: A folder, a `gs://` URL or a `Checkpoints`, in which to save the run and from
             which to resume it.
-        steps: The number of steps, including any that the checkpoints have seen. It takes as many
-            passes as it needs, unless `epochs` is given too and ends the run sooner.
+        steps: The number of steps, including any that the checkpoints have seen. If `epochs` is
+            given too, the run ends with whichever comes first.
         validate_every: The number of steps between entries of the history. By default there is one
             for each epoch; and with `steps`, after at most 1000 steps of data that has no length.
         objective: In place of `loss` and `metrics`. Called as `objective(model, batch, ctx)`, it
@@ -112,6 +107,8 @@ def fit(
 
     Raises:
         FloatingPointError: The loss or the state became NaN or infinite.
+        IndexError: An index or a label was out of range. It is a `FloatingPointError` too.
+        ValueError: The checkpoints are of another run.
         KeyboardInterrupt: Like any error after the first step, it has the `state` and the `history`
             that were reached as attributes, and the checkpoints have them too.
 
@@ -125,16 +122,17 @@ def fit(
     goal, sharding = goal_of(loss, metrics, objective), Sharding.of(mesh, fsdp, rules)
     parts, logs = as_int("accumulate", accumulate, 1), log_names(log, (*STEP_LOGS, "throughput"))
     step_logs = tuple(name for name in logs if name in STEP_LOGS)
-    augment = None if augment is None else cache_key("augment", augment)
+    augment = None if augment is None else as_function("augment", augment)
     if step is None:
         checks.check_for_own_step(state, key)
     else:
         checks.check_for_users_step(state, key, parts, step_logs)
         if validation is not None and objective is None:
             checks.check_has_model(state)
-    check_rules(sharding.rules, model_of(state))
+    check_rules(sharding.rules, weights_of(state))
     most_steps = math.inf if steps is None else as_int("steps", steps, 0)
-    most_epochs = math.inf if steps is not None and epochs is _ONE else as_int("epochs", epochs, 0)
+    most_epochs = 1 if steps is None else math.inf
+    most_epochs = most_epochs if epochs is None else as_int("epochs", epochs, 0)
     if validate_every is not None:
         validate_every = as_int("validate_every", validate_every, 1)
 
@@ -152,11 +150,11 @@ def fit(
             raise checks.single_use_error("validation data", validation, "may be needed again")
     hooks = Hooks(callbacks)
 
-    # Signals come first, so that SIGTERM ends the process only once all else has been closed.
+    # Signals come first, so that one ends the process only once all else has been closed.
     with Signals() as signals, sharding.active(), ExitStack() as stack:
         first = int(state.step) if isinstance(state, TrainState) else 0
         reached = Progress(first, first, first, first)
-        keeps_shards = spans_processes(model_of(state))
+        keeps_shards = spans_processes(weights_of(state))
         state = sharding.place(state) if donate else sharding.place_copy(state)
         saver, memories = None, dict[str, Any]()
         if checkpoints is not None:
@@ -178,10 +176,19 @@ def fit(
 
         if key is None:
             key = _default_key(state)
-        plan = Plan(
-            stepper=OwnStepper(Recipe(goal, sharding, augment, step_logs))
+        stepper = (
+            OwnStepper(Recipe(goal, sharding, augment, step_logs))
             if step is None
-            else UserStepper(step, sharding, augment, key),
+            else UserStepper(step, sharding, augment, key)
+        )
+        changes = None
+        if hooks.runs_users_code:
+            programs = [each.program for each in (stepper, evaluator) if each is not None]
+            functions = [*goal.functions, augment, *(state.optimizer if step is None else ())]  # type: ignore[attr-defined]
+            changes = Changes(programs, functions, weights_of(state))
+        plan = Plan(
+            stepper=stepper,
+            changes=changes,
             source=source,
             validation=evaluator,
             sharding=sharding,
@@ -196,6 +203,7 @@ def fit(
             keeps_shards=keeps_shards,
         )
         loop = Loop(plan, state, reached, saver, signals)
+        del state  # It may hold a copy of the model in half precision.
         loop.run(stack)
         state = loop.result()
     return state, loop.history

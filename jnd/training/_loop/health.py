@@ -4,9 +4,8 @@ from typing import Any, NoReturn
 
 from jnd.training._data.trees import FlatBatch
 from jnd.training._diagnosis import fault_in_batch, non_finite_arrays
+from jnd.training._loop.steppers import OwnStepper, Stepper
 from jnd.training._progress import Progress
-from jnd.training._state import model_of
-from jnd.training._steps.objective import Goal
 
 _DIVERGED = "Lower the learning rate, clip the gradients, or scale the inputs to about 1"
 
@@ -31,16 +30,19 @@ class Health:
         self._sound_at = step
 
     def explain(
-        self, loss: float, state: Any, batch: FlatBatch, goal: Goal | None, progress: Progress
+        self, loss: float, state: Any, batch: FlatBatch, stepper: Stepper, progress: Progress
     ) -> NoReturn:
-        """Raise `FloatingPointError` for a loss that is not finite, with the likeliest cause."""
-        cause = fault_in_batch(goal, model_of(state), batch)
-        # jnd's step keeps the state from before a bad batch. A user's step (no goal) does not.
-        self.has_diverged = cause is None or goal is None
-        cause = cause or (goal and self._fault_in(state)) or _DIVERGED
+        """Raise the fault behind a loss that is not finite, or else its likeliest cause."""
+        where = f"in step {progress.batches + 1} of epoch {progress.epoch + 1}"
+        # jnd's step keeps the state from before a bad batch. A user's step does not.
+        keeps_state = isinstance(stepper, OwnStepper)
+        if isinstance(stepper, OwnStepper) and (error := stepper.error()) is not None:
+            raise type(error)(f"fit: {where}, {error}")
+        cause = fault_in_batch(batch)
+        self.has_diverged = cause is None or not keeps_state
+        cause = cause or (keeps_state and self._fault_in(state)) or _DIVERGED
         raise FloatingPointError(
-            f"fit: the loss became {str(loss).replace('nan', 'NaN')} in step "
-            f"{progress.batches + 1} of epoch {progress.epoch + 1}. {cause}"
+            f"fit: the loss became {str(loss).replace('nan', 'NaN')} {where}. {cause}"
         )
 
     def _fault_in(self, state: Any) -> str | None:

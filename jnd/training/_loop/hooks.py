@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jnd._core.errors import as_int
-from jnd.training._callbacks.protocol import Callback, Run
+from jnd.training._callbacks.protocol import Callback, Every, Run
 
 
 class Hooks:
@@ -15,6 +15,7 @@ class Hooks:
 
     Attributes:
         periods: The numbers of steps after which `on_step` is due.
+        runs_users_code: Whether any callback is not simply one of jnd's.
     """
 
     def __init__(self, callbacks: Iterable[Callback]) -> None:
@@ -34,6 +35,10 @@ class Hooks:
             if callback.every is not None and type(callback).on_step is not Callback.on_step
         ]
         self.periods = [every for every, _ in self._stepping]
+        self.runs_users_code = any(
+            isinstance(each, Every) or not type(each).__module__.startswith("jnd.")
+            for each in self._named.values()
+        )
 
     def __bool__(self) -> bool:
         return bool(self._named)

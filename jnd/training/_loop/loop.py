@@ -1,10 +1,10 @@
 """The loop of `fit`: steps, and what falls due between them."""
 
 import contextlib
+import functools
 import itertools
 import math
 import time
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,21 +12,24 @@ import jax
 import numpy as np
 
 from jnd.training._data.batches import Arrays
-from jnd.training._data.feed import Feed
+from jnd.training._data.feed import Feed, SampleFeed
 from jnd.training._data.trees import FlatBatch
 from jnd.training._diagnosis import check_all_labels
 from jnd.training._evaluate import Evaluator
 from jnd.training._history import History
 from jnd.training._loop.bar import Bar
+from jnd.training._loop.changes import Changes
 from jnd.training._loop.health import Health
 from jnd.training._loop.hooks import Hooks
 from jnd.training._loop.rescue import attach_result
 from jnd.training._loop.signals import Signals
-from jnd.training._loop.steppers import OwnStepper, UserStepper
+from jnd.training._loop.steppers import Stepper
 from jnd.training._processes import from_each, local
 from jnd.training._progress import Progress
 from jnd.training._sharding import Sharding, donatable
 from jnd.training._state import TrainState, model_of
+from jnd.training._state_tree import masters_of
+from jnd.training._steps.schedule_free import at_evaluation_point, model_to_score
 from jnd.training._steps.scores import Means
 
 if TYPE_CHECKING:
@@ -43,7 +46,8 @@ _SIGNAL_STEPS = 10
 class Plan(NamedTuple):
     """The parts of a run that do not change. `epochs` or `steps` may be infinite."""
 
-    stepper: OwnStepper | UserStepper
+    stepper: Stepper
+    changes: Changes | None
     source: Feed
     validation: Evaluator | None
     sharding: Sharding
@@ -95,8 +99,18 @@ class Loop:
     def history(self) -> History:
         return self._progress.history
 
+    @property
+    def first_step(self) -> int:
+        return self._progress.first_step
+
     def stop(self) -> None:
         self._is_stopped = True
+
+    def validated(self, model: Any) -> dict[str, float] | None:
+        """The validation scores of another model, if the data can be read once more for it."""
+        if (validation := self._plan.validation) is None or validation.feed.is_single_use:
+            return None
+        return self._validation_scores(validation, self._plan.sharding.place(model))
 
     def result(self, state: Any = None) -> Any:
         """The state as the user gets it: each process has a whole model, if it gave one."""
@@ -106,19 +120,24 @@ class Loop:
             and isinstance(state, TrainState)
             and not self._plan.keeps_shards
         ):
-            state = state.replace(model=local(state.model))
+            masters = masters_of(state)
+            state = state.replace(model=masters._replace(model=local(masters.model)))
         return state if self._is_alone else local(state, gather=False)
 
     def run(self, stack: contextlib.ExitStack) -> None:
         """Fail now if the run would fail later, and then train. `stack` ends the callbacks."""
         plan, saver, first = self._plan, self._saver, self.step
         stack.callback(plan.bar.close)
+        self._fit_last_batch()
+        if saver:
+            if plan.stepper.goal is not None:  # An earlier release saved the training point.
+                self._state = at_evaluation_point(self._state)
+            saver.begin(self._state, self._progress, self._first_batches, plan.stepper.traced_alone)
         self._check_in_advance()
-        plan.hooks.start(self, stack)
+        with self._calling_back():
+            plan.hooks.start(self, stack)
         if saver:
             saver.check_memories(plan.hooks.memories())
-            if not self._is_over():
-                saver.warn_of_another_run(is_finished=False)
         self._signals.is_open = False
         try:
             self._train()
@@ -127,7 +146,16 @@ class Loop:
             self._rescue(error)
             raise
         if saver and self.step == first:
-            saver.warn_of_another_run(is_finished=True)
+            saver.check_finished()
+
+    def _fit_last_batch(self) -> None:
+        """Join a last batch of one sample to the one before, if the model refuses it alone."""
+        source = self._plan.source
+        if isinstance(source, SampleFeed) and source.ends_in_one_sample:
+            try:
+                self._plan.stepper.names(self._state, source.sample(1))
+            except ValueError:  # Any other cause comes again with the first batch.
+                source.join_last_batches()
 
     def _check_in_advance(self) -> None:
         """Trace the steps and check the labels, which also gives the names of the scores."""
@@ -142,8 +170,6 @@ class Loop:
             names = plan.stepper.names(self._state, sample) or names
             if plan.stepper.goal is not None and not plan.is_augmented:
                 check_all_labels(plan.stepper.goal, model, plan.source)
-            if self._saver:
-                self._saver.note_program(plan.stepper.program(self._state, sample))
         elif not names and not self._is_over():
             sample = next(batches := self._epoch_batches())
             self._batches = itertools.chain([sample], batches)
@@ -185,6 +211,7 @@ class Loop:
             with self._interruptible():
                 batches = self._epoch_batches()
         signals, stepper, unread, due = self._signals, self._plan.stepper, self._unread, self._due()
+        identity = self._saver.identity if self._saver and self._progress.epoch == 0 else None
         while self.step < self._last_step and not self._is_stopped:
             # `_interruptible`, written out, since this is paid at every step.
             signals.is_open = self._is_alone
@@ -197,13 +224,9 @@ class Loop:
             # Save before the next step, so that an epoch's last step is saved with its scores.
             if self._is_save_due:
                 self._save()
-            try:
-                self._state, scores = stepper(self._state, batch, self.step)
-            except ValueError as error:
-                if not (batch.is_leftover and stepper.goal):
-                    raise
-                self._leave_out(error)
-                continue
+            if identity is not None:
+                identity.note(batch, stepper.traced_alone)
+            self._state, scores = stepper(self._state, batch, self.step)
             self.step += 1
             unread.append((batch, scores))
             if self.step == due:
@@ -215,21 +238,14 @@ class Loop:
         return False
 
     def _epoch_batches(self) -> Iterator[FlatBatch]:
-        def shuffle_seed() -> Any:
-            return np.asarray(_shuffle_seed(self._plan.key, self._progress.epoch_step))
+        seed = functools.partial(self._shuffle_seed, self._progress.epoch_step)
+        return self._plan.source.epoch(self._progress.start, seed, self._last_step - self.step)
 
-        wanted = self._last_step - self.step
-        return self._plan.source.epoch(self._progress.start, shuffle_seed, wanted)
+    def _first_batches(self, count: int) -> Iterator[FlatBatch]:
+        return self._plan.source.head(count, functools.partial(self._shuffle_seed, self.first_step))
 
-    def _leave_out(self, error: ValueError) -> None:
-        warnings.warn(
-            f"fit: a batch of one sample is left out, since the model refuses it ({error})",
-            stacklevel=7,
-        )
-        self._read()
-        self._progress.batches += 1
-        self._progress.samples += 1
-        self._plan.bar.update(self._plan.steps == math.inf, dict)
+    def _shuffle_seed(self, step: int) -> Any:
+        return np.asarray(_shuffle_seed(self._plan.key, step))
 
     def _end_epoch(self) -> None:
         plan = self._plan
@@ -246,9 +262,11 @@ class Loop:
             self._deliver_together()
         if plan.source.is_single_use and not self._is_over():
             done = self.step - self._progress.first_step
-            message = f"fit: the data ran out after {done} of {plan.steps} steps, so the run ends"
-            warnings.warn(message, stacklevel=6)
-            self.stop()
+            raise ValueError(
+                f"fit: the data ran out after {done} of {plan.steps} steps, and can be read only "
+                "once. Pass a function of the epoch's number that makes the batches, or epochs=1 "
+                "to end with the data"
+            )
 
     def _open_bar(self) -> None:
         plan, progress = self._plan, self._progress
@@ -282,7 +300,7 @@ class Loop:
             self._progress.owed = list(self.scores.items())
         self.scores = dict(self._progress.owed)
         with self._undone_if_it_fails():
-            with self._interruptible():
+            with self._interruptible(), self._calling_back():
                 plan.hooks.step(self)
             every = plan.validate_every
             has_entry = self.step % every == 0 if every else self.step >= self._latest_entry()
@@ -302,16 +320,23 @@ class Loop:
         if plan.validation is not None:
             self._health.check(self._state, self.step)
             with self._interruptible():
-                validated = plan.validation.scores(model_of(self._state))
-            scores |= {f"val_{name}": value for name, value in validated.items()}
+                scores |= self._validation_scores(plan.validation, model_to_score(self._state))
         plan.bar.update(0, lambda: scores)
         with self._undone_if_it_fails():
             by_step = plan.steps < math.inf or plan.validate_every is not None
             self._progress.add_entry(scores, by_step=by_step)
             self.scores = scores
-            with self._interruptible():
+            with self._interruptible(), self._calling_back():
                 plan.hooks.scores(self)
         self._is_save_due |= bool(self._saver and self._saver.options.every is None)
+
+    @staticmethod
+    def _validation_scores(validation: Evaluator, model: Any) -> dict[str, float]:
+        return {f"val_{name}": value for name, value in validation.scores(model).items()}
+
+    def _calling_back(self) -> contextlib.AbstractContextManager[None]:
+        changes = self._plan.changes
+        return contextlib.nullcontext() if changes is None else changes.noticed()
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:
@@ -358,7 +383,7 @@ class Loop:
             if not math.isfinite(loss):
                 self.step, self._is_failing_together = progress.step, True
                 unread.clear()
-                self._health.explain(loss, self._state, batch, plan.stepper.goal, progress)
+                self._health.explain(loss, self._state, batch, plan.stepper, progress)
             progress.means.add(terms, table)
             progress.step += 1
             progress.batches += 1
@@ -400,6 +425,8 @@ class Loop:
                 self._read()
                 self._health.check(self._state, self.step)
                 attach_result(error, self.result(), self.history, self.step)
+                if self._saver and isinstance(error, FloatingPointError):
+                    self._saver.expect_mended_data()
                 self._save()
             elif self._signals.was_forced:
                 attach_result(error, self.result(), self.history, self.step)

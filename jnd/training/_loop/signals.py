@@ -1,4 +1,4 @@
-"""Holding Ctrl-C and SIGTERM back until the run can be saved."""
+"""Holding Ctrl-C, SIGTERM and SIGHUP back until the run can be saved."""
 
 import os
 import signal
@@ -6,13 +6,16 @@ import threading
 from types import FrameType
 from typing import Any, Self
 
+# Those that end a process. Windows has no SIGHUP.
+_ENDING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
 
 class Terminated(BaseException):
-    """SIGTERM, on its way to where the run is saved. The process then ends as it would have."""
+    """SIGTERM or SIGHUP, on its way to where the run is saved. The process then ends by it."""
 
 
 class Signals:
-    """In this context the two signals wait, unless `is_open`. Then their own handlers get them.
+    """In this context the signals wait, unless `is_open`. Then their own handlers get them.
 
     Attributes:
         is_open: Whether a signal may raise at once.
@@ -27,7 +30,7 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, *_ENDING):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._receive)
         return self
@@ -38,7 +41,7 @@ class Signals:
             signal.raise_signal(error.args[0])
             # Process 1 of a container is not ended by a signal that it does not handle.
             raise SystemExit(128 + error.args[0])
-        if self.held == signal.SIGTERM:
+        if self.held in _ENDING:
             signal.raise_signal(self.held)
 
     def deliver(self, frame: FrameType | None = None) -> None:

@@ -1,5 +1,7 @@
 """The two kinds of step that the loop drives: jnd's own, and the user's."""
 
+import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,10 +11,12 @@ import jax
 import numpy as np
 
 from jnd._core.array import operand
+from jnd._core.faults import NO_FAULT, check_fault, error_of, first_fault
+from jnd._core.programs import Program
 from jnd.training._data.trees import FlatBatch, map_arrays
 from jnd.training._sharding import Sharding
 from jnd.training._state import TrainState
-from jnd.training._steps.compiled import Augment, Recipe, augmented, guarded_step
+from jnd.training._steps.compiled import Augment, Recipe, Step, augmented, train_step
 from jnd.training._steps.objective import Goal
 from jnd.training._steps.scores import Scores, Term
 
@@ -23,29 +27,32 @@ Fetched: TypeAlias = tuple[Sequence[Term], Sequence[Sequence[float]], float]
 
 
 class OwnStepper:
-    """jnd's compiled step, which leaves the state as it was from the first bad loss on."""
+    """jnd's compiled step, which leaves the state as it was from the first fault on."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.goal: Goal | None = recipe.goal
-        self._step = guarded_step(recipe)
-        self._healthy: Any = None
+        self.program = Program(train_step, recipe, donate=0)
+        self._recipe = recipe
+        self._fault: Any = None
 
     def __call__(self, state: TrainState, batch: FlatBatch, number: int) -> tuple[Any, Scores]:
-        state, self._healthy, scores = self._step(state, self._health(state), batch)
+        state, self._fault, scores = self.program(state, self._fault_beside(state), batch)
         return state, scores
 
     def names(self, state: TrainState, batch: FlatBatch) -> list[str]:
         """The names of the scores, found by tracing, which raises any mistake in a shape."""
-        scores: Scores = self._step.eval_shape(state, self._health(state), batch)[2]
+        scores: Scores = self.program.traced(state, self._fault_beside(state), batch).shapes[2]
         return scores.names
 
-    def program(self, state: TrainState, batch: FlatBatch) -> str | None:
-        """The text of the step."""
-        # Shapes alone, or the text would depend on whether the state came from a checkpoint.
-        shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (state, self._health(state), batch)
-        )
-        return str(self._step.lower(*shapes).as_text())
+    def traced_alone(self, state: Any, batch: FlatBatch) -> Any:
+        """The step as it would be on one device, with nothing logged."""
+        recipe = self._recipe._replace(sharding=Sharding(None), logs=())
+        batch = _as_shapes(batch, self._recipe.sharding)
+        return jax.make_jaxpr(functools.partial(train_step, recipe))(state, NO_FAULT, batch)
+
+    def error(self) -> Exception | None:
+        """The error for the first fault, if the step has found what it was."""
+        return error_of(self._fault)
 
     def fetch(self, scores: Scores, batch: FlatBatch) -> Fetched:
         """Wait for a step's scores."""
@@ -55,10 +62,11 @@ class OwnStepper:
                 loss += value
         return scores.terms, table, loss
 
-    def _health(self, state: TrainState) -> Any:
-        if self._healthy is None:  # Made from the state, so that it lies where the state does.
-            self._healthy = state.step == state.step
-        return self._healthy
+    def _fault_beside(self, state: TrainState) -> Any:
+        if self._fault is None:  # It must lie where the step will leave it, or that compiles twice.
+            place = state.step.sharding if getattr(state.step, "committed", False) else None
+            self._fault = jax.device_put(NO_FAULT, place)
+        return self._fault
 
 
 class UserStepper:
@@ -75,12 +83,15 @@ class UserStepper:
                 "pass steps="
             )
         self._step, self._sharding, self._augment, self._key = step, sharding, augment, key
+        self.program = Program(_prepared, sharding, augment)
 
     def __call__(self, state: Any, batch: FlatBatch, number: int) -> tuple[Any, Any]:
         if self._augment is None and batch.rows % self._sharding.devices == 0:
             tree = jax.tree.unflatten(batch.structure, batch.leaves)
         else:
-            tree = _prepared(self._sharding, self._augment, batch, self._key, np.int32(number))
+            tree, fault = self.program(batch, self._key, np.int32(number))
+            if self.program.may_fail:
+                check_fault(fault)
         result = self._step(state, tree)
         is_pair = isinstance(result, tuple) and len(result) == 2
         if not is_pair or not isinstance(logs := result[1], Mapping):
@@ -97,8 +108,19 @@ class UserStepper:
         """No names: the step may do what tracing cannot."""
         return []
 
-    def program(self, state: Any, batch: FlatBatch) -> str | None:
-        """No text, for the same reason."""
+    def traced_alone(self, state: Any, batch: FlatBatch) -> Any:
+        """The step as it would be on one device, if it is a compiled one. Else None."""
+        is_ours = isinstance(self._step, Step) and self._step.sharding.mesh is None
+        if not is_ours and not hasattr(self._step, "trace"):
+            return None
+
+        def step(state: Any, batch: FlatBatch, key: jax.Array, number: Any) -> Any:
+            return self._step(
+                state, _prepared(Sharding(None), self._augment, batch, key, number)[0]
+            )
+
+        with contextlib.suppress(Exception):  # It may need its mesh. Its call shows any mistake.
+            return jax.make_jaxpr(step)(state, _as_shapes(batch, self._sharding), self._key, 0)
         return None
 
     def fetch(self, logs: Mapping[str, Any], batch: FlatBatch) -> Fetched:
@@ -112,9 +134,18 @@ class UserStepper:
         )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+Stepper: TypeAlias = OwnStepper | UserStepper
+
+
 def _prepared(
     sharding: Sharding, augment: Augment | None, batch: FlatBatch, key: jax.Array, number: jax.Array
-) -> Any:
+) -> tuple[Any, jax.Array]:
     tree = augmented(augment, jax.random.fold_in(key, number), sharding.unflattened(batch))
-    return map_arrays(operand, tree)
+    return map_arrays(operand, tree), sharding.replicated(first_fault())
+
+
+def _as_shapes(batch: FlatBatch, sharding: Sharding) -> FlatBatch:
+    """The shapes that `batch` would have with no mesh."""
+    rows = () if sharding.mesh is None else (batch.rows,)
+    shapes = [jax.ShapeDtypeStruct(rows + x.shape[len(rows) :], x.dtype) for x in batch.leaves]
+    return dataclasses.replace(batch, leaves=shapes)

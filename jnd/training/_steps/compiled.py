@@ -14,7 +14,8 @@ from jax.sharding import Mesh
 from jnd import nn
 from jnd._core.array import operand
 from jnd._core.errors import as_int, check_choice
-from jnd._ops.numerics import widened
+from jnd._core.faults import NO_FAULT, UNEXPLAINED, first_fault, is_range_error
+from jnd._core.programs import Program
 from jnd.nn._base.parameters import overlay
 from jnd.nn.functional import cross_entropy
 from jnd.training._data.batches import Batch, unpadded
@@ -30,13 +31,16 @@ from jnd.training._data.trees import (
     wrapped,
 )
 from jnd.training._gathering import call_gathered
+from jnd.training._masters import Masters
 from jnd.training._rules import Rules, check_rules
 from jnd.training._sharding import Sharding, is_own_part, round_up
 from jnd.training._state import AveragedTrainState, TrainState, with_new_average
+from jnd.training._state_tree import masters_of
 from jnd.training._steps.accumulate import parts_for
 from jnd.training._steps.gradient import gradient
-from jnd.training._steps.objective import Goal, Metric, ObjectiveFunction, cache_key, goal_of
+from jnd.training._steps.objective import Goal, Metric, ObjectiveFunction, as_function, goal_of
 from jnd.training._steps.optimizer import descent_direction, learning_rates, updated
+from jnd.training._steps.schedule_free import at_evaluation_point, at_training_point
 from jnd.training._steps.scores import Scores
 from jnd.training._tracebacks import users_frames_only
 
@@ -48,7 +52,7 @@ _AUGMENT_DRAW = np.uint32(2**32 - 1)
 
 
 class Recipe(NamedTuple):
-    """All that decides a training step, in a form that can key a cache."""
+    """All that decides a training step."""
 
     goal: Goal
     sharding: Sharding
@@ -73,6 +77,9 @@ def make_step(
     The step reuses the memory of the state that it is given, which cannot be used again. A batch
     comes from `batches`, or is a pytree of arrays; among several processes, anything but a `Batch`
     is this process's part. `step.lower(state, batch)` gives the program.
+
+    Like `jax.jit`, a step reads globals and attributes once for each shape of batch. If a batch has
+    an index or a label out of range, its scores are NaN.
 
     Args:
         loss: Called as `loss(output, *targets)`, it returns a scalar.
@@ -99,9 +106,9 @@ def make_step(
     (1, ['loss', 'accuracy'])
     """
     sharding, parts = Sharding.of(mesh, fsdp, rules), as_int("accumulate", accumulate, 1)
-    augment = None if augment is None else cache_key("augment", augment)
+    augment = None if augment is None else as_function("augment", augment)
     recipe = Recipe(goal_of(loss, metrics, objective), sharding, augment, log_names(log, STEP_LOGS))
-    return Step(_plain_step(recipe, parts), sharding, parts)
+    return Step(Program(_plain_step, recipe, parts, donate=0), sharding, parts)
 
 
 def log_names(log: Collection[str], choices: tuple[str, ...]) -> tuple[str, ...]:
@@ -116,7 +123,7 @@ def log_names(log: Collection[str], choices: tuple[str, ...]) -> tuple[str, ...]
 class Step:
     """A compiled training step, which first moves its arguments to the mesh if there is one."""
 
-    compiled: Any
+    program: Program
     sharding: Sharding
     parts: int
 
@@ -127,14 +134,14 @@ class Step:
             # The size is known here, so the program need not branch on it.
             batch = batch.replace(count=None, short=int(batch.count) % row_count(batch.arrays))
         with self.sharding.active():
-            state, scores = self.compiled(*self._placed(state, batch))
+            state, scores = self.program(*self._placed(state, batch))
         return state, dict(scores)
 
     def lower(self, state: TrainState, batch: Any, /) -> jax.stages.Lowered:
         """The program, to be compiled or read."""
         with self.sharding.active():
-            lowered: jax.stages.Lowered = self.compiled.lower(*self._placed(state, batch))
-        return lowered
+            step = jax.jit(lambda state, batch: self.program(state, batch), donate_argnums=0)
+            return step.lower(*self._placed(state, batch))
 
     def _placed(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
         sharding, is_whole = self.sharding, isinstance(batch, Batch)
@@ -154,59 +161,58 @@ class Step:
         return sharding.place(state), batch.replace(arrays=tree) if is_whole else tree
 
 
-@functools.lru_cache(maxsize=32)
-def _plain_step(recipe: Recipe, parts: int) -> Any:
-    def train_step(state: TrainState, batch: Any) -> tuple[TrainState, InOrder]:
-        if isinstance(batch, Batch) and batch.short and batch.count is not None:
-            # In a scan over stacked batches, or compiled ahead of time, either size may come.
-            sized = (batch.replace(count=None, short=short) for short in (batch.short, 0))
-            branches = (functools.partial(train_step, state, each) for each in sized)
-            result: tuple[TrainState, InOrder] = jax.lax.cond(batch.count == batch.short, *branches)
-            return result
-        tree = unpadded(batch) if isinstance(batch, Batch) else batch
-        whole = batch.arrays if isinstance(batch, Batch) else batch
-        rows, full = (leading_rows(jax.tree.leaves(each)) for each in (tree, whole))
-        if isinstance(whole, tuple | list):
-            recipe.sharding.check_divides(full, parts)
-        leaves, structure = jax.tree.flatten(recipe.sharding.split_along(tree, 0))
-        flat = FlatBatch(leaves, structure, rows, parts_for(rows, full, parts))
-        state, scores = _trained(recipe, state, flat)
-        return state, InOrder(
-            (name, jnp.where(scores.is_empty(name), jnp.nan, scores.value(name)))
-            for name in scores.names
-        )
+def _plain_step(
+    recipe: Recipe, parts: int, state: TrainState, batch: Any
+) -> tuple[TrainState, InOrder]:
+    if isinstance(batch, Batch) and batch.short and batch.count is not None:
+        # In a scan over stacked batches, or compiled ahead of time, either size may come.
+        sized = (batch.replace(count=None, short=short) for short in (batch.short, 0))
+        branches = (functools.partial(_plain_step, recipe, parts, state, each) for each in sized)
+        result: tuple[TrainState, InOrder] = jax.lax.cond(batch.count == batch.short, *branches)
+        return result
+    tree = unpadded(batch) if isinstance(batch, Batch) else batch
+    whole = batch.arrays if isinstance(batch, Batch) else batch
+    rows, full = (leading_rows(jax.tree.leaves(each)) for each in (tree, whole))
+    if isinstance(whole, tuple | list):
+        recipe.sharding.check_divides(full, parts)
+    leaves, structure = jax.tree.flatten(recipe.sharding.split_along(tree, 0))
+    flat = FlatBatch(leaves, structure, rows, parts_for(rows, full, parts))
+    state, scores = _trained(recipe, state, flat)
+    # The other faults are in the joining of scores, which a step does only for its parts.
+    has_failed = first_fault().any() if parts > 1 else is_range_error(first_fault())
+    return state, InOrder(
+        (name, jnp.where(has_failed | scores.is_empty(name), jnp.nan, scores.value(name)))
+        for name in scores.names
+    )
 
-    return jax.jit(train_step, donate_argnums=0)
 
+def train_step(
+    recipe: Recipe, state: TrainState, fault: jax.Array, batch: FlatBatch
+) -> tuple[TrainState, jax.Array, Scores]:
+    """The step of `fit`.
 
-@functools.lru_cache(maxsize=32)
-def guarded_step(recipe: Recipe) -> Any:
-    """The step of `fit`: `state, healthy, scores = step(state, healthy, batch)`.
-
-    From the first loss that is not finite, `healthy` is false and the state stays as it is. So the
-    host may read the scores late, and still has the state from before the fault.
+    From the first index out of range, or loss that is not finite, `fault` tells of it, the loss is
+    not finite and the state stays as it is. So the host may read the scores late, and still has the
+    state from before the fault.
     """
+    new, scores = _trained(recipe, state, batch)
+    found = first_fault()
+    is_finite = jnp.isfinite(scores.value("loss"))
+    fault = jnp.select(
+        [fault.any(), found.any(), ~is_finite], [fault, found, UNEXPLAINED], NO_FAULT
+    )
+    table = jnp.where(found.any(), jnp.nan, scores.table)
+    told = recipe.sharding.replicated((fault, Scores(table, scores.terms)))
+    return _chosen(~fault.any(), new, state), *told
 
-    def train_step(
-        state: TrainState, healthy: jax.Array, batch: FlatBatch
-    ) -> tuple[TrainState, jax.Array, Scores]:
-        new, scores = _trained(recipe, state, batch)
-        healthy &= jnp.isfinite(scores.value("loss"))
-        return _chosen(healthy, new, state), healthy, scores
 
-    return jax.jit(train_step, donate_argnums=0)
-
-
-@functools.lru_cache(maxsize=32)
-def evaluation_step(goal: Goal, sharding: Sharding) -> Any:
-    """The scoring of one batch in inference: `step(model, batch, key, the batch's number)`."""
-
-    def evaluate_batch(model: Any, batch: FlatBatch, key: jax.Array, number: jax.Array) -> Scores:
-        tree, key = wrapped(sharding.unflattened(batch)), jax.random.fold_in(key, number)
-        scores = call_gathered(lambda model: goal.score(model, tree, key), model, sharding)
-        return sharding.replicated(scores)
-
-    return jax.jit(evaluate_batch)
+def evaluation_step(
+    goal: Goal, sharding: Sharding, model: Any, batch: FlatBatch, key: jax.Array, number: jax.Array
+) -> tuple[Scores, jax.Array]:
+    """The scores of the batch with this number, in inference, and any fault."""
+    tree, key = wrapped(sharding.unflattened(batch)), jax.random.fold_in(key, number)
+    scores = call_gathered(lambda model: goal.score(model, tree, key), model, sharding)
+    return sharding.replicated((scores, first_fault()))
 
 
 def augmented(augment: Augment | None, step_key: jax.Array, batch: Any) -> Any:
@@ -228,24 +234,31 @@ def _trained(recipe: Recipe, state: TrainState, batch: FlatBatch) -> tuple[Train
 
     check_rules(sharding.rules, state.model)
     arguments = tree, state.key, batch.parts, sharding
+    before = state
+    if Masters.of(masters_of(state).model).dtypes:  # Its leaves were cast, or read in by Flax.
+        state = state.replace(model=Masters.of(state.model))
+    state = at_training_point(state)
+    masters = masters_of(state)
 
     def loss_of(parameters: nn.Layer) -> jax.Array:
-        return recipe.goal.train(sharding.gathered(overlay(state.model, parameters)), *arguments)[0]
+        model = masters._replace(model=overlay(masters.model, parameters)).rounded()
+        return recipe.goal.train(sharding.gathered(model), *arguments)[0]
 
     loss, scores, written, grads = gradient(recipe.goal, state.model, *arguments)
-    model, grads = sharding.scattered(overlay(state.model, written)), descent_direction(grads)
+    model, grads = sharding.scattered(overlay(masters.model, written)), descent_direction(grads)
     model, opt_state = updated(state.optimizer, state.opt_state, model, grads, loss, loss_of)
     model, opt_state = sharding.scattered((model, opt_state))
-    new = state.replace(model=model, opt_state=opt_state)
+    new = state.replace(model=masters._replace(model=model), opt_state=opt_state)
+    new = at_evaluation_point(new)
     if isinstance(new, AveragedTrainState):
         new = with_new_average(new)
     logs: dict[str, Any] = {}
     if "learning_rate" in recipe.logs:
         logs |= learning_rates(opt_state)
     if "grad_norm" in recipe.logs:
-        logs["grad_norm"] = optax.tree.norm(jax.tree.map(widened, grads))
+        logs["grad_norm"] = optax.tree.norm(grads)
     # A batch that counts no label must not move the model by momentum or weight decay.
-    new = _chosen(~scores.is_empty("loss"), new, state).replace(step=state.step + 1)
+    new = _chosen(~scores.is_empty("loss"), new, before).replace(step=state.step + 1)
     return new, sharding.replicated(scores.extended(logs, batch.rows))
 
 

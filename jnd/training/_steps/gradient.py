@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jnd import nn
+from jnd._core.faults import unwatched
 from jnd._ops.numerics import widened
 from jnd.nn import functional as F
 from jnd.nn._base.function_layer import Applied
@@ -40,7 +41,7 @@ _Part = Callable[[nn.Layer, Any, jax.Array], tuple[Scores, nn.Layer, Any]]
 def gradient(
     goal: Goal, model: nn.Layer, batch: Any, key: jax.Array, parts: int, sharding: Sharding
 ) -> tuple[jax.Array, Scores, nn.Layer, Any]:
-    """The loss, the scores, the model's new buffers and the gradients."""
+    """The loss, the scores, the model's new buffers and the gradients, in float32 at least."""
     if parts == 1 or (isinstance(goal, OutputLoss) and not _is_mean_over_rows(goal.loss, batch)):
 
         def loss_of(model: nn.Layer) -> tuple[jax.Array, tuple[Scores, nn.Layer]]:
@@ -49,7 +50,7 @@ def gradient(
             return loss, (scores, sharding.gathered(buffers(trained)))
 
         (loss, (scores, written)), grads = grad_gathered(loss_of, model, sharding)
-        return loss, scores, written, grads
+        return loss, scores, written, jax.tree.map(widened, grads)
 
     def train_part(model: nn.Layer, part: Any, key: jax.Array) -> tuple[Scores, nn.Layer, Any]:
         if not isinstance(goal, OutputLoss):
@@ -79,7 +80,8 @@ def _summed(
 
     # A part's share of each mean depends on the counts of all the parts, so count first. If the
     # counts depend on the labels alone, the compiler drops the model from this pass.
-    _, counts = scan_parts(count, buffers(model), batch, key, parts, sharding)
+    with unwatched():
+        _, counts = scan_parts(count, buffers(model), batch, key, parts, sharding)
     divisors, rows = jnp.concatenate([stack for _, stack in counts]).sum(0), row_count(batch)
 
     def add_part(carry: tuple[nn.Layer, Any], part: Any, key: jax.Array) -> tuple[Any, Any]:
@@ -91,10 +93,9 @@ def _summed(
         (_, (state, result)), grads = grad_gathered(share_of, overlay(model, carry[0]), sharding)
         return (state, sharding.scattered(jax.tree.map(jnp.add, carry[1], grads))), result
 
-    parameters = nn.parameters(model)
-    start = buffers(model), jax.tree.map(lambda x: jnp.zeros_like(widened(x)), parameters)
+    start = buffers(model), jax.tree.map(lambda x: jnp.zeros_like(widened(x)), nn.parameters(model))
     (written, sums), results = scan_parts(add_part, start, batch, key, parts, sharding)
-    return written, jax.tree.map(lambda x, like: x.astype(like.dtype), sums, parameters), results
+    return written, sums, results
 
 
 def _is_mean_over_rows(loss: Any, batch: Any) -> bool:

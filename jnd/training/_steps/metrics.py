@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, raw
+from jnd._core.bounds import check_concrete, in_range
 from jnd._core.dtypes import is_floating
 from jnd._core.errors import naming
 from jnd.nn.functional._counted_means import counted
@@ -30,7 +31,7 @@ def weighted_mean(values: ArrayLike, weights: ArrayLike) -> jax.Array:
     total = share.sum()
     # With no weight the mean is NaN, but its gradient is zero.
     mean = (jnp.where(share == 0, 0, x) * share).sum() / jnp.where(total == 0, 1, total)
-    return counted(mean + jnp.where(total == 0, jnp.nan, 0), lambda: total)
+    return counted(mean + jnp.where(total == 0, jnp.nan, 0), lambda: (total, x.size))
 
 
 def accuracy(logits: ArrayLike, labels: ArrayLike, *, ignore_index: int = -100) -> jax.Array:
@@ -51,4 +52,6 @@ def accuracy(logits: ArrayLike, labels: ArrayLike, *, ignore_index: int = -100) 
     if guess.shape != target.shape:
         raise ValueError(f"accuracy: labels {target.shape} do not fit logits {scores.shape}")
     target = target.astype(guess.dtype)
-    return weighted_mean(guess == target, target != ignore_index)
+    check_concrete("accuracy: label", target, 0, scores.shape[1], ignore_index)
+    valid = in_range("accuracy: label", target, 0, scores.shape[1], target == ignore_index)
+    return weighted_mean(jnp.where(valid, guess == target, jnp.nan), target != ignore_index)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
@@ -32,6 +32,11 @@ class OutputLoss:
     loss: Metric
     metrics: tuple[tuple[str, Metric], ...]
 
+    @property
+    def functions(self) -> list[Any]:
+        """The user's functions."""
+        return [self.loss, *(f for _, f in self.metrics)]
+
     def settings(self) -> dict[str, Any]:
         """What a checkpoint remembers of this."""
         loss = self.loss.func if isinstance(self.loss, functools.partial) else self.loss
@@ -42,13 +47,13 @@ class OutputLoss:
         self, model: nn.Layer, batch: Any, key: jax.Array, parts: int, sharding: Sharding
     ) -> Trained:
         """The loss and the scores in training, and the model with its buffers updated."""
-        return self.measure(lambda x: train_in_parts(model, x, key, parts, sharding), batch)
+        return self.measure(lambda x: train_in_parts(model, x, key, parts, sharding), batch, parts)
 
     def score(self, model: Any, batch: Any, key: jax.Array) -> Scores:
         """The scores in inference."""
         return self.measure(lambda x: (model(x), model), batch)[1]
 
-    def measure(self, run: Callable[[Any], tuple[Any, Any]], batch: Any) -> Trained:
+    def measure(self, run: Callable[[Any], tuple[Any, Any]], batch: Any, parts: int = 1) -> Trained:
         """The loss and the scores of `output, other = run(inputs)`, and that `other`."""
         if not isinstance(batch, tuple | list):
             kind = "one array" if hasattr(batch, "dtype") else type(batch).__name__
@@ -63,7 +68,7 @@ class OutputLoss:
             functions = ("loss", self.loss), *self.metrics
             return {name: f(output, *batch[1:]) for name, f in functions}, model
 
-        return measured(scores, leading_rows(jax.tree.leaves(batch)))
+        return measured(scores, leading_rows(jax.tree.leaves(batch)), parts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +76,11 @@ class UserObjective:
     """A function of the model, the whole batch and a context."""
 
     function: ObjectiveFunction
+
+    @property
+    def functions(self) -> list[Any]:
+        """The user's functions."""
+        return [self.function]
 
     def settings(self) -> dict[str, Any]:
         """What a checkpoint remembers of this."""
@@ -92,12 +102,11 @@ class UserObjective:
 
     def score(self, model: Any, batch: Any, key: jax.Array) -> Scores:
         """The scores in inference."""
-        rows = leading_rows(jax.tree.leaves(batch))
-        return measured(lambda: (self.run_in_inference(model, batch, key), None), rows)[1]
 
-    def run_in_inference(self, model: Any, batch: Any, key: jax.Array) -> dict[str, Any]:
-        """The loss and the logs, by name."""
-        return _named(self.function(model, batch, _ValidationContext(key)))
+        def scores() -> tuple[dict[str, Any], None]:
+            return _named(self.function(model, batch, _ValidationContext(key))), None
+
+        return measured(scores, leading_rows(jax.tree.leaves(batch)))[1]
 
     def _train_whole(self, model: nn.Layer, batch: Any, key: jax.Array) -> Trained:
         def scores() -> tuple[dict[str, Any], nn.Layer]:
@@ -120,7 +129,7 @@ def goal_of(
                 "objective= takes the place of loss= and metrics=. To report more, have it return "
                 'the loss and logs: return loss, {"accuracy": training.accuracy(logits, labels)}'
             )
-        return UserObjective(cache_key("objective", objective))
+        return UserObjective(as_function("objective", objective))
     if metrics is None:
         metrics = {"accuracy": accuracy} if loss is cross_entropy else {}
     if not isinstance(metrics, Mapping) or "loss" in metrics:
@@ -128,15 +137,15 @@ def goal_of(
             'metrics must be a dict such as {"accuracy": accuracy}, with no "loss" in it, '
             f"got {metrics!r}"
         )
-    named = tuple((name, cache_key(f"the metric {name!r}", f)) for name, f in metrics.items())
-    return OutputLoss(cache_key("loss", loss), named)
+    named = tuple((name, as_function(f"the metric {name!r}", f)) for name, f in metrics.items())
+    return OutputLoss(as_function("loss", loss), named)
 
 
-def cache_key(name: str, f: Callable[..., F]) -> Callable[..., F]:
-    """The argument `name`, a function, in a form that can key the cache of compiled steps."""
+def as_function(name: str, f: Callable[..., F]) -> Callable[..., F]:
+    """The argument `name`, which must be a function."""
     if not callable(f):
         raise TypeError(f"{name} must be a function, got {f!r}")
-    return f if isinstance(f, Hashable) else functools.partial(f)
+    return f
 
 
 class Objective(nn.Layer):

@@ -11,12 +11,12 @@ from jax import lax
 
 from jnd._core.array import raw
 from jnd._ops.numerics import widened
-from jnd.nn.functional._counted_means import tallying
+from jnd.nn.functional._counted_means import tallied
 
 T = TypeVar("T")
 # A score's name, and the number of one of its terms.
 Term: TypeAlias = tuple[str, int]
-# Beyond this many counted means in one objective, the rest are weighted by the batch's rows.
+# Beyond this many counted means in one objective, the rest must count every label.
 _MOST_MEANS = 128
 
 
@@ -70,20 +70,25 @@ class Scores:
 
 
 def measured(
-    f: Callable[[], tuple[Mapping[str, Any], T]], rows: int
+    f: Callable[[], tuple[Mapping[str, Any], T]], rows: int, parts: int = 1
 ) -> tuple[jax.Array, Scores, T]:
     """Call `f`, which gives scalars by name, "loss" first, and something else to pass on.
+
+    `parts` is the number of parts in which `f` itself takes the batch.
 
     Returns:
         The loss, all the scores with their weights, and what `f` passed on.
     """
     names: list[str] = []
 
+    def scalars() -> tuple[list[jax.Array], T]:
+        values, other = f()
+        names[:] = values
+        return [_scalar(name, value) for name, value in values.items()], other
+
     def probed(probes: jax.Array) -> tuple[list[jax.Array], Any]:
-        with tallying(probes) as means:
-            values, other = f()
-        names.extend(values)
-        return [_scalar(name, value) for name, value in values.items()], (means, other)
+        (values, other), means = tallied(scalars, probes, None if parts == rows > 1 else rows)
+        return values, (means, other)
 
     values, pull_back, (means, other) = jax.vjp(probed, jnp.zeros(_MOST_MEANS), has_aux=True)
     terms: dict[Term, tuple[Any, Any]] = {}

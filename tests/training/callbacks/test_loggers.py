@@ -68,6 +68,17 @@ def test_tensorboard_gets_the_history_of_a_resumed_run(tmp_path):
     assert [event.step for event in found if event.HasField("session_log")] == [1, 4]
 
 
+def test_an_entry_is_on_disk_by_the_next_step(tmp_path):
+    def read(_):
+        (path,) = tmp_path.iterdir()
+        seen.append([e.step for e in events(path) for v in e.summary.value if v.tag == "loss"])
+
+    pytest.importorskip("tensorboardX")
+    seen = []
+    run(callbacks=[TensorBoard(tmp_path), Every(4, read)])
+    assert seen == [[3], [3, 6]]
+
+
 def test_what_cannot_be_written_fails_before_the_first_step(tmp_path, monkeypatch):
     with pytest.raises(IsADirectoryError):
         run(callbacks=[Every(1, pytest.fail), CSVLogger(tmp_path)])

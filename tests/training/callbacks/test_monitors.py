@@ -3,18 +3,18 @@ import pytest
 
 from jnd import io
 from jnd.training import EarlyStopping, Every, KeepBest, evaluate
-from tests.training.runs import LABELS, ROWS, run, start
+from tests.training.runs import LABELS, ROWS, linear, run, start
 
 SCORES = [5, 4, 4.5, 3.9, 4, np.nan, 3.9, 1, 2]
 
 
-def scripted(callback, **options):
+def scripted(callback, count=0, **options):
     """A run whose state counts its epochs, and whose score follows `SCORES`."""
 
     def step(count, batch):
         return count + 1, {"score": SCORES[count]}
 
-    return run([(ROWS,)], 0, step=step, epochs=len(SCORES), callbacks=[callback], **options)
+    return run([(ROWS,)], count, step=step, epochs=len(SCORES), callbacks=[callback], **options)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,40 @@ def test_the_best_model_is_kept_and_written(tmp_path):
     for model in (best.model, io.load(best.path, like=start().model)):
         assert evaluate(model, held_out, batch_size=8)["loss"] == best.score
     assert list(best.path.parent.iterdir()) == [best.path]
+
+
+GOOD, WRONG = (ROWS, LABELS), (ROWS, (LABELS + 1) % 4)
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_training_on_keeps_the_best_until_it_is_beaten(is_new, tmp_path):
+    best = KeepBest(path=tmp_path / "best.safetensors")
+    state, first = run(GOOD, start(linear), validation=GOOD, callbacks=[best])
+    kept = best.path.read_bytes()
+    best = KeepBest(path=best.path) if is_new else best
+    state, second = run(WRONG, state, epochs=2, batch_size=2, validation=GOOD, callbacks=[best])
+    assert best.score == pytest.approx(min(first["val_loss"])) and best.step == 9
+    assert best.score < min(second["val_loss"]) and best.path.read_bytes() == kept
+    # On other validation data, the old score says nothing.
+    _, third = run(WRONG, state, epochs=1, validation=WRONG, callbacks=[best])
+    assert [best.score] == third["val_loss"] and list(tmp_path.iterdir()) == [best.path]
+    np.testing.assert_array_equal(io.load(best.path)["bias"], best.model.bias)
+
+
+def test_a_new_run_keeps_the_file_of_the_last(tmp_path):
+    best = KeepBest("score", tmp_path / "best.safetensors", mode="min")
+    scripted(best)
+    scripted(best, steps=3)
+    assert {path.name: io.load(path, like=np.int32(0)) for path in tmp_path.iterdir()} == {
+        "best.safetensors": 2,
+        "best.1.safetensors": 8,
+    }
+
+
+def test_a_state_that_counts_no_steps_is_known_when_it_is_trained_on():
+    best = KeepBest("score", mode="min")
+    scripted(best, scripted(best, steps=4)[0], steps=1)
+    assert (best.score, best.model) == (pytest.approx(3.9), 4)
 
 
 @pytest.mark.parametrize(

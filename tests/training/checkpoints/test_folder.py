@@ -84,9 +84,10 @@ def test_a_run_killed_in_a_step_and_then_in_a_save_ends_as_if_undisturbed(tmp_pa
     finish(python(__file__, tmp_path, "save"), code=-signal.SIGKILL)
     assert steps(tmp_path)[-1] == 10 and list(tmp_path.glob("12.*"))
 
-    other_key = start(key=jax.random.key(1))  # It would show if the run began again.
-    with pytest.warns(UserWarning, match="resuming.*different seed"):
-        resumed = run(state=other_key, **VALIDATED, checkpoints=Checkpoints(tmp_path, every=2))
+    seen = []
+    options = {"checkpoints": Checkpoints(tmp_path, every=2), "callbacks": [Every(1, seen.append)]}
+    resumed = run(**VALIDATED, **options)
+    assert len(seen) == 5
     assert_same_run(resumed, undisturbed, atol=0)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["12", "14", "15"]
 
@@ -117,6 +118,8 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(folder, damage, undisturbed):
     DAMAGE[damage](folder / "15")
+    with pytest.raises(ValueError, match=r"(?s)15 is damaged.*To restore step 14"):
+        Checkpoints(folder).restore(start())
     with pytest.warns(UserWarning, match=r"(?s)15 is damaged.*falling back to .*14"):
         resumed = run(**VALIDATED, checkpoints=folder)
     assert_same_run(resumed, undisturbed, atol=0)
@@ -151,6 +154,7 @@ def with_tanh():
         (lambda: {"batch_size": 4}, "batch_size is 8 there and 4 here"),
         (lambda: {"data": (ROWS[:20], LABELS[:20])}, "samples is 21 there and 20 here"),
         (lambda: {"accumulate": 2}, "accumulate is 1 there and 2 here"),
+        (lambda: {"validation": (2 * ROWS, LABELS)}, "other data"),
         (lambda: {"epochs": 4}, "already past epochs=4"),
     ],
 )
@@ -172,25 +176,8 @@ def test_a_finished_run_is_returned_or_restored(saved, undisturbed, tmp_path):
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert_same_run(run(**VALIDATED, checkpoints=saved), undisturbed, atol=0)
     assert_same_run((Checkpoints(saved).restore(start()), {}), (undisturbed[0], {}), atol=0)
-    with pytest.warns(UserWarning, match="nothing is trained"):
-        run(state=undisturbed[0], **VALIDATED, checkpoints=saved)
     with pytest.raises(FileNotFoundError, match="no checkpoint"):
         Checkpoints(tmp_path).restore(start())
-
-
-@pytest.mark.parametrize(
-    "changes, text",
-    [
-        (lambda: {"state": start(key=jax.random.key(1))}, "seed"),
-        (lambda: {"state": start(optimizer=optax.sgd(1e-4, momentum=0.9))}, "optimiser"),
-        (lambda: {"data": (ROWS, 3 - LABELS)}, "data"),
-        (lambda: {"validation": (2 * ROWS, LABELS)}, "data"),
-    ],
-)
-def test_a_finished_run_is_not_passed_off_as_another(saved, changes, text):
-    with pytest.warns(UserWarning, match=f"nothing is trained. It had a different {text}") as seen:
-        run(**VALIDATED | changes(), checkpoints=saved)
-    assert seen[0].filename.endswith("runs.py")
 
 
 def test_only_what_the_run_wrote_is_deleted(folder):

@@ -1,4 +1,4 @@
-"""Checkpoints at a gs:// URL. A local folder stands for the bucket, so nothing is sent anywhere."""
+"""A run at a gs:// URL. A local folder stands for the bucket, so nothing is sent anywhere."""
 
 import functools
 import json
@@ -6,13 +6,15 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from etils import epath
 from etils.epath import gpath
 
-from jnd.training import Checkpoints
-from tests.training.runs import assert_same_run, run, start
+from jnd import io
+from jnd.training import Checkpoints, CSVLogger, Every, KeepBest, TensorBoard
+from tests.training.runs import assert_same_run, linear, run, start
 
 URL = "gs://_bucket_/run"
 
@@ -70,10 +72,37 @@ def test_a_run_resumes_past_a_save_that_was_cut_off_and_one_that_is_damaged(buck
     assert names(bucket) == ["12", "15", "damaged-9-1"]
 
 
+def test_the_callbacks_write_to_a_bucket(bucket):
+    def read(_):
+        seen.append(
+            b"".join(p.read_bytes() for p in (bucket / "logs").iterdir()).count(b"accuracy")
+        )
+
+    pytest.importorskip("tensorboardX")
+    seen, state = [], start(linear)
+    for _ in range(2):
+        best = KeepBest("loss", f"{URL}/best.safetensors")
+        callbacks = [best, CSVLogger(f"{URL}/log.csv"), TensorBoard(f"{URL}/logs"), Every(4, read)]
+        state, history = run(state=state, callbacks=callbacks, epochs=2)
+    assert seen == [1, 2, 3] and names(bucket) == [
+        "best.1.safetensors",
+        "best.safetensors",
+        "log.csv",
+        "logs",
+    ]
+    log = np.genfromtxt(bucket / "log.csv", delimiter=",", names=True)
+    assert log["step"].tolist() == [3, 6, 9, 12] and log["loss"][2:].tolist() == history["loss"]
+    np.testing.assert_array_equal(io.load(bucket / "best.safetensors")["bias"], best.model.bias)
+
+
 @pytest.mark.parametrize(
-    "folder, text",
-    [("s3://bucket/run", "mount s3://bucket/run as a folder"), (Path(URL), "given as a string")],
+    "kind", [Checkpoints, CSVLogger, TensorBoard, functools.partial(KeepBest, "loss")]
 )
-def test_what_would_land_in_a_local_folder_is_refused(folder, text):
-    with pytest.raises(ValueError, match=text):
-        Checkpoints(folder)
+def test_what_would_land_in_a_local_folder_is_refused(kind):
+    for folder, text in [
+        ("s3://bucket/run", "mount s3://bucket/run as a folder"),
+        (Path("s3://bucket/run"), "mount"),
+        (Path(URL), "given as a string"),
+    ]:
+        with pytest.raises(ValueError, match=text):
+            kind(folder)

@@ -47,11 +47,14 @@ def ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
 
-@pytest.mark.parametrize("name, number", [("objective", 9), ("own step", int(signal.SIGTERM))])
+@pytest.mark.parametrize(
+    "name, number",
+    [("objective", 9), ("own step", int(signal.SIGTERM)), ("own step", int(signal.SIGHUP))],
+)
 def test_a_killed_run(name, number, tmp_path, undisturbed):
     finish(python(__file__, name, tmp_path, number), code=-number)
     saved = max(int(path.name) for path in tmp_path.iterdir() if path.name.isdigit())
-    assert saved == 9 if number == signal.SIGTERM else saved in (6, 8)
+    assert saved in (6, 8) if number == signal.SIGKILL else saved == 9
     assert_same_run(RUNS[name](tmp_path), undisturbed[name], atol=0)
 
 
@@ -127,15 +130,16 @@ def test_a_signal_in_a_step_waits_for_its_end_unless_it_is_repeated(tmp_path):
     assert caught.value.state == 3
 
 
-def test_the_users_own_handler_is_still_called():
+@pytest.mark.parametrize("kind", [signal.SIGTERM, signal.SIGHUP])
+def test_the_users_own_handler_is_still_called(kind):
     seen = []
-    before = signal.signal(signal.SIGTERM, lambda number, frame: seen.append(number))
+    before = signal.signal(kind, lambda number, frame: seen.append(number))
     try:
-        term = Every(4, lambda _: signal.raise_signal(signal.SIGTERM))
+        term = Every(4, lambda _: signal.raise_signal(kind))
         assert run(state=start(linear), callbacks=[term])[0].step == 9
     finally:
-        signal.signal(signal.SIGTERM, before)
-    assert seen == [signal.SIGTERM] * 2
+        signal.signal(kind, before)
+    assert seen == [kind] * 2
 
 
 @pytest.mark.parametrize("fault", [OSError, FloatingPointError])
@@ -175,4 +179,5 @@ def test_an_rbg_key(tmp_path):
 
 if __name__ == "__main__":
     name, folder, number = sys.argv[1:]
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     RUNS[name](Path(folder), at("step", 9, lambda: os.kill(os.getpid(), int(number))))

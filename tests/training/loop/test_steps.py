@@ -37,8 +37,9 @@ def test_an_endless_iterator_makes_entries_and_loses_no_batch():
 
 
 def test_an_iterator_that_runs_out():
-    with pytest.warns(UserWarning, match="ran out after 3 of 5 steps"):
-        assert by_steps(iter(in_batches()), steps=5)[0].step == 3
+    with pytest.raises(ValueError, match="ran out after 3 of 5 steps") as caught:
+        by_steps(iter(in_batches()), steps=5)
+    assert caught.value.state.step == run(iter(in_batches()), epochs=1, steps=5)[0].step == 3
     with pytest.raises(ValueError, match="only once"):
         by_steps(steps=5, validation=iter(in_batches()))
     _, history = by_steps(steps=3, validation=iter(in_batches()))

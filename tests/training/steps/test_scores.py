@@ -82,9 +82,53 @@ def test_the_other_terms_of_a_loss_still_learn_from_such_a_batch():
     np.testing.assert_allclose(state.model.bias, before.model.bias / 2, atol=1e-7)
 
 
-def test_a_loss_under_its_own_jit_is_told_why_it_fails():
-    with pytest.raises(FloatingPointError, match="Every label in that batch is ignored"):
-        run([IGNORED], start(linear), loss=jax.jit(F.cross_entropy))
+def tokens_loss(x, y):
+    return F.cross_entropy(x, y, WEIGHT)
+
+
+INNER = {
+    "jit": jax.jit(tokens_loss),
+    "op": jnd.op(tokens_loss),
+    "remat in a jit": jax.jit(jax.checkpoint(tokens_loss)),
+    "ensemble": lambda x, y: jax.vmap(tokens_loss, (0, None))(jnd.stack([x, x]), y).mean(),
+}
+
+
+@pytest.mark.parametrize("name", INNER)
+def test_labels_are_counted_inside_a_transform(name):
+    expected = torch.nn.functional.cross_entropy(*map(torch.tensor, (LOGITS, TOKENS, WEIGHT)))
+    INNER[name](LOGITS[:3], TOKENS[:3])  # What was compiled before must not be what is counted.
+    for _ in range(2):
+        got = evaluate(nn.Identity(), (LOGITS, TOKENS), loss=INNER[name], batch_size=3)
+        assert got["loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_a_compiled_loss_trains_as_the_plain_one_does():
+    data = [*in_batches()[:1], IGNORED]
+    loss = jax.jit(jax.checkpoint(F.cross_entropy))
+    assert_same_run(run(data, start(linear), loss=loss), run(data, start(linear), metrics={}))
+
+
+@pytest.mark.parametrize("each", [jax.vmap, lambda f: lambda *x: jax.lax.map(lambda x: f(*x), x)])
+def test_means_in_a_loop_are_right_or_refused(each):
+    def by_sample(x, y):
+        return each(lambda x, y: F.cross_entropy(x.mT, y))(x, y).mean()
+
+    def by_position(x, y):
+        return each(F.cross_entropy)(jnd.moveaxis(x, 2, 0), y.mT).mean()
+
+    def score(loss, labels):
+        return evaluate(nn.Identity(), (LOGITS, labels), loss=loss, batch_size=4)["loss"]
+
+    some = np.where(np.arange(5) == 0, 0, TOKENS)
+    losses = torch.nn.functional.cross_entropy(*map(torch.tensor, (LOGITS, some)), reduction="none")
+    expected = (losses.numpy().sum(1) / (some >= 0).sum(1)).mean()
+    assert score(by_sample, some) == pytest.approx(expected, rel=1e-5)
+    every = TOKENS.clip(0)
+    expected = torch.nn.functional.cross_entropy(*map(torch.tensor, (LOGITS, every))).item()
+    assert score(by_position, every) == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(ValueError, match=r"inside a scan, vmap or cond.*weighted_mean"):
+        score(by_position, some)
 
 
 class OwnLoss(nn.Layer):
@@ -112,10 +156,16 @@ def test_batch_norm_sees_only_the_short_batchs_own_rows():
     np.testing.assert_allclose(state.model.running_var, theirs.running_var, atol=1e-6)
 
 
-def test_one_sample_that_batch_norm_refuses_is_left_out():
-    data = [*in_batches()[:2], (ROWS[:1], LABELS[:1])]
-    with pytest.warns(UserWarning, match="one sample is left out.*more than one value"):
-        assert_same_run(run(data), run(data[:2]), atol=0)
+def test_one_sample_that_batch_norm_refuses_joins_the_batch_before():
+    def objective(model, batch, ctx):
+        return model(batch[0], ctx).mean(), {"rows": len(batch[0]), "label": batch[1].mean()}
+
+    state, history = run(objective=objective, batch_size=10, epochs=1)
+    assert state.step == 2 and history["rows"] == pytest.approx([(10**2 + 11**2) / 21])
+    assert history["label"] == pytest.approx([LABELS.mean()])
+    assert run(state=start(linear), batch_size=10, epochs=1)[0].step == 3
+    with pytest.raises(ValueError, match="drop a last batch of one"):
+        run(in_batches(10))
     with pytest.raises(ValueError, match="more than one value"):
         run(batch_size=1)
 
