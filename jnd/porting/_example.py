@@ -1,14 +1,12 @@
-"""A torch module with its example inputs, and what running it in torch shows."""
+"""A torch module with its example inputs."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import inspect
-import pickle
-import random
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,11 +15,12 @@ import torch
 from jnd._core.array import NDArray
 from jnd.io._programs.aten.tensor import map_nested
 from jnd.io._programs.outline import Outline, take_apart
+from jnd.porting._copying import private_copy
 from jnd.porting._to_torch import as_tensor
 
+HOOKING = (torch.Tensor.register_hook, torch.Tensor.retain_grad)
 _PLAIN = (bool, int, float, complex, str, type(None))
 _NUMBERS = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 
 
 @dataclasses.dataclass
@@ -52,14 +51,24 @@ class Example:
         return cls(module, *map_nested(convert, (args, kwargs)))
 
     def fresh_module(self, training: bool) -> Any:
-        """A copy in that mode. It shares the parameters, which may be large, and nothing else."""
-        shared: dict[int, Any] = {id(p): p for p in self.module.parameters()}
-        for part in self.module.modules():  # A tensor that autograd tracks cannot be deep-copied.
-            for x in take_apart([vars(part), part._buffers], torch.is_tensor)[1]:
-                if not x.is_leaf:
-                    shared[id(x)] = x.detach().clone()
-        module = copy.deepcopy(self.module, shared)
-        return module.train(training) if hasattr(module, "training") else module
+        """A copy in that mode, which shares nothing with the module."""
+        return self.in_mode(private_copy(self.module), training)
+
+    def in_mode(self, module: Any, training: bool) -> Any:
+        """A copy, put in that mode. If the module's parts differ in theirs, it trains as it is."""
+        if not hasattr(module, "training"):  # It is frozen.
+            return module
+        module.train(training)
+        modes = [part.training for part in self.module.modules()]
+        if training and any(modes) and not all(modes):
+            for part, mode in zip(module.modules(), modes, strict=False):
+                if part.training != mode:
+                    part.train(mode)
+        return module
+
+    def overrides_train(self) -> bool:
+        """Whether a change of mode runs code of the module's own."""
+        return any(type(m).train is not torch.nn.Module.train for m in self.module.modules())
 
     def tensors(self) -> list[Any]:
         """The tensors among the arguments."""
@@ -67,10 +76,17 @@ class Example:
 
     def refuse_sparse(self) -> None:
         """Raise if the module holds a sparse tensor, or is given one."""
-        held = {name: found for name, (_, found) in _attributes(self.module).items()}
-        held |= {name: [p] for name, p in self.module.named_parameters()}
+        held = {
+            f"{path}.{name}".lstrip("."): take_apart(value, torch.is_tensor)[1]
+            for path, part in self.module.named_modules()
+            for name, value in [
+                *part._parameters.items(),
+                *part._buffers.items(),
+                *vars(part).items(),
+            ]
+        }
         for name, found in (held | {"an input": self.tensors()}).items():
-            if any(torch.is_tensor(x) and "sparse" in str(x.layout) for x in found):
+            if any("sparse" in str(x.layout) for x in found):
                 raise ValueError(
                     f"porting.from_torch: {name} is a sparse tensor, which jnd does not have. Use "
                     "its .to_dense() with `@`, or a list of edges with index_add"
@@ -78,7 +94,8 @@ class Example:
 
     def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Copies of the arguments: those by position, and those by keyword."""
-        return self._mapped(lambda x: x.detach().clone())
+        copied = self.mapped(lambda x: x.detach().clone())
+        return copied.args, copied.kwargs
 
     def doubled(self) -> "Example":
         """With a single sample given twice, since export fixes every size that is 1.
@@ -92,116 +109,101 @@ class Example:
 
         if any(1 in x.shape[:2] for x in self.tensors()[:1]):
             for pick in (0, -1):
-                wider = Example(self.module, *self._mapped(functools.partial(twice, pick=pick)))
+                wider = self.mapped(functools.partial(twice, pick=pick))
                 with contextlib.suppress(Exception):
                     wider.run(self.fresh_module(training=False))
                     return wider
         return self
 
-    def _mapped(self, f: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def varied(self, seed: int) -> "Example":
+        """With other values. Integers stay between 0 and the example's largest, as indices must."""
+        generator = torch.Generator().manual_seed(seed)
+
+        def draw(x: Any) -> Any:
+            shares = torch.rand(x.shape, generator=generator)
+            if x.is_floating_point():
+                return (shares / (1 + seed)).to(x)
+            is_number = x.numel() and x.dtype != torch.bool and not x.is_complex()
+            return (shares * (int(x.max()) + 1)).to(x) if is_number else x
+
+        return self.mapped(draw)
+
+    def repeated(self, axis: int) -> "Example":
+        """With each tensor twice along that axis."""
+        return self.mapped(lambda x: torch.cat([x, x], axis) if x.ndim > axis else x)
+
+    def in_floats(self, dtype: Any, back: bool = False) -> "Example":
+        """With its floats in that dtype; or, with `back`, only rounded to it."""
+        return self.mapped(
+            lambda x: x.to(dtype).to(x.dtype if back else dtype) if x.is_floating_point() else x
+        )
+
+    def mapped(self, f: Callable[[Any], Any]) -> "Example":
+        """With `f` applied to each tensor, in order."""
         given = self.args, self.kwargs
-        args, kwargs = map_nested(lambda x: f(x) if torch.is_tensor(x) else x, given)
-        return args, kwargs
+        return Example(self.module, *map_nested(lambda x: f(x) if torch.is_tensor(x) else x, given))
 
     def by_name(self) -> dict[str, Any]:
         """Copies of all the arguments, in order. One that has no name is `arg0` or the like."""
         (args, kwargs), names = self.inputs(), _parameter_names(self.module)
         return {names[i] if i < len(names) else f"arg{i}": x for i, x in enumerate(args)} | kwargs
 
-    def run(self, module: Any) -> list[Any]:
+    def run(self, module: Any, seed: int = 0) -> list[Any]:
         """The tensors that a module gives for the example."""
         args, kwargs = self.inputs()
-        # The fast path, which export never takes, gives other values at padded positions.
-        fast = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)
-                return [
-                    x.clone() for x in flatten(module(*args, **kwargs))[1] if torch.is_tensor(x)
-                ]
-        finally:
-            torch.backends.mha.set_fastpath_enabled(fast)
+        with _repeatably(seed), torch.no_grad(), _Hookless():
+            return _values(module(*args, **kwargs))
 
-    def draws_outside_torch(self, training: bool) -> bool:
-        """Whether a call takes numbers from the global generator of Python or of NumPy."""
-
-        def states() -> bytes:
-            return pickle.dumps((random.getstate(), np.random.get_state()))
-
-        module, before = self.fresh_module(training), states()
-        with contextlib.suppress(Exception):  # As batch norm does, in training on one sample.
-            self.run(module)
-        return states() != before
-
-    def own_gradients(self, training: bool) -> tuple[str, ...]:
-        """The names of the `autograd.Function`s that lie between the inputs and the output."""
-
-        def tracked(x: Any) -> Any:
-            return x.detach().clone().requires_grad_(x.is_floating_point()).clone()
-
+    def run_tracked(self, module: Any) -> tuple[list[Any], list[str]]:
+        """`run` as in training, which also gives the `autograd.Function`s on the way."""
+        tracked = self.mapped(
+            lambda x: x.detach().clone().requires_grad_(x.is_floating_point()).clone()
+        )
         # Only the graph is wanted, so the activations are let go.
         forgetting = torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x)
-        with torch.enable_grad(), torch.random.fork_rng(devices=[]), forgetting:
-            args, kwargs = self._mapped(tracked)
-            try:
-                output = self.fresh_module(training)(*args, **kwargs)
-            except (RuntimeError, ValueError):  # Then torch has no gradient to differ from.
-                return ()
+        with _repeatably(0), torch.enable_grad(), forgetting:
+            output = module(*tracked.args, **tracked.kwargs)
         nodes, waiting = set(), [getattr(y, "grad_fn", None) for y in flatten(output)[1]]
         while waiting:
             if (node := waiting.pop()) is not None and node not in nodes:
                 nodes.add(node)
                 waiting += [earlier for earlier, _ in node.next_functions]
-        custom = torch.autograd.function.BackwardCFunction
-        names = {type(n).__name__.removesuffix("Backward") for n in nodes if isinstance(n, custom)}
-        # Checkpoints, `torch.cond` and its like keep their gradients.
-        kept = ("CheckpointFunction", "AutogradOp")
-        return tuple(sorted(n for n in names if not n.endswith(kept)))
-
-    def observe(self) -> "Observed":
-        """Call the module in inference, and see which attributes carry state to the next call."""
-        module = self.fresh_module(training=False)
-        start = _attributes(module)
-        output = self.run(module)
-        first = _attributes(module)
-        if not (changed := _changed(start, first)):
-            return Observed(output, [], [], [])
-        alike = agree(output, self.run(module), 1e-6)
-        second = _attributes(module)
-        # A cache is written once. What is written every time may be state, or only a record.
-        again = _changed(first, second)
-        if alike and not self._depends_on(
-            module, [x for key in again for x in second[key][1]], output
-        ):
-            counters = [key for key in again if key in first and first[key][0] != second[key][0]]
-            return Observed(output, [], [], counters)
-        state = again or changed
-        buffers = [key for key in state if _could_be_buffer(start.get(key), second[key])]
-        return Observed(output, buffers, [key for key in state if key not in buffers], [])
-
-    def _depends_on(self, module: Any, tensors: list[Any], output: list[Any]) -> bool:
-        """Whether other values in these tensors change the output. An input of zeros hides that."""
-        floats = [x for x in tensors if x.is_floating_point() and type(x) is torch.Tensor]
-        for x in floats:
-            x.data = x.data + torch.linspace(1, 2, x.numel()).reshape(x.shape).to(x)
-        return bool(floats) and not agree(output, self.run(module), 1e-6)
+        # torch's own, such as those of checkpoints and `torch.cond`, keep their gradients.
+        kinds = {getattr(node, "_forward_cls", torch.autograd.Function) for node in nodes}
+        names = sorted(cls.__name__ for cls in kinds if not cls.__module__.startswith("torch."))
+        return _values(output), names
 
 
-class Observed(NamedTuple):
-    """What calling a module showed. Its attributes are given by their dotted names.
+class _Hookless(torch.overrides.TorchFunctionMode):
+    """Without gradients, torch would refuse a hook."""
 
-    Attributes:
-        output: The tensors that it returned.
-        buffers: State that is a tensor of fixed shape, which export keeps if it is a buffer.
-        lost: Any other state.
-        counters: Plain values that change with each call, but have not changed the output so far.
-    """
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return idle_handle() if func in HOOKING else func(*args, **kwargs or {})
 
-    output: list[Any]
-    buffers: list[str]
-    lost: list[str]
-    counters: list[str]
+
+def idle_handle() -> Any:
+    """What `register_hook` returns, for a hook that was not registered."""
+    return torch.utils.hooks.RemovableHandle(OrderedDict())
+
+
+@contextlib.contextmanager
+def _repeatably(seed: int) -> Iterator[None]:
+    # The fast path, which export never takes, gives other values at padded positions.
+    fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    gpus = torch.cuda.device_count() * torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    try:
+        with torch.random.fork_rng(range(gpus)):
+            torch.manual_seed(seed)
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast)
+
+
+def _values(output: Any) -> list[Any]:
+    return [x.detach().clone() for x in flatten(output)[1] if torch.is_tensor(x)]
 
 
 def flatten(output: Any) -> tuple[Outline, list[Any]]:
@@ -220,6 +222,11 @@ def agree(ours: list[Any], theirs: list[Any], tolerance: float) -> bool:
         return torch.allclose(a, b, 0, margin, equal_nan=True)
 
     return len(ours) == len(theirs) and all(map(close, ours, theirs))
+
+
+def first_line(error: Exception) -> str:
+    """The start of an error's message."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
 
 
 def _as_data(value: Any, inside: tuple[int, ...]) -> Any:
@@ -242,25 +249,3 @@ def _parameter_names(module: Any) -> list[str]:
         return []
     parameters = inspect.signature(module.forward).parameters.values()
     return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-
-
-def _attributes(module: Any) -> dict[str, tuple[Outline, list[Any]]]:
-    """Each attribute, taken apart, with its tensors."""
-    return {
-        f"{path}.{name}".lstrip("."): flatten(value)
-        for path, part in module.named_modules()
-        for name, value in [*vars(part).items(), *part._buffers.items()]
-        if name not in _BOOKKEEPING
-    }
-
-
-def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    def same(old: Any, new: Any) -> bool:
-        return old[0] == new[0] and all(a is b for a, b in zip(old[1], new[1], strict=True))
-
-    return [key for key in after if key not in before or not same(before[key], after[key])]
-
-
-def _could_be_buffer(before: Any, after: Any) -> bool:
-    lone = before is not None and before[0].kind == after[0].kind == "tensor"
-    return lone and before[1][0].shape == after[1][0].shape

@@ -1,7 +1,8 @@
 """Calls that export or tracing mishandle, replaced by others that mean the same."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
@@ -11,26 +12,34 @@ from torch.utils.checkpoint import CheckpointFunction
 from jnd.io._programs.aten.tensor import map_nested
 
 
-def respell(module: Any, *, tracing: bool) -> "_Respelling":
-    """Make the replacements whenever `module` is called. torch's own work goes on without them."""
-    stack, mode = contextlib.ExitStack(), _Respelling(tracing)
+def during_calls(module: Any, *contexts: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Enter the contexts whenever `module` is called. torch's own work goes on outside them."""
+    usual = module._call_impl  # Hooks would not do: in an export, none is run after an error.
 
-    def enter(module: Any, args: Any) -> None:
-        stack.enter_context(mode)
-        # A reentrant checkpoint runs under `no_grad`, and would be captured with no gradient.
-        direct = mock.patch.object(CheckpointFunction, "apply", lambda f, _, *args: f(*args))
-        stack.enter_context(direct)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context())
+            return usual(*args, **kwargs)
 
-    module.register_forward_pre_hook(enter)
-    module.register_forward_hook(lambda *_: stack.close(), always_call=True)
-    return mode
+    module._call_impl = call
 
 
-class _Respelling(torch.overrides.TorchFunctionMode):
+class Respelling(torch.overrides.TorchFunctionMode):
+    """Makes the replacements."""
+
     def __init__(self, tracing: bool) -> None:
         super().__init__()
         self.tracing = tracing
         self.has_copied = False  # Whether an assignment to `.data` became a write in place.
+        self._draw: Any = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """The context in which to call the module."""
+        # A reentrant checkpoint runs under `no_grad`, and would be captured with no gradient.
+        with self, mock.patch.object(CheckpointFunction, "apply", lambda f, _, *args: f(*args)):
+            yield
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -45,7 +54,16 @@ class _Respelling(torch.overrides.TorchFunctionMode):
             args, kwargs = args[:3], kwargs | {"compute_mode": "donot_use_mm_for_euclid_dist"}
         if func is torch.Tensor.__setitem__ and _is_position(args[1]):
             args = (args[0], args[1][None], args[2])  # Export would ask for the index's value.
+        if (
+            func in _LESS
+            and args[0] is self._draw
+            and type(args[1]) in (int, float)
+            and args[1] <= 0
+        ):
+            return False  # A layer that is dropped at the rate 0, as in BART, needs no branch.
         result = func(*args, **kwargs)
+        if func is torch.rand and not result.ndim:
+            self._draw = result
         if not self.tracing or torch.is_grad_enabled():
             return result
 
@@ -66,6 +84,7 @@ class _Respelling(torch.overrides.TorchFunctionMode):
 
 
 _DATA: Any = torch.Tensor.data
+_LESS = (torch.Tensor.lt, torch.Tensor.__lt__)
 
 
 def _is_position(index: Any) -> bool:

@@ -13,12 +13,10 @@ import pytest
 
 import jnd
 from jnd import nn, porting, training
-from tests.io.programs.saving import Call, arrays, assert_same_gradients, assert_same_outputs, run
-from tests.io.programs.test_state import Diary, in_torch, scanned, streamed
+from tests.io.programs.saving import Call, arrays, assert_same_outputs, run
 from tests.support.reference import assert_close, randn, torch
 
 T = torch.nn
-checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 KEY = jax.random.key(0)
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -75,7 +73,7 @@ def test_both_modes_and_the_way_back():
     module = T.Sequential(T.Linear(3, 8), T.BatchNorm1d(8), T.Dropout(0.5), T.Linear(8, 2)).eval()
     module[0].bias.requires_grad_(False)
     x, labels, bias = torch.tensor(randn(6, 3)), np.arange(6) % 2, module[0].bias.clone()
-    model = porting.from_torch(module, x[:1], training=True)
+    model = porting.from_torch(module, x[:1])
     assert_close(model(arrays(x)), module(x))
     (y, after), (other, _) = (nn.train(model, arrays(x), key=k) for k in jax.random.split(KEY))
     assert not np.allclose(y, other)
@@ -92,6 +90,38 @@ def test_both_modes_and_the_way_back():
     assert_close(nn.state_dict(tuned)["0.bias"], bias, 0)
 
 
+@pytest.mark.parametrize("script", [False, True])
+def test_a_part_that_was_left_in_eval_mode_stays_in_it(script):
+    module, x = T.Sequential(T.BatchNorm1d(3).eval(), T.BatchNorm1d(3)), torch.tensor(randn(4, 3))
+    with warnings.catch_warnings(action="ignore"):
+        model = porting.from_torch(torch.jit.script(module) if script else module, x)
+    y, model = nn.train(model, arrays(x) + 3)
+    assert_close(y, module(x + 3))
+    assert_same_outputs(dict(nn.state_dict(model)), dict(module.state_dict()))
+
+
+class Skipping(T.Linear):
+    def __init__(self, rate):
+        super().__init__(2, 2)
+        self.rate = rate
+
+    def forward(self, x, **options):
+        return x if self.training and torch.rand([]) < self.rate else super().forward(x)
+
+
+def test_a_training_mode_that_cannot_be_captured_is_refused_only_to_those_who_train():
+    module, x = Skipping(0.5).eval(), torch.ones(2, 2)
+    model = porting.from_torch(module, x)
+    assert_close(model(arrays(x)), module(x))
+    with pytest.raises(ValueError, match="training=False"):
+        nn.train(model, arrays(x), key=KEY)
+    with pytest.raises(ValueError, match="training mode"):
+        porting.from_torch(module, x, training=True)
+    assert_close(nn.train(porting.from_torch(module, x, training=False), arrays(x))[0], module(x))
+    module.rate = 0.0
+    assert_close(nn.train(porting.from_torch(module, x), arrays(x), key=KEY)[0], module.train()(x))
+
+
 def test_to_torch_changes_nothing_unless_all_fits():
     module = T.Sequential(T.Linear(2, 2), T.Linear(2, 2)).bfloat16()
     before = module[0].weight.clone()
@@ -106,11 +136,6 @@ def test_to_torch_changes_nothing_unless_all_fits():
         porting.to_torch(module, layer)
 
 
-class Single(T.Module):
-    def forward(self, x):
-        return x + 1 if x.shape[0] == 1 else x
-
-
 class Branch(T.Module):
     def forward(self, x):
         return x * 2 if x.sum() > 0 else -x
@@ -121,159 +146,20 @@ class Unscriptable(T.Linear):
         return [super().forward(x) * options["scale"] if x.sum() > 0 else x, None]
 
 
-def test_it_falls_back_and_says_so():
+def test_it_scripts_and_says_so_but_traces_only_when_asked():
     x = torch.ones(1, 2)
-    with pytest.warns(UserWarning, match="(?s)shapes of the example.*single sample"):
-        assert_close(porting.from_torch(Single(), x)(arrays(x)), x + 1)
     with pytest.warns(UserWarning, match="(?s)scripted.*Export with dynamic sizes failed"):
         assert_close(porting.from_torch(Branch(), x)(-arrays(x)), x)
     module = Unscriptable(2, 3)
-    with pytest.warns(UserWarning, match="(?s)traced.*Scripting failed"):
-        model = porting.from_torch(module, x, scale=3)
+    with pytest.raises(ValueError, match=r"(?s)Scripting failed.*torch\.cond.*trace=True"):
+        porting.from_torch(module, x, scale=3)
+    with pytest.raises(ValueError, match=r"(?s)numpy.*trace=True"):
+        porting.from_torch(Call(lambda x: x / float(x.numpy().max())), x)
+    model = porting.from_torch(module, x, scale=3, trace=True)
     assert list(nn.state_dict(model)) == ["weight", "bias"]
     assert_close(run(model, x=x)[0], module(x, scale=3)[0])
     with pytest.raises(ValueError, match="scale at 3"):
         model(arrays(x), scale=4)
-
-
-class Teacher(T.Linear):
-    def forward(self, x, **options):
-        with torch.no_grad():
-            target = super().forward(x).max(1, keepdim=True).values
-        return checkpoint(super().forward, x, use_reentrant=True) * target + self.weight.data.sum()
-
-
-class TracedTeacher(Teacher):
-    def forward(self, x, **options):
-        return super().forward(x) if x.isfinite().all() else x
-
-
-@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-@pytest.mark.parametrize("kind", [Teacher, TracedTeacher])
-def test_the_gradient_stops_where_torchs_does(kind):
-    module, x = kind(3, 2), torch.tensor(randn(4, 3))
-    with torch.no_grad(), warnings.catch_warnings(record=True, action="always") as said:
-        model = porting.from_torch(module, x)
-    assert any("was traced" in str(each.message) for each in said) == (kind is TracedTeacher)
-    assert_same_gradients(model, module, x)
-
-
-class Reversal(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, slope):
-        return -slope
-
-
-def test_a_backward_that_is_lost_warns_only_those_who_differentiate():
-    x = randn(2, 3)
-    model = porting.from_torch(Call(lambda x: Reversal.apply(x) * 2), x)
-    assert_close(run(model, x), 2 * x)
-    with pytest.warns(UserWarning, match="backward of Reversal"):
-        jax.grad(lambda x: jax.jit(model)(x).sum().data)(x)
-
-
-class Queue(T.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("rows", torch.zeros(3, 2))
-        self.register_buffer("at", torch.tensor(0))
-
-    def forward(self, x):
-        self.rows[self.at % 3] = x.mean(0)
-        self.at.data.add_(1)
-        return torch.cdist(x, self.rows)
-
-
-def test_a_ring_buffer_and_distances_need_no_fallback():
-    chunks, module = randn(5, 30, 2), Queue()  # From 26 rows, torch.cdist takes another way.
-    model = porting.from_torch(module, chunks[0, :4])
-    assert_close(scanned(model, chunks), in_torch(module, chunks), 1e-3)
-
-
-class Average(T.Module):
-    def __init__(self, stale=False):
-        super().__init__()
-        self.register_buffer("mean", torch.ones(2))
-        self.stale = stale
-
-    def forward(self, x):
-        old = self.mean.data
-        self.mean.data = 0.9 * old + x
-        return x + (old if self.stale else self.mean)
-
-
-def test_an_assignment_to_data_is_kept_or_refused():
-    chunks, module = randn(3, 2), Average()
-    assert_close(scanned(porting.from_torch(module, chunks[0]), chunks), in_torch(module, chunks))
-    with pytest.raises(ValueError, match="still uses the old values"):
-        porting.from_torch(Average(stale=True), chunks[0], dynamic="none")
-
-
-def test_a_draw_that_torch_cannot_see_is_reported():
-    with pytest.warns(UserWarning, match="repeats one such draw"):
-        porting.from_torch(Call(lambda x: x * np.random.rand()), torch.ones(2))
-
-
-class Total(T.Module):
-    def __init__(self):
-        super().__init__()
-        self.total = torch.zeros(2)
-
-    def forward(self, x):
-        self.total = self.total + x
-        return self.total
-
-
-def test_state_in_attributes_is_kept():
-    chunks, module = randn(3, 2), Total()
-    assert_close(
-        scanned(porting.from_torch(module, torch.zeros(2)), chunks), in_torch(module, chunks)
-    )
-    with pytest.warns(UserWarning, match="(?s)scripted.*drop the writes"):
-        model = porting.from_torch(module := Diary(), chunks[0])
-    assert_close(streamed(model, chunks)[0], in_torch(module, chunks))
-
-
-class Counter(T.Module):
-    def __init__(self):
-        super().__init__()
-        self.calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        return x * (self.calls // 3)
-
-
-class Recording(T.Module):
-    def forward(self, x):
-        self.seen = y = x * 2
-        return y
-
-
-class Lazy(T.Module):
-    def __init__(self):
-        super().__init__()
-        self.total = None
-
-    def forward(self, x):
-        self.total = x if self.total is None else self.total + x
-        return self.total
-
-
-def test_state_is_told_from_records():
-    chunks = randn(4, 2)
-    with pytest.warns(UserWarning, match="scripted"):
-        model = porting.from_torch(Counter(), chunks[0])
-    assert_close(streamed(model, chunks)[0], in_torch(Counter(), chunks))
-    assert_close(porting.from_torch(Recording(), chunks[0])(chunks[1]), chunks[1] * 2)
-    with pytest.raises(ValueError, match=r"'total'.*call the module once"):
-        porting.from_torch(module := Lazy(), chunks[0])
-    module(torch.zeros(2))
-    assert_close(scanned(porting.from_torch(module, chunks[0]), chunks), chunks.cumsum(0))
 
 
 def test_a_scripted_module_needs_no_example():

@@ -141,6 +141,13 @@ def _safe_softmax(self: Array, dim: int, dtype: Any = None) -> Array:
     return jnp.where(hidden, 0, raw(_softmax(F.softmax)(jnp.where(hidden, 0, self), dim, dtype)))
 
 
+@aten("sum_to_size")
+def _sum_to_size(self: Array, size: Any) -> Array:
+    padded = [1] * (self.ndim - len(size)) + list(size)
+    over = tuple(i for i, n in enumerate(padded) if n == 1)
+    return reduction.sum(_counted(self), axis=over).data.reshape(size)
+
+
 def _quantile(f: Function) -> Function:
     return lambda self, q, dim=None, keepdim=False, interpolation="linear": f(
         self, q, axes(self, dim), method=interpolation, keepdims=keepdim

@@ -13,6 +13,7 @@ from jnd.io._programs import aten
 from jnd.io._programs.aten.promotion import CODES
 from jnd.io._programs.aten.run import Run
 from jnd.io._programs.aten.tensor import Tensor, map_nested
+from jnd.io._programs.outline import take_apart
 
 _NEWER_DTYPES = {
     13: "bfloat16",
@@ -31,6 +32,8 @@ _DTYPES = {code + 1: dtype for code, dtype in CODES.items() if code < 12} | {
 # From the numbers of this format to TorchScript's.
 _MEMORY_FORMATS = {1: 0, 2: 2, 3: 3, 4: 1}
 _KEYWORD = 2
+# The ops whose graphs a call may never reach.
+_BRANCHING = ("higher_order::cond", "higher_order::with_backward")
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,11 @@ class Node(NamedTuple):
     outputs: list[Any]
     # The innermost module that ran it, for messages.
     module: str
+
+    @property
+    def used(self) -> list[Name]:
+        """The values that it reads."""
+        return names_in((self.args, self.kwargs))
 
 
 class Graph:
@@ -74,7 +82,7 @@ class Graph:
         for node in self.nodes:
             yield node.op
             for arg in node.args:
-                if isinstance(arg, Graph) and (branches or node.op != "higher_order::cond"):
+                if isinstance(arg, Graph) and (branches or node.op not in _BRANCHING):
                     yield from arg.ops(branches)
 
     def written_inputs(self) -> set[int]:
@@ -90,6 +98,22 @@ class Graph:
                 origins |= {out: origins[first] for out in node.outputs if isinstance(out, Name)}
                 written |= {origins[first]} if aten.writes(node.op) else set()
         return written
+
+    def unread_inputs(self, candidates: Collection[int], returned: Sequence[int]) -> set[int]:
+        """Those of some inputs, by position, that none of some outputs depends on."""
+        sources = {self.inputs[i]: {i} for i in candidates}
+        read: set[int] = set()
+        for node in self.nodes if sources else ():
+            if found := {i for name in node.used for i in sources.get(name, ())}:
+                sources |= dict.fromkeys(names_in(node.outputs), found)
+                # A write spreads them to every view of its target, and a region may hold one.
+                if node.op.startswith("higher_order::"):
+                    read |= found
+                elif aten.writes(node.op):
+                    read |= found - sources.get(node.used[0], set())
+        for name in names_in([self.outputs[i] for i in returned]):
+            read |= sources.get(name, set())
+        return set(candidates) - read
 
     def __call__(self, run: Run, inputs: Sequence[Any]) -> list[Any]:
         values: dict[str, Any] = {}
@@ -138,6 +162,11 @@ class Graph:
             raise ValueError(
                 f"{node.op} gave shape {shape}, but the export recorded {tuple(expected)}"
             )
+
+
+def names_in(value: Any) -> list[Name]:
+    """The names in some arguments or outputs."""
+    return take_apart(value, lambda x: isinstance(x, Name))[1]
 
 
 def fits(shape: Sequence[int], expected: Sequence[Any]) -> bool:

@@ -1,6 +1,7 @@
 """Reading a .pt2 archive."""
 
 import json
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from jnd.io._formats.torch.checkpoint import find_root, read_zip
 from jnd.io._formats.torch.storage import Storage
 from jnd.io._programs import aten
 from jnd.io._programs.aten.run import Run
-from jnd.io._programs.pt2 import control
+from jnd.io._programs.pt2 import backward, control
 from jnd.io._programs.pt2.graph import Graph, dtype_numbered
 from jnd.io._programs.pt2.signature import Signature, unflatten
 from jnd.io._programs.saved_model import Program
@@ -30,11 +31,15 @@ _MUTATIONS = ("buffer_mutation", "parameter_mutation")
 class Exported(Program):
     """A graph, with what feeds each of its inputs and what each output is for."""
 
+    # The keys of the state that no output depends on. Pickles from earlier releases lack it.
+    unread: Sequence[str] = ()
+
     def __init__(
         self, program: dict[str, Any], stored: dict[str, Stored], weights: Weights
     ) -> None:
         module = program["graph_module"]
         self.graph = Graph(module["graph"])
+        backward.fold(self.graph)
         if not all(map(aten.is_supported, self.graph.ops(branches=False))):
             raise UnsupportedOps(op for op in self.graph.ops() if not aten.is_supported(op))
         specs = [next(iter(spec.items())) for spec in module["signature"]["input_specs"]]
@@ -49,6 +54,8 @@ class Exported(Program):
         slots = {_key(spec): slot for (_, spec), slot in zip(specs, self.slots, strict=True)}
         self.returned = [i for i, (kind, _) in enumerate(outputs) if kind == "user_output"]
         self.written = {i: slots[key] for i, key in mutated.items()}
+        kept = {i: slot.key for i, slot in enumerate(self.slots) if slot and slot.key in state}
+        self.unread = [kept[i] for i in sorted(self.graph.unread_inputs(kept, self.returned))]
         weights.note(self.graph, self.signature, module["signature"])
         super().__init__(weights.digest(), weights.source.limits)
 
@@ -56,6 +63,7 @@ class Exported(Program):
         given = iter(self.signature.flatten(args, kwargs))
         inputs = [next(given) if slot is None else state[slot] for slot in self.slots]
         outputs = self.graph(run, inputs)
+        state.unread.update(self.unread)
         new = {slot: outputs[i].value.data for i, slot in self.written.items() if slot}
         for slot, value in new.items():
             state[slot].write(value)

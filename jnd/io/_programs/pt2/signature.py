@@ -36,6 +36,10 @@ class Expected(NamedTuple):
     dtype: DType
 
 
+class Misfit(ValueError):
+    """The inputs have sizes that an export is not for."""
+
+
 class Signature:
     """Matches a call to the flat inputs of the graph."""
 
@@ -58,8 +62,13 @@ class Signature:
     def __repr__(self) -> str:
         return repr(vars(self))
 
-    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """The graph's inputs. It raises with every reason why they do not fit."""
+    def flatten(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], smallest: dict[str, int] | None = None
+    ) -> list[Any]:
+        """The graph's inputs. It raises with every reason why they do not fit.
+
+        `smallest` has lower bounds for symbols, which an export does not record below 3.
+        """
         given = dict(zip(self.parameters, args, strict=False))
         unknown = [name for name in kwargs if name in given or name not in self.parameters]
         if unknown or len(args) > len(given):
@@ -80,11 +89,12 @@ class Signature:
             for ((path, _), expected), value in zip(pairs, values, strict=True)
             if isinstance(expected, Expected)
         }
-        if problems := list(self._misfits(shapes)) or list(self._broken_guards(shapes))[:2]:
-            raise ValueError(f"the input does not fit the export: {'; '.join(problems)}. {_REMEDY}")
+        misfits = list(self._misfits(shapes, smallest or {}))
+        if problems := misfits or list(self._broken_guards(shapes))[:2]:
+            raise Misfit(f"the input does not fit the export: {'; '.join(problems)}. {_REMEDY}")
         return values
 
-    def _misfits(self, shapes: dict[str, Any]) -> Iterator[str]:
+    def _misfits(self, shapes: dict[str, Any], smallest: dict[str, int]) -> Iterator[str]:
         known: dict[str, int] = {}
         for path, (shape, expected) in shapes.items():
             if not fits(shape, expected):
@@ -93,10 +103,12 @@ class Signature:
                 yield f"{path} has shape {shape}, but was exported with the static shape {shown}"
                 continue
             for dim, (size, text) in enumerate(zip(shape, expected, strict=True)):
-                if isinstance(text, str) and (problem := self._solve(text, size, known)):
+                if isinstance(text, str) and (problem := self._solve(text, size, known, smallest)):
                     yield f"axis {dim} of {path} has size {size}, but must be {problem}"
 
-    def _solve(self, text: str, size: int, known: dict[str, int]) -> str | None:
+    def _solve(
+        self, text: str, size: int, known: dict[str, int], smallest: dict[str, int]
+    ) -> str | None:
         """Learn a symbol from one size, which is `step * symbol + base`. Say what is amiss."""
         free = symbols_in(text) - known.keys()
         if len(free) != 1:
@@ -112,7 +124,8 @@ class Signature:
         bounds = self.ranges.get(symbol, {})
         low, high = bounds.get("min_val") or 0, bounds.get("max_val")
         # torch reasons as if no dynamic size were 0 or 1, and lets them through all the same.
-        if low > 2 and known[symbol] < low:
+        low = low if low > 2 else smallest.get(symbol, 0)
+        if known[symbol] < low:
             return f"at least {step * low + base}"
         return f"at most {step * high + base}" if high and known[symbol] > high else None
 
