@@ -110,7 +110,7 @@ def test_a_model_that_needs_real_sizes_is_run_by_sample_unless_its_samples_mix()
     program = export.lower(scaled, 0 * x[:1], by=1.0)
     np.testing.assert_array_equal(program.call(x, by=np.float32(2)), 2 * x)
     with pytest.raises(ValueError, match="samples affect one another"):
-        export.lower(lambda x: scaled(x, by=1) - x.mean(0), 0 * x[:1])
+        export.lower(lambda x: scaled(x, by=1) - 1e-3 * x.mean(0), 0 * x[:1])
     with pytest.raises(ValueError, match=r"output of shape \(8,\)"):
         export.lower(lambda x: scaled(x, by=1).sum(0), x)
 

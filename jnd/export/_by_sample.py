@@ -12,6 +12,8 @@ Inputs: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
 # Loose enough for half precision and for an accelerator's fast products.
 _TOLERANCE = 1e-2
+# Between two runs of the same program.
+_ROUNDING = 1e-6
 
 
 def by_sample(model: Callable[..., Any], examples: Inputs) -> Callable[..., Any]:
@@ -28,15 +30,18 @@ def by_sample(model: Callable[..., Any], examples: Inputs) -> Callable[..., Any]
         return jax.vmap(of_one, in_axes=(axes,))((args, kwargs))
 
     rows = max(x.shape[0] if x.ndim else 1 for x in jax.tree.leaves(examples))
-    args, kwargs = _random_like(examples, rows=3)
-    alone = jax.jit(main)(*args, **kwargs)
+    args, kwargs = drawn = _random_like(examples, rows=3)
+    others, named = jax.tree.map(lambda x: x[[0, 0, 0]] if x.ndim else x, drawn)
+    alone, whole = jax.jit(main)(*args, **kwargs), jax.jit(model)
     try:
-        together = jax.jit(model)(*args, **kwargs)
+        together, repeated = whole(*args, **kwargs), whole(*others, **named)
     except Exception:
         if rows == 1:  # It was made for single samples, so there is no other answer to match.
             return main
         raise
-    if not all(map(_close, jax.tree.leaves(alone), jax.tree.leaves(together))):
+    outputs = zip(*map(jax.tree.leaves, (alone, together, repeated)), strict=True)
+    # The first sample's result must not move with the others, however little they add to it.
+    if not all(_close(a, b, _TOLERANCE) and _close(b[0], c[0], _ROUNDING) for a, b, c in outputs):
         raise ValueError(
             "export: the model cannot be traced with a symbolic batch size, and its samples "
             "affect one another, so it cannot be run on each alone either"
@@ -65,6 +70,6 @@ def _random_like(examples: Inputs, rows: int) -> Inputs:
     return drawn
 
 
-def _close(a: jax.Array, b: jax.Array) -> bool:
+def _close(a: jax.Array, b: jax.Array, tolerance: float) -> bool:
     x, y = (np.nan_to_num(np.asarray(z).astype(complex), posinf=0, neginf=0) for z in (a, b))
-    return x.shape == y.shape and np.allclose(x, y, 0, _TOLERANCE * np.abs(y).max(initial=0))
+    return x.shape == y.shape and np.allclose(x, y, 0, tolerance * np.abs(y).max(initial=0))

@@ -1,6 +1,5 @@
 """Loading and saving images."""
 
-import warnings
 from io import BytesIO
 from typing import IO
 
@@ -55,7 +54,7 @@ def save_image(
     Args:
         path: A path or a binary file.
         image: HW, CHW or NCHW, with 1, 3 or 4 channels. Floats from 0 to 1 are rounded to the
-            nearest level, and others are clipped with a warning. uint8 is written as it is.
+            nearest level, and others are an error. uint8 is written as it is.
         format: An extension such as `"png"`, in place of the one that the name has.
         columns: Images in each row of a grid.
         padding: Black pixels between and around the images of a grid.
@@ -122,12 +121,11 @@ def _levels(image: Host) -> Host:
     if np.isnan(low):
         raise ValueError("image holds NaN, which has no colour")
     if low < 0 or high > 255:
-        warnings.warn(
-            f"image has values from {low / 255:.3g} to {high / 255:.3g}, which were clipped to "
-            "the range 0 to 1: scale or clip it first",
-            stacklevel=4,
+        raise ValueError(
+            f"image has values from {low / 255:.3g} to {high / 255:.3g}, but floats must be from 0 "
+            "to 1: scale it first, or pass image.clip(0, 1)"
         )
-    return np.asarray(levels.clip(0, 255), np.uint8)
+    return np.asarray(levels, np.uint8)
 
 
 def _grid(batch: Host, columns: int, padding: int) -> Host:

@@ -67,7 +67,8 @@ def load(
             keys. The rest of the file is not read.
         rank: The rank that the array must have.
         dtype: What to cast to. Among several arrays, a float dtype applies only to the floats.
-            Without it, float64 is narrowed with a warning, unless JAX's 64-bit types are on.
+            Without it, float64 is rounded with a warning, unless JAX's 64-bit types are on or
+            that would lose more than digits.
         like: A model, train state or other pytree. The result is a copy of it that holds the file's
             values, in its dtypes and on its devices.
         limits: How much the file may ask for.

@@ -31,7 +31,12 @@ _WEIGHTS_ALONE = (
 
 
 def load_model(
-    path: File, *, method: str = "forward", limits: Limits = DEFAULT_LIMITS, verify: bool = True
+    path: File,
+    *,
+    method: str = "forward",
+    limits: Limits = DEFAULT_LIMITS,
+    verify: bool = True,
+    guess: bool = False,
 ) -> Layer:
     """Open a saved model as a layer: a `.pt2` from `torch.export`, TorchScript, or a ChAI folder.
 
@@ -44,6 +49,8 @@ def load_model(
         method: The TorchScript method that calling the layer runs.
         limits: How much the file may ask for, now and in each call.
         verify: Whether to check the weights against the file's checksums.
+        guess: For a ChAI folder, whether to fill in what it does not record: a class of the
+            model's own runs its children in order, and a convolution's settings are square.
 
     Raises:
         UnsupportedOps: Every call would reach an op that jnd lacks. It lists them all.
@@ -54,7 +61,7 @@ def load_model(
     path = detection.entry_point(path)
     if isinstance(path, str | os.PathLike) and chai.matches(Path(path).expanduser()):
         _check_forward(method)
-        return chai.read(Path(path).expanduser(), limits)
+        return chai.read(Path(path).expanduser(), limits, guess)
     with open_source(path, limits, verify) as source:
         weights = Weights(source)
         program = read_program(source, weights, method)

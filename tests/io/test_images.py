@@ -37,8 +37,9 @@ def test_pngsuite():
     assert len(paths) == 161
     for path in paths:
         ours, grey = hwc(path, "RGBA"), "0g" in path.stem
-        cut_to_8_bits = path.stem.endswith("16") and not grey
-        atol = 1 / 255 if cut_to_8_bits else 1e-7
+        twin = path.with_name("rgba_json") / f"{path.stem.replace('basi', 'basn')}.json"
+        is_reference_cut = path.stem.endswith("16") and not (grey or twin.exists())
+        atol = 1 / 255 if is_reference_cut else 1e-7
         np.testing.assert_allclose(ours, png_reference(path), atol=atol, err_msg=path.name)
         np.testing.assert_array_equal(hwc(path), ours[..., :3])
         if grey:
@@ -153,16 +154,11 @@ def test_grid():
     np.testing.assert_array_equal(Image.open(file), expected)
 
 
-def test_values_out_of_range_are_clipped_with_a_warning():
-    with pytest.warns(UserWarning, match="from -1 to 2"):
-        data = written(io.save_image, [[-1.0, 2.0]], format="png")
-    assert np.asarray(Image.open(BytesIO(data))).tolist() == [[0, 255]]
-
-
 @pytest.mark.parametrize(
     ("name", "image", "error", "cause"),
     [
         ("x.png", np.zeros((5, 5, 3)), ValueError, "channels-last"),
+        ("x.png", np.array([[-1.0, 2.0]]), ValueError, r"from -1 to 2.*clip\(0, 1\)"),
         ("x.png", np.zeros((9, 5, 5)), ValueError, "add the channel axis"),
         ("x.png", np.zeros(5), ValueError, "rank 2 or 3 or 4"),
         ("x.png", np.full((2, 2), np.nan), ValueError, "NaN"),

@@ -131,7 +131,7 @@ def test_missing_key_and_wrong_rank(tmp_path):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_narrowing_float64_warns_unless_asked_for(format):
-    data = saved(values := np.array([0.1, np.inf]), format)
+    data = saved(values := np.array([0.1, np.inf, 1e-60, 3e9 + 0.1]), format)
     with pytest.warns(UserWarning, match="float64.*dtype=.*jax_enable_x64") as caught:
         assert_same(only(load(data)), values)
     assert [warning.filename.endswith("helpers.py") for warning in caught] == [True]
@@ -141,8 +141,11 @@ def test_narrowing_float64_warns_unless_asked_for(format):
             assert_same(only(load(data)), values)
 
 
-@pytest.mark.parametrize("wide", [np.array([1, 2**40]), np.array([1e300])])
+@pytest.mark.parametrize(
+    "wide", [[1, 2**40], [1e300], [1.0, 123456789.0], [1.7e9, 1.7e9 + 0.5], [1e-60, 0.0]]
+)
 def test_values_too_wide_for_32_bits(wide):
+    wide = np.array(wide)
     with pytest.raises(OverflowError, match=r"BytesIO.*jax_enable_x64") as caught:
         load(written(np.save, wide))
     assert isinstance(caught.value, io.LoadError)

@@ -49,9 +49,12 @@ def materialise(tree: Any, source: Source, dtype: DType | None, device: Placemen
         if one not in targets:
             return values
         try:
-            return cast(
-                values, targets[one], "ask for a wider dtype" if one in asked else ENABLE_X64
-            )
+            if one in asked:
+                return cast(values, targets[one], "ask for a wider dtype")
+            narrow = cast(values, targets[one], ENABLE_X64)
+            if values.dtype.kind == "f" and _rounds(values.dtype, narrow.dtype):
+                _check_rounding(values, narrow)
+            return narrow
         except LoadOverflowError as error:
             if alone or one in asked:
                 raise
@@ -88,6 +91,23 @@ def cast(values: Host, dtype: DType, remedy: str) -> Host:
     except OverflowError as error:
         raise LoadOverflowError(str(error)) from None
     return out
+
+
+def _check_rounding(values: Host, narrow: Host) -> None:
+    """Raise where float32 loses more than digits: of ids, of timestamps, or of tiny values."""
+    finite = np.isfinite(values)
+    low, high = values.min(initial=np.inf, where=finite), values.max(initial=-np.inf, where=finite)
+    largest = max(-low, high)
+    is_lost = 0 < largest < np.finfo(np.float32).tiny
+    if 2**24 < largest <= 2**53:
+        is_close = 0 < high - low < 1000 * np.spacing(np.float32(largest))
+        is_lost = is_close or np.array_equal(values, values.round(), equal_nan=True)
+    if is_lost and (changed := finite & (narrow != values)).any():
+        value = values[changed].flat[0]
+        raise LoadOverflowError(
+            f"float32 would turn {value} into {float(np.float32(value))}: pass dtype=jnd.float32 "
+            f"to accept that, or {ENABLE_X64}"
+        )
 
 
 def _find(tree: Any, source: Source) -> list[Stored]:

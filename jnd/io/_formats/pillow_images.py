@@ -10,6 +10,7 @@ from jnd.io._base.byte_reader import Source
 from jnd.io._base.errors import LoadError, parsing
 from jnd.io._base.lazy_array import Host, Stored, allocate
 from jnd.io._base.limits import DEFLATE_MAX_RATIO, check_limit
+from jnd.io._formats import deep_colour
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -44,10 +45,12 @@ def read(source: Source, mode: str, size: tuple[int, ...] | None = None) -> Stor
 
     def fetch() -> Host:
         with parsing("the image"):
-            _decode_upright(image)
             if mode == "P":
                 return _class_numbers(image, size, source)
-            pixels = _colours(image, mode, source)
+            if deep_colour.is_deep(image, source):
+                pixels = deep_colour.read(lambda: _open(source), _decode_upright, mode)
+            else:
+                pixels = _colours(image, mode, source)
         return _to_unit_range(_fitted(pixels, size) if size else pixels)
 
     return Stored(shape, np.dtype(np.int32 if mode == "P" else np.float32), fetch, is_image=True)
@@ -103,19 +106,19 @@ def _orientation(image: "Image") -> int:
 
 def _colours(image: "Image", mode: str, source: Source) -> Host:
     """HWC pixels in `mode`: uint8, or uint16 or float32 for deep grey."""
+    _decode_upright(image)
     clear = image.info.get("transparency")
     if image.mode.startswith(("I", "F")):  # `convert` would clip these at 255.
         grey = _deep_grey(np.asarray(image))
+        if getattr(image, "tag_v2", {}).get(deep_colour.TIFF_BITS) == (12,):
+            grey = grey / np.float32(4095)
         planes = [grey] * min(len(mode), 3)
         if mode == "RGBA":
             planes.append(np.where(grey == clear, 0, _white(grey)).astype(grey.dtype))
         return np.stack(planes, axis=-1)
     if image.format == "PNG" and image.mode in ("L", "RGB") and clear is not None:
         # Pillow scales the pixels to 8 bits, but not the value that marks them as transparent.
-        depth = source.peek(_PNG_BIT_DEPTH, 1)[0]
-        scaled = (
-            np.asarray(clear) >> 8 if depth == 16 else np.asarray(clear) * 255 // (2**depth - 1)
-        )
+        scaled = np.asarray(clear) * 255 // (2 ** source.peek(_PNG_BIT_DEPTH, 1)[0] - 1)
         image.info["transparency"] = tuple(scaled.tolist()) if scaled.ndim else int(scaled)
     if image.mode in ("P", "PA", "LAB"):
         image = image.convert("RGB" if image.mode == "LAB" else "RGBA")
@@ -131,6 +134,9 @@ def _class_numbers(image: "Image", size: tuple[int, ...] | None, source: Source)
             f'mode="P" needs a palette or a grey image, but this one is {image.mode}, and its '
             "colours have no class numbers. Load it as RGB, and map each colour to its class"
         )
+    if deep_colour.is_deep(image, source):
+        raise LoadError(f"Pillow would cut the levels of this {image.format} to 8 bits: use a PNG")
+    _decode_upright(image)
     is_grey_png = image.format == "PNG" and image.mode == "L"
     if size:
         image = ImageOps.fit(image, (size[1], size[0]), Image.Resampling.NEAREST)

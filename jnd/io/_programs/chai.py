@@ -1,7 +1,6 @@
 """ChAI's model folders: `specification.json`, and a .chdata file for each tensor."""
 
 import json
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -44,7 +43,7 @@ def matches(path: Path) -> bool:
     return path.is_dir() or path.name == _SPECIFICATION
 
 
-def read(path: Path, limits: Limits) -> nn.Layer:
+def read(path: Path, limits: Limits, guess: bool) -> nn.Layer:
     """The model in a folder, made of ordinary layers."""
     if path.is_dir() and not (path := path / _SPECIFICATION).exists():
         raise LoadError(f"{path.parent}: it is not a ChAI model folder: it has no {_SPECIFICATION}")
@@ -52,7 +51,7 @@ def read(path: Path, limits: Limits) -> nn.Layer:
         tree = json.loads(source.read(0, source.size, "the specification"))
         if unknown := _unknown_types(tree, limits, 1):
             raise UnsupportedOps(unknown, "A ChAI folder may hold " + ", ".join(_LEAVES))
-        return _build(tree, "", source)
+        return _build(tree, "", source, guess)
 
 
 def _unknown_types(node: dict[str, Any], limits: Limits, depth: int) -> list[str]:
@@ -62,26 +61,26 @@ def _unknown_types(node: dict[str, Any], limits: Limits, depth: int) -> list[str
     return [] if node["layerType"] in (*_LEAVES, "Sequential") else [node["layerType"]]
 
 
-def _build(node: dict[str, Any], path: str, source: Source) -> nn.Layer:
+def _build(node: dict[str, Any], path: str, source: Source, guess: bool) -> nn.Layer:
     if (kind := node["layerType"]) not in _LEAVES:
         inner = node.get("subModules", {})
         order = node.get("subModuleOrder", inner)
-        if kind != "Sequential":
-            _warn(
+        if kind != "Sequential" and not guess:
+            raise _unknown(
                 path,
-                f"is a {kind!r:.80}, whose forward is not in the folder. Its children are run in "
-                "order, which leaves out any skip connection, activation or reshape between them",
+                f"is a {kind!r:.80}, whose forward is not in the folder. If that only runs its "
+                "children in order, with no skip connection, activation or reshape between them",
             )
         return nn.Sequential(
-            {name: _build(inner[name], join(path, name), source) for name in order}
+            {name: _build(inner[name], join(path, name), source, guess) for name in order}
         )
     settings = {name: _parsed(text) for name, text in node.get("attributes", {}).items()}
     weights = _weights(path, source) if kind in ("Conv2d", "Linear") else {}
-    if kind == "Conv2d" and len(set(kernel := weights["weight"].shape[2:])) > 1:
-        _warn(
+    if kind == "Conv2d" and len(set(kernel := weights["weight"].shape[2:])) > 1 and not guess:
+        raise _unknown(
             path,
-            f"has a kernel of shape {kernel}. The folder has only the first number of a tuple, so "
-            "its stride, padding and dilation are taken to be the same along both axes",
+            f"has a kernel of shape {kernel}, and the folder has only the first number of a tuple. "
+            "If its stride, padding and dilation are the same along both axes",
         )
     with naming(f"layer {path!r}"), parsing(f"the {kind}"):
         # No weights are drawn only to be replaced.
@@ -89,9 +88,9 @@ def _build(node: dict[str, Any], path: str, source: Source) -> nn.Layer:
         return nn.load_state_dict(layer, weights)  # type: ignore[no-any-return]
 
 
-def _warn(path: str, what: str) -> None:
+def _unknown(path: str, what: str) -> LoadError:
     subject = f"the layer {path!r:.120}" if path else "the model"
-    warnings.warn(f"{subject} {what}. Compare its outputs with torch's", stacklevel=2)
+    return LoadError(f"{subject} {what}, pass guess=True")
 
 
 def _weights(path: str, source: Source) -> dict[str, NDArray]:

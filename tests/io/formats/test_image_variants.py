@@ -48,9 +48,46 @@ def test_png_with_transparency(kind, depth):
         chunks = {"tRNS": samples[0, 0].astype(">u2").tobytes()}
         values = np.dstack([values, (samples != samples[0, 0]).any(2)])
     expected = values if values.shape[2] == 4 else values[..., [0, 0, 0, 1]]
-    cut_to_8_bits = depth == 16 and kind != 0
     ours = hwc(png(samples, kind, depth, **chunks), "RGBA")
-    np.testing.assert_allclose(ours, expected, atol=1 / 255 if cut_to_8_bits else 1e-7)
+    np.testing.assert_allclose(ours, expected, atol=1e-7)
+
+
+DEEP = rng.integers(0, 2**16, (5, 7, 3))
+
+
+def tiff(order, compressed, planar=False):
+    """`DEEP` as a TIFF of one strip, which is to be turned upside down."""
+    data = DEEP.astype(f"{order}u2").tobytes()
+    data = zlib.compress(data) if compressed else data
+    tags = {256: 7, 257: 5, 258: 16, 259: 8 if compressed else 1, 262: 2, 273: 134, 274: 4}
+    tags |= {277: 3, 279: len(data), 284: 1 + planar}
+    entries = [struct.pack(f"{order}HHIH2x", tag, 3, 1, value) for tag, value in tags.items()]
+    head = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HIH", 42, 8, len(tags))
+    return head + b"".join(entries) + bytes(4) + data
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (png(DEEP, 2, 16), DEEP / 65535),
+        (b"P6 7 5 4095\n" + (DEEP >> 4).astype(">u2").tobytes(), (DEEP >> 4) / 4095),
+        *((tiff(order, packed), DEEP[::-1] / 65535) for order in "<>" for packed in (False, True)),
+    ],
+    ids=range(6),
+)
+def test_deep_colour_keeps_its_bits(data, expected):
+    np.testing.assert_allclose(hwc(data), expected, atol=1e-7)
+    np.testing.assert_allclose(hwc(data, "L")[..., 0], expected @ [0.299, 0.587, 0.114], atol=1e-6)
+    assert (hwc(data, "RGBA")[..., 3] == 1).all()
+
+
+def test_deep_colour_that_pillow_cannot_give_is_refused():
+    codestream = bytearray(written(PICTURE.save, "JPEG2000", no_jp2=True))
+    assert hwc(codestream).shape == (16, 24, 3)
+    codestream[42:51:3] = [11] * 3  # One less than the depth of each channel.
+    for data in (tiff("<", True, planar=True), b"P3 1 1 999 1 2 3", codestream):
+        with pytest.raises(io.LoadError, match=r"over 8 bits.*16-bit PNG"):
+            hwc(data)
 
 
 @pytest.mark.parametrize("mode", ["1", "L", "P", "RGB"])

@@ -1,6 +1,7 @@
 """Model files that need no torch: public TorchScript archives, and ChAI folders."""
 
 import json
+import re
 
 import jax
 import numpy as np
@@ -88,10 +89,12 @@ def folder(tmp_path):
 
 
 def test_a_chai_folder(folder):
-    with pytest.warns(UserWarning) as told:
-        model = io.load_model(folder)
-    for warning, words in zip(told, ["'Net'", "'Block'", "kernel of shape (3, 1)"], strict=True):
-        assert words in str(warning.message)
+    with pytest.raises(io.LoadError, match=r"'Net', whose forward.*guess=True"):
+        io.load_model(folder)
+    model, specification = io.load_model(folder, guess=True), folder / "specification.json"
+    specification.write_text(re.sub('"(Net|Block)"', '"Sequential"', specification.read_text()))
+    with pytest.raises(io.LoadError, match=r"kernel of shape \(3, 1\).*guess=True"):
+        io.load_model(folder)
     x = jnd.random.normal(jax.random.key(0), (2, 1, 5, 5))
     state = nn.state_dict(model)
     assert list(state) == ["features.z.weight", "features.z.bias", "fc.weight"]
@@ -101,11 +104,10 @@ def test_a_chai_folder(folder):
     np.testing.assert_allclose(model(x[1]), F.log_softmax(y, 1)[1], atol=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:the (model|layer)")
 def test_a_chai_folder_that_cannot_be_run(folder):
     (folder / "fc.weight.chdata").unlink()
     with pytest.raises(io.LoadError, match=r"fc\.weight\.chdata.* missing"):
-        io.load_model(folder)
+        io.load_model(folder, guess=True)
     unknown = node("Net", {"a": node("Wavelet"), "b": node("Fold")})
     (folder / "specification.json").write_text(json.dumps(unknown))
     with pytest.raises(io.UnsupportedOps, match="Fold, Wavelet"):
