@@ -18,8 +18,6 @@ from jnd._core.jaxprs import Body, Loops, Replay, all_equations
 
 # A fault is the number of its message, or 0 for none, and the two halves of the offending value.
 NO_FAULT = np.zeros(3, np.uint32)
-# A fault that has no message, for a caller that finds the cause itself.
-UNEXPLAINED = np.array([1, 0, 0], np.uint32)
 _UNWATCHED = "jnd_unwatched"
 _messages: dict[int, tuple[type[Exception], str]] = {}
 
@@ -51,6 +49,11 @@ def first_fault() -> jax.Array:
     return fault
 
 
+def or_unexplained(fault: jax.Array, has_failed: jax.Array) -> jax.Array:
+    """`fault`, or if that is none and `has_failed` holds, one that has no message."""
+    return jnp.where(fault[0] != 0, fault, has_failed.astype(fault.dtype))
+
+
 def is_range_error(fault: jax.Array) -> jax.Array:
     """Whether the fault is an index or a class out of range."""
     return fault[0] & 3 == 3
@@ -72,7 +75,7 @@ def run_watched(body: Body, inputs: Sequence[Any]) -> list[Any]:
     replay = Replay(
         rules, skips=lambda equation: _UNWATCHED in str(equation.source_info.name_stack)
     )
-    return replay.run(body, inputs, jnp.asarray(NO_FAULT))[0]
+    return replay.run(body, inputs, jnp.zeros_like(NO_FAULT))[0]
 
 
 def error_of(fault: Any) -> Exception | None:

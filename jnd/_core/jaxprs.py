@@ -9,6 +9,8 @@ import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxpr_as_fun
 
+from jnd._core.dtypes import enable_x64
+
 # The lengths of the scans around an equation. None is for a branch, a `while` or a custom rule.
 Loops: TypeAlias = tuple[int | None, ...]
 # Called as `rule(equation, inputs, note, loops)`, it gives the equation's outputs and the new note.
@@ -130,12 +132,22 @@ class Replay:
         body, constants = opened(jaxpr)
         return self.run(body, [*constants, *inputs], note, loops)
 
-    # The methods below are found by the names of JAX's primitives.
+    # The methods below are found by the names of their primitives.
 
     def _jit(self, equation: JaxprEqn, inputs: list[Any], note: Any, loops: Loops) -> Any:
         return self._call(next(inner_jaxprs(equation)), inputs, note, loops)
 
     _closed_call = _eval_jaxpr = _jit
+
+    def _jnd_with_int64(
+        self, equation: JaxprEqn, inputs: list[Any], note: Any, loops: Loops
+    ) -> Any:
+        # A saved model's steps on int64, which must stay inside this primitive.
+        call = functools.partial(self._jit, equation, inputs, note, loops)
+        with enable_x64(True):
+            closed, shapes = jax.make_jaxpr(call, return_shape=True)()
+            results = equation.primitive.bind(*closed.consts, jaxpr=closed.jaxpr)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     def _remat2(self, equation: JaxprEqn, inputs: list[Any], note: Any, loops: Loops) -> Any:
         settings = equation.params

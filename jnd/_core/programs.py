@@ -111,11 +111,11 @@ class Program:
         return self._f(*fixed, *args)
 
     def _find(self, args: tuple[Any, ...], leaves: list[Any], structure: Any) -> Traced:
-        context, types = _context(), tuple(map(jax.typeof, leaves))
-        signature = context, structure, types
-        # Comparing types is quicker than hashing them, since most are the very same objects.
-        if self._last is not None and self._last[0] == signature:
+        # Most calls are like the last, which it is quicker to see than to find their types.
+        glance = (context := _context()), structure, list(map(_glance, leaves))
+        if self._last is not None and self._last[0] == glance:
             return self._last[1]
+        signature = context, structure, (types := tuple(map(jax.typeof, leaves)))
         if (traced := self._by_signature.get(signature)) is None:
             if (source := source_key(self._f, self._static, self._donate, structure)) is None:
                 traced = self._trace(args)
@@ -123,7 +123,7 @@ class Program:
                 key = Key(source, context, types, *map(jax.typeof, self._arrays))
                 traced = _traces.get(key, lambda: self._trace(args))
             self._by_signature[signature] = traced
-        self._last = signature, traced
+        self._last = glance, traced
         return traced
 
     def _trace(self, args: tuple[Any, ...]) -> Traced:
@@ -168,6 +168,16 @@ def _jitted(
 
     run.__name__ = name
     return jax.jit(run, donate_argnums=tuple(donated))
+
+
+def _glance(x: Any) -> Any:
+    """Something that two arguments share only if they have the same type."""
+    if type(x) is np.ndarray:
+        return x.shape, x.dtype
+    try:
+        return x.aval, x.sharding
+    except AttributeError:
+        return jax.typeof(x)
 
 
 def _is_wide(x: Any) -> bool:

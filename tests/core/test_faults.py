@@ -10,6 +10,7 @@ import jnd
 import jnd.nn.functional as F
 from jnd._core.faults import check_fault, first_fault
 from jnd._core.programs import Program
+from jnd.io._programs.aten import wide
 
 TABLE = jnd.array([5, 6, 7])
 GOOD, BAD = np.int32([[2, 0], [1, 1]]), np.int32([[2, 0], [9, 1]])
@@ -48,6 +49,7 @@ TRANSFORMED = {
         lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] + read(i[c[0]])), (0, jnp.zeros(2, int))
     ),
     "a while's test": lambda i: lax.while_loop(lambda n: n < read(i[1, 0]), lambda n: n + 1, 0),
+    "a saved model's int64": lambda i: wide.call(lambda: read(i.astype(jnp.int64))),
     "custom rule": lambda i: with_rule(2.0, i),
     "grad of a scan": lambda i: jax.value_and_grad(lambda w: scanned(i, w))(2.0),
     "grad of a remat": lambda i: jax.value_and_grad(

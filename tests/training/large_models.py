@@ -66,6 +66,30 @@ def test_both_kinds_of_sharding_match_one_device(accumulate, gathered_in_groups)
         assert weights[0][1].fc2.weight.data.sharding.spec == P("batch", "model")
 
 
+def test_masters_are_sharded_and_resume_on_one_device(gathered_in_groups, tmp_path):
+    def build():
+        model = nn.Sequential(Perceptron(16).replace(norm=nn.Identity()), linear())
+        return jax.tree.map(lambda x: x.astype("bfloat16"), model)
+
+    def fit(state, **options):
+        return run((ROWS[:16], LABELS[:16]), state, batch_size=16, **options)[0]
+
+    split = {"mesh": GRID, "fsdp": True, "rules": RULES}
+    whole = TrainState.create(build, OPTIMIZER, key=KEY)
+    state = TrainState.create(build, OPTIMIZER, key=KEY, **split)
+    state = fit(state, epochs=2, checkpoints=tmp_path, **split)
+    assert held(state) < 0.3 and held(state.model) < 0.3 and state.model[1].bias.dtype == "bfloat16"
+    assert_same_run((fit(whole, checkpoints=tmp_path), {}), (fit(whole), {}), atol=1e-3)
+
+
+def test_an_index_out_of_range_in_one_shard_is_named_and_gathers_nothing():
+    state = TrainState.create(nn.Embedding(4, 4, key=KEY), OPTIMIZER, key=KEY)
+    data = np.int32([0] * 7 + [5]), LABELS[:8]
+    assert not collectives(make_step(mesh=LINE).lower(state, data), "all-gather")
+    with pytest.raises(IndexError, match="index 5 is out of range"):
+        run(data, state, mesh=LINE)
+
+
 def test_each_weight_is_gathered_only_while_it_is_used():
     def layers():
         return nn.Scan([nn.Linear(128, 128, bias=False, key=KEY) for _ in range(24)])

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jnd
 from jnd import io, nn
-from jnd.training import Checkpoints, batches, evaluate, make_step, predict
+from jnd.training import Checkpoints, Every, batches, evaluate, make_step, predict
 from tests.kernels import test_cudnn_attention as cudnn
 from tests.kernels.test_cudnn_attention import imitated, with_cudnn  # noqa: F401
 from tests.training import research
@@ -201,11 +201,12 @@ def test_data_smaller_than_a_batch():
 
 
 def test_resuming_on_another_number_of_devices(tmp_path):
-    saving = Checkpoints(tmp_path, every=2)
+    saving, seen = Checkpoints(tmp_path, every=2), []
     run(EVEN, epochs=1, mesh=FOUR, fsdp=True, checkpoints=saving)
     run(EVEN, epochs=2, checkpoints=saving)
-    other_key = start(key=jax.random.key(1))
-    assert_same_run(run(EVEN, other_key, mesh=TWO, fsdp=True, checkpoints=saving), run(EVEN))
+    resumed = run(EVEN, mesh=TWO, fsdp=True, checkpoints=saving, callbacks=[Every(1, seen.append)])
+    assert_same_run(resumed, run(EVEN))
+    assert len(seen) == 2
 
 
 def test_a_batch_that_does_not_divide():

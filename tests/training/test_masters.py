@@ -11,7 +11,6 @@ from flax import serialization
 import jnd
 from jnd import io, nn
 from jnd.training import Callback, TrainState, make_step
-from tests.support.reference import torch
 from tests.training.runs import KEY, assert_same_run, run
 
 DATA = (np.full((4, 3), 0.5, "f"),)
@@ -37,21 +36,15 @@ def fit(state, epochs=30, **options):
     return run(DATA, state, loss=loss, epochs=epochs, **options)
 
 
-def by_torch(steps):
-    """The weights of each step in float32. The gradient is constant, so Adam ignores its size."""
-    weight = torch.ones((), requires_grad=True)
-    optimizer, weights = torch.optim.Adam([weight], 1e-4), []
-    for _ in range(steps):
-        weight.grad = torch.tensor(1 / 6)
-        optimizer.step()
-        weights.append(weight.item())
-    return weights
+def exact(steps):
+    """The weight after each step. With a constant gradient, Adam's step is its learning rate."""
+    return list(1 - 1e-4 * np.arange(1, steps + 1))
 
 
 @pytest.mark.parametrize("dtype, parts", [("bfloat16", 1), ("float16", 1), ("bfloat16", 2)])
 def test_small_updates_add_up_in_the_model_and_its_average(dtype, parts):
     state, _ = fit(start(Scale(dtype), ema=0.5), accumulate=parts)
-    weights, average = by_torch(30), 1
+    weights, average = exact(30), 1
     for weight in weights:
         average = (average + weight) / 2
     expected = np.full(3, weights[-1]).astype(jax.numpy.dtype(dtype))
@@ -66,7 +59,7 @@ def test_a_scan_over_make_step_and_frozen_weights():
     step = make_step(loss)
     state, _ = jax.lax.scan(lambda state, _: step(state, DATA), start(model), length=30)
     frozen, trained = sorted(jax.tree.leaves(state)[:2], key=lambda x: x.dtype.itemsize)
-    np.testing.assert_allclose(trained, by_torch(30)[-1], atol=2e-6)
+    np.testing.assert_allclose(trained, exact(30)[-1], atol=2e-6)
     assert frozen.dtype == "bfloat16" and (frozen == 1).all()
 
 
@@ -94,4 +87,4 @@ def test_a_callback_that_changes_one_weight_leaves_the_others_masters():
             run.state = state.replace(model=model.replace(weight=model.weight.at[0].set(0)))
 
     state, _ = fit(start(), callbacks=[Prune()])
-    np.testing.assert_allclose(jax.tree.leaves(state)[0], [0, *by_torch(30)[-1:] * 2], atol=2e-6)
+    np.testing.assert_allclose(jax.tree.leaves(state)[0], [0, *exact(30)[-1:] * 2], atol=2e-6)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jnd import io, nn
-from jnd.training import Checkpoints, TrainState, evaluate, placement
+from jnd.training import Checkpoints, Every, TrainState, evaluate, placement
 from jnd.training._processes import local
 from tests.training import research
 from tests.training.runs import (
@@ -19,6 +19,7 @@ from tests.training.runs import (
     assert_same_run,
     finish,
     in_batches,
+    linear,
     mlp,
     python,
     run,
@@ -64,7 +65,9 @@ def worker(rank, folder):
     options["checkpoints"] = Checkpoints(folder / "run", every=2)
     run(data, epochs=1, **options)
     state, history = run(data, **options)
-    assert data.asked == [4] * 9  # The last 5 rows are padded to 8, to be placed.
+    # The last 5 rows are padded to 8, to be placed. The first epoch is read again, to be compared.
+    assert data.asked == [4] * 12
+
     io.save(folder / f"{rank}.pt", state.model)
     facts = [history, evaluate(state.model, (ROWS, LABELS)), state.model(ROWS).tolist()]
     (folder / f"{rank}.json").write_text(json.dumps(facts))
@@ -77,7 +80,8 @@ def worker(rank, folder):
     with pytest.raises(KeyboardInterrupt):
         research.with_objective(folder / "research", preempt_one, mesh=mesh)
 
-    streams = [run(own_half(batches, rank), mesh=mesh) for batches in (in_batches(), UNEVEN)]
+    streams = [run(own_half(in_batches(), rank), mesh=mesh)]
+    streams.append(run(own_half(UNEVEN, rank), start(linear), mesh=mesh))
     # The axis that the rules split spans both processes, which therefore share their rows.
     split = {"mesh": jax.make_mesh((2, 2), ("model", "batch")), "fsdp": True}
     split["rules"] = {"0.weight": jax.P("model"), "4.weight": jax.P(None, "model")}
@@ -93,7 +97,6 @@ def worker(rank, folder):
 
 
 @pytest.mark.end_to_end
-@pytest.mark.filterwarnings("ignore:fit. (a batch of one|the run .* is finished)")
 def test_two_processes_reach_the_result_of_one(tmp_path):
     if not socket.gethostbyname(socket.gethostname()).startswith("127."):
         pytest.skip("JAX's CPU collectives listen at the host's name, which is not loopback here")
@@ -102,7 +105,7 @@ def test_two_processes_reach_the_result_of_one(tmp_path):
     finish(*(python("-c", LAUNCH, address, rank, tmp_path, devices=2) for rank in range(2)))
 
     alone = state, _ = run(validation=(ROWS, LABELS))
-    streams = [run(batches) for batches in (in_batches(), UNEVEN, (ROWS, LABELS), in_batches())]
+    streams = [run(in_batches()), run(UNEVEN, start(linear)), run(), run(in_batches())]
     for rank in range(2):
         history, scores, outputs = json.loads((tmp_path / f"{rank}.json").read_text())
         model = nn.load_state_dict(state.model, io.load(tmp_path / f"{rank}.pt"))
@@ -116,6 +119,7 @@ def test_two_processes_reach_the_result_of_one(tmp_path):
     assert (tmp_path / "research/7").is_dir()
     assert_same_run(*(research.with_objective(tmp_path / name) for name in ("research", "alone")))
     # What two processes saved in shards, one resumes whole.
-    other_key = start(key=jax.random.key(1))
-    resumed = run(state=other_key, validation=(ROWS, LABELS), checkpoints=tmp_path / "run")
+    resumed = run(
+        validation=(ROWS, LABELS), checkpoints=tmp_path / "run", callbacks=[Every(1, pytest.fail)]
+    )
     assert_same_run(resumed, alone)

@@ -15,7 +15,7 @@ from jnd.io._base.leaf_names import is_key
 from jnd.training._callbacks.monitors import Monitor
 from jnd.training._callbacks.protocol import Run
 from jnd.training._checkpoints.leaves import by_position, checksums, from_plain, plain
-from jnd.training._locations import located, set_aside, write_whole
+from jnd.training._locations import Location, located, set_aside, write_whole
 from jnd.training._processes import local
 from jnd.training._state import TrainState
 from jnd.training._steps.schedule_free import model_to_score
@@ -51,6 +51,10 @@ class KeepBest(Monitor):
     (3, (2, 2))
     """
 
+    # What the last run left: its memory, and for a state that counts no steps, its checksums.
+    _last_memory: dict[str, Any] | None = None
+    _last_checksums: dict[str, int] | None = None
+
     def __init__(
         self,
         monitor: str = "val_loss",
@@ -59,9 +63,7 @@ class KeepBest(Monitor):
         mode: str | None = None,
     ) -> None:
         super().__init__(monitor, mode)
-        self.path = None if path is None else located(path)
-        self._last_memory: dict[str, Any] = {}
-        self._last_checksums: dict[str, int] | None = None
+        self.path: Location = None if path is None else located(path)
 
     @property
     def score(self) -> float | None:
@@ -92,7 +94,6 @@ class KeepBest(Monitor):
             self._take_over(cast(_Loop, run), state, model, stored)
         if not self._writes:
             return
-        assert self.path is not None
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._owns_file = stored is not None and self._is_best(stored)
         if self.score is None:
@@ -115,7 +116,7 @@ class KeepBest(Monitor):
 
     def _take_over(self, run: _Loop, state: Any, model: Any, stored: Any) -> None:
         """Start from the best model so far, if this run goes on from the one that found it."""
-        last = self._last_memory
+        last = self._last_memory or {}
         if isinstance(state, TrainState):
             goes_on = run.first_step >= last.get("step", 1)
         else:  # Such a state does not count its steps, so it is known by its arrays.
@@ -130,16 +131,11 @@ class KeepBest(Monitor):
             best, step, score = stored, run.first_step, math.nan
         else:
             return
-        score = (
-            (run.validated(best) or {}).get(self.monitor, score) if self._is_validated else score
-        )
+        if self.monitor.startswith("val_"):
+            score = (run.validated(best) or {}).get(self.monitor, score)
         self.memory = {}
         if not math.isnan(score):
             self._remember(best, score, step)
-
-    @property
-    def _is_validated(self) -> bool:
-        return self.monitor.startswith("val_")
 
     def _remember(self, model: Any, score: float, step: int) -> None:
         self.memory = {"score": score, "step": step} | _arrays(model)
@@ -150,7 +146,7 @@ class KeepBest(Monitor):
 
     def _stored(self, like: Any) -> Any:
         """The model in the file, or None if there is none of this kind."""
-        path: Any = self.path
+        path = self.path
         try:
             return io.load(
                 path if isinstance(path, Path) else BytesIO(path.read_bytes()), like=like
@@ -159,7 +155,7 @@ class KeepBest(Monitor):
             return None
 
     def _save(self, model: Any) -> None:
-        path: Any = self.path
+        path = self.path
         if not self._owns_file and path.exists():
             set_aside(path)
         self._owns_file = True
@@ -171,7 +167,7 @@ class KeepBest(Monitor):
 
     def _try_to_save(self, model: Any) -> None:
         """Fail before any training if the name or the folder is bad."""
-        path: Any = self.path
+        path = self.path
         if isinstance(path, Path):
             with tempfile.TemporaryDirectory(dir=path.parent, prefix=".trial-") as folder:
                 io.save(Path(folder, path.name), model)

@@ -1,9 +1,10 @@
 """Fingerprints of a run's data, which a loader that shuffles or augments at random keeps.
 
 A fingerprint is a list of numbers, mostly one for each array of a batch. Those that differ between
-two readings of the same data say nothing, and are not compared.
+readings of the same data say nothing, and are not compared.
 """
 
+import itertools
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, TypeAlias
@@ -21,48 +22,47 @@ Print: TypeAlias = list[int]
 MOST_BATCHES, _MOST_ROWS, _MOST_BYTES = 256, 2**16, 2**25
 # This many samples are read of data that is not in memory.
 _SAMPLES = 32
+# Data that seems to differ is read this many times more, in case it is random.
+_READINGS = 3
 
 
-def differs(
-    saved: Print | None, ours: Print | None, read_again: Callable[[], Print | None]
-) -> bool:
+def differs(saved: Print | None, ours: Print | None, again: Callable[[], Print | None]) -> bool:
     """Whether the data of which `ours` is a reading is not that which was saved."""
-    if saved is None or ours is None or saved == ours:
+    if saved is None or ours is None:
         return False
-    again = read_again() or []
-    if not len(saved) == len(ours) == len(again):
-        return len(ours) == len(again)
-    return any(
-        theirs != first == second for theirs, first, second in zip(saved, ours, again, strict=True)
-    )
+    suspects = {i for i, (a, b) in enumerate(itertools.zip_longest(saved, ours)) if a != b}
+    for _ in range(_READINGS):
+        if suspects:
+            other = again() or []
+            suspects = {i for i in suspects if other[i : i + 1] == ours[i : i + 1]}
+    return bool(suspects)
 
 
 class Head:
-    """The first batches of a run, whatever the order of their rows."""
+    """The first batches of a run. A loader's may have their rows in any order."""
 
-    def __init__(self, batches: Iterable[FlatBatch] = ()) -> None:
+    def __init__(self, source: Feed) -> None:
+        self._is_in_order = source.dataset is not None
         self._prints: list[Print] = []
         self._rows = self._bytes = 0
-        for batch in batches:
-            self.add(batch)
-            if self.is_full:
-                break
 
     @property
     def is_full(self) -> bool:
         """Whether further batches are left out."""
-        counts = len(self._prints), self._rows, self._bytes
-        return any(map(int.__ge__, counts, (MOST_BATCHES, _MOST_ROWS, _MOST_BYTES)))
+        is_large = self._rows >= _MOST_ROWS or self._bytes >= _MOST_BYTES
+        return is_large or len(self._prints) >= MOST_BATCHES
 
     def add(self, batch: FlatBatch) -> None:
         """Count the next batch. Every process must call this."""
         arrays = [np.atleast_1d(x) for x in jax.device_get(local(batch.leaves))]
         if len({len(x) for x in arrays}) == 1:  # A mesh may have padded them.
             arrays = [x[: batch.rows] for x in arrays]
-        columns = [[_crc(x[i : i + 1]) for i in range(len(x))] for x in arrays]
-        # Whole rows too, or labels could change places unseen.
-        rows = [_crc(np.array(row, np.uint32)) for row in zip(*columns, strict=False)]
-        self._prints.append([batch.rows, sum(rows), *map(sum, columns)])
+        if self._is_in_order:
+            self._prints.append(list(map(_crc, arrays)))
+        else:  # Whole rows, since the labels alone of two random draws may add up alike.
+            columns = ([_crc(x[i : i + 1]) for i in range(len(x))] for x in arrays)
+            rows = itertools.zip_longest(*columns, fillvalue=0)
+            self._prints.append([sum(_crc(np.array(row, np.uint32)) for row in rows)])
         self._rows += batch.rows
         self._bytes += sum(x.nbytes for x in arrays)
 
@@ -71,11 +71,13 @@ class Head:
         return [sum(column) for column in zip(*self._prints[:batches], strict=False)]
 
 
-def whole_print(source: Feed) -> Print | None:
+def whole_print(source: Feed, has_head: bool) -> Print | None:
     """That of data in memory, or of a spread of its samples. None if it can only be iterated."""
     if isinstance(source.dataset, Arrays):
         return list(map(_crc, source.dataset.leaves))
     if source.dataset is not None:
+        if has_head:  # Which is a spread of its samples already.
+            return None
         count = len(source.dataset)
         return [count, *map(_crc, take_flat(source.dataset, _spread(count))[0])]
     if jax.process_count() > 1:  # Each has its own part, which depends on how many they are.

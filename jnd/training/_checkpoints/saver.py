@@ -2,17 +2,15 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
 from jnd.training._checkpoints import folder, storage
 from jnd.training._checkpoints.format import Checkpoint, Memories, split_memories
-from jnd.training._checkpoints.identity import Identity
+from jnd.training._checkpoints.identity import FirstBatches, Identity, Trace
 from jnd.training._checkpoints.options import Checkpoints
 from jnd.training._data.feed import Feed
-from jnd.training._data.trees import FlatBatch
 from jnd.training._progress import Progress
 
 
@@ -47,11 +45,7 @@ class Saver:
         return state, progress, memories
 
     def begin(
-        self,
-        state: Any,
-        progress: Progress,
-        first_batches: Callable[[int], Iterator[FlatBatch]],
-        trace: Callable[[Any, FlatBatch], Any],
+        self, state: Any, progress: Progress, first_batches: FirstBatches, trace: Trace
     ) -> None:
         """Raise if the folder holds another run. Nothing in it has been changed so far."""
         if self._source is not None:

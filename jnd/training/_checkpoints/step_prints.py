@@ -68,9 +68,9 @@ def step_print(jaxpr: Any) -> dict[str, Any]:
     return {"setting": _digest(setting), "operations": operations, "constants": sketch(constants)}
 
 
-def is_another_step(ours: dict[str, Any], theirs: dict[str, Any]) -> bool | None:
+def is_another_step(ours: dict[str, Any] | None, theirs: dict[str, Any] | None) -> bool | None:
     """Whether two such fingerprints are of different steps. None if there is no telling."""
-    if ours["setting"] != theirs["setting"]:
+    if ours is None or theirs is None or ours["setting"] != theirs["setting"]:
         return None
     same = ours["operations"] == theirs["operations"]
     return not (same and are_alike(ours["constants"], theirs["constants"]))

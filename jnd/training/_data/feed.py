@@ -71,9 +71,8 @@ class SampleFeed:
         self._size = as_int("batch_size", batch_size, 1)
         if needs.parts:
             needs.sharding.check_divides(self._size, needs.parts)
-        # Where each batch ends.
-        self._ends = [*range(self._size, len(self.dataset), self._size), len(self.dataset)]
-        self.steps: int | None = len(self._ends)
+        self._firsts = range(0, len(self.dataset), self._size)
+        self.steps: int | None = len(self._firsts)
         self.settings: dict[str, Any] = {"samples": len(self.dataset), "batch_size": self._size}
 
     def epoch(
@@ -81,7 +80,7 @@ class SampleFeed:
     ) -> Iterator[FlatBatch]:
         """The batches from `start` to the end of its epoch, shuffled by `key()` if there is one."""
         order = sample_order(len(self.dataset), key and key())
-        spans = itertools.islice(itertools.pairwise([0, *self._ends]), start.batches, None)
+        spans = itertools.pairwise(itertools.chain(self._firsts[start.batches :], [len(order)]))
         read = (self._read(order[first:end]) for first, end in spans)
         in_memory = isinstance(self.dataset, Arrays)
         return _placed(read if in_memory else in_background(read, wanted), self._needs.sharding)
@@ -92,18 +91,18 @@ class SampleFeed:
 
     def sample(self, rows: int | None = None) -> FlatBatch:
         """A batch to check a step with: of the usual size, or of this one."""
-        first = self._read(np.arange(rows or self._ends[0]))
+        first = self._read(np.arange(rows or min(self._size, len(self.dataset))))
         return next(_placed(iter([first]), self._needs.sharding))
 
     @property
     def ends_in_one_sample(self) -> bool:
         """Whether the last batch has one sample, where the others have more."""
-        return self._size > 1 and self._ends[-2:] == [len(self.dataset) - 1, len(self.dataset)]
+        return self._size > 1 and 0 < self._firsts[-1] == len(self.dataset) - 1
 
     def join_last_batches(self) -> None:
         """Make one batch of the last two."""
-        del self._ends[-2]
-        self.steps = len(self._ends)
+        self._firsts = self._firsts[:-1]
+        self.steps = len(self._firsts)
 
     def _read(self, indices: Any) -> FlatBatch:
         rows, sharding = len(indices), self._needs.sharding

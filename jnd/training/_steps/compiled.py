@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jnd import nn
 from jnd._core.array import operand
 from jnd._core.errors import as_int, check_choice
-from jnd._core.faults import NO_FAULT, UNEXPLAINED, first_fault, is_range_error
+from jnd._core.faults import first_fault, is_range_error, or_unexplained
 from jnd._core.programs import Program
 from jnd.nn._base.parameters import overlay
 from jnd.nn.functional import cross_entropy
@@ -179,7 +179,7 @@ def _plain_step(
     flat = FlatBatch(leaves, structure, rows, parts_for(rows, full, parts))
     state, scores = _trained(recipe, state, flat)
     # The other faults are in the joining of scores, which a step does only for its parts.
-    has_failed = first_fault().any() if parts > 1 else is_range_error(first_fault())
+    has_failed = first_fault()[0] != 0 if parts > 1 else is_range_error(first_fault())
     return state, InOrder(
         (name, jnp.where(has_failed | scores.is_empty(name), jnp.nan, scores.value(name)))
         for name in scores.names
@@ -197,13 +197,11 @@ def train_step(
     """
     new, scores = _trained(recipe, state, batch)
     found = first_fault()
-    is_finite = jnp.isfinite(scores.value("loss"))
-    fault = jnp.select(
-        [fault.any(), found.any(), ~is_finite], [fault, found, UNEXPLAINED], NO_FAULT
-    )
-    table = jnp.where(found.any(), jnp.nan, scores.table)
+    latest = or_unexplained(found, ~jnp.isfinite(scores.value("loss")))
+    fault = jnp.where(fault[0] != 0, fault, latest)
+    table = jnp.where(found[0] != 0, jnp.nan, scores.table)
     told = recipe.sharding.replicated((fault, Scores(table, scores.terms)))
-    return _chosen(~fault.any(), new, state), *told
+    return _chosen(fault[0] == 0, new, state), *told
 
 
 def evaluation_step(

@@ -1,5 +1,7 @@
 """Means that stay right when batches are joined."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -26,12 +28,19 @@ def weighted_mean(values: ArrayLike, weights: ArrayLike) -> jax.Array:
     1.5
     """
     x = raw(values)
-    x = x.astype(jnp.result_type(x, jnp.float32))
+    mean, total = _weighted(x, raw(weights))
+    return counted(mean, lambda: (total, x.size))
+
+
+# The arithmetic is compiled apart, so that a step that is traced again does not trace it.
+@jax.jit
+def _weighted(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x = values.astype(jnp.result_type(values, jnp.float32))
     share = spread("weights", weights, x)
     total = share.sum()
     # With no weight the mean is NaN, but its gradient is zero.
     mean = (jnp.where(share == 0, 0, x) * share).sum() / jnp.where(total == 0, 1, total)
-    return counted(mean + jnp.where(total == 0, jnp.nan, 0), lambda: (total, x.size))
+    return mean + jnp.where(total == 0, jnp.nan, 0), total
 
 
 def accuracy(logits: ArrayLike, labels: ArrayLike, *, ignore_index: int = -100) -> jax.Array:
@@ -46,12 +55,19 @@ def accuracy(logits: ArrayLike, labels: ArrayLike, *, ignore_index: int = -100) 
     0.5
     """
     scores, target = raw(logits), raw(labels)
+    hits = _hits(scores, target, ignore_index)
+    check_concrete("accuracy: label", target, 0, scores.shape[1], ignore_index)
+    return weighted_mean(*hits)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _hits(scores: jax.Array, target: jax.Array, ignore_index: int) -> tuple[jax.Array, jax.Array]:
+    """Which labels have the largest logit, and which count."""
     if target.shape == scores.shape and is_floating(target.dtype):
         target = target.argmax(1)
     guess = scores.argmax(1)
     if guess.shape != target.shape:
         raise ValueError(f"accuracy: labels {target.shape} do not fit logits {scores.shape}")
     target = target.astype(guess.dtype)
-    check_concrete("accuracy: label", target, 0, scores.shape[1], ignore_index)
     valid = in_range("accuracy: label", target, 0, scores.shape[1], target == ignore_index)
-    return weighted_mean(jnp.where(valid, guess == target, jnp.nan), target != ignore_index)
+    return jnp.where(valid, guess == target, jnp.nan), target != ignore_index

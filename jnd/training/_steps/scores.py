@@ -1,17 +1,19 @@
 """A batch's scores with their weights, and their means over many batches."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jnd._core.array import raw
 from jnd._ops.numerics import widened
-from jnd.nn.functional._counted_means import tallied
+from jnd.nn.functional._counted_means import CountedMean, tallied
 
 T = TypeVar("T")
 # A score's name, and the number of one of its terms.
@@ -91,25 +93,41 @@ def measured(
         return values, (means, other)
 
     values, pull_back, (means, other) = jax.vjp(probed, jnp.zeros(_MOST_MEANS), has_aux=True)
+    gradients = []
+    for i in range(len(values)):
+        unit = [np.asarray(i == j, value.dtype) for j, value in enumerate(values)]
+        gradients.append(lax.stop_gradient(pull_back(unit)[0]) if means else None)
+    return values[0], _weighed(tuple(names), values, gradients, means, rows), other
+
+
+# Compiled apart, so that a step that is traced again does not trace it.
+@functools.partial(jax.jit, static_argnames=("names", "rows"))
+def _weighed(
+    names: tuple[str, ...],
+    values: list[jax.Array],
+    gradients: list[Any],
+    means: list[CountedMean],
+    rows: int,
+) -> Scores:
+    """The scores, given the gradient of each with respect to the counted means."""
     terms: dict[Term, tuple[Any, Any]] = {}
     divisors = jnp.zeros(0)
-    for i, (name, value) in enumerate(zip(names, values, strict=True)):
+    for name, value, gradient in zip(names, values, gradients, strict=True):
         if not means:
             terms[name, 0] = value, rows
             continue
-        (slopes,) = pull_back([jnp.full_like(v, i == j) for j, v in enumerate(values)])
-        slopes = lax.stop_gradient(jnp.where(jnp.isfinite(slopes), slopes, 0))[: len(means)]
-        weights = jnp.where(slopes == 0, 0, jnp.stack([mean.divisor for mean in means]))
+        grads = jnp.where(jnp.isfinite(gradient), gradient, 0)[: len(means)]
+        weights = jnp.where(grads == 0, 0, jnp.stack([mean.divisor for mean in means]))
         if name != "loss":
-            terms[name, 0] = value, jnp.where(slopes.any(), weights.sum(), rows)
+            terms[name, 0] = value, jnp.where(grads.any(), weights.sum(), rows)
             continue
         divisors = weights
-        shares = slopes * jnp.where(slopes == 0, 0, jnp.stack([mean.mean for mean in means]))
+        shares = grads * jnp.where(grads == 0, 0, jnp.stack([mean.mean for mean in means]))
         terms |= {(name, j): (shares[j], weights[j]) for j in range(len(means))}
-        is_empty = slopes.any() & ~weights.any() & (value == 0)
+        is_empty = grads.any() & ~weights.any() & (value == 0)
         terms[name, len(means)] = value - shares.sum(), jnp.where(is_empty, 0, rows)
     table = jnp.array(list(terms.values()), jnp.result_type(*values))
-    return values[0], Scores(table, tuple(terms), divisors), other
+    return Scores(table, tuple(terms), divisors)
 
 
 def joined(stacks: Sequence[Scores]) -> Scores:

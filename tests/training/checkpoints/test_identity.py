@@ -11,7 +11,6 @@ import pytest
 
 import jnd.nn.functional as F
 from jnd.training import Checkpoints, make_step
-from tests.support.reference import torch
 from tests.training.runs import LABELS, ROWS, assert_same_run, in_batches, linear, run, start
 
 STATE = start(linear)
@@ -41,6 +40,7 @@ def shuffled(labels, epoch):
 
 
 def torch_loader(labels, rows=range(21)):
+    torch = pytest.importorskip("torch")
     samples = torch.utils.data.TensorDataset(torch.tensor(ROWS), torch.tensor(labels))
     sampler = torch.utils.data.SubsetRandomSampler(rows)
     return torch.utils.data.DataLoader(samples, 8, sampler=sampler, drop_last=True)
