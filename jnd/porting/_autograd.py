@@ -6,14 +6,17 @@ marks that `io/_programs/pt2/backward.py` describes.
 
 import contextlib
 import functools
+import operator
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from types import CellType
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 
-from jnd.porting._example import HOOKING, first_line, idle_handle
+from jnd.porting._example import first_line
 from jnd.porting._observing import Draws, Slots
 
 Pull = Callable[[list[Tensor]], Sequence[Tensor | None]]
@@ -69,15 +72,12 @@ class _Context:
 
 
 class Gradients(torch.overrides.TorchFunctionMode):
-    """Captures the backward code that one call of `module` would leave behind.
-
-    Attributes:
-        results: What the export must return too, or else it would drop the hooks as dead code.
-    """
+    """Captures the backward code that one call of `module` would leave behind."""
 
     def __init__(self, module: Any) -> None:
         super().__init__()
-        self.results: list[Tensor] = []
+        self._results: list[Tensor] = []
+        self._hooks: list[tuple[Tensor, dict[int, Any], list[Any]]] = []
         self._module, self._in_backward = module, False
         # Export puts stand-ins without hooks in the place of the parameters.
         self._parameters = [
@@ -105,14 +105,22 @@ class Gradients(torch.overrides.TorchFunctionMode):
                     self._refuse(self._module.get_parameter(name), "it acts on `.grad`")
             yield
 
+    def finish(self) -> list[Tensor]:
+        """What the export must return too, or else it would drop the hooks as dead code."""
+        for y, table, variables in self._hooks:
+            now = [_variables(hook) for hook in table.values()]
+            if not now or not all(map(operator.is_, now[0], variables)):
+                self._refuse(y, "it is removed, or its variables change, after it is registered")
+        return self._results
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is Tensor.register_hook:
             with self:
-                self._on_tensor(*args, **kwargs or {})
-        if func in HOOKING:
-            return idle_handle()
+                return self._on_tensor(*args, **kwargs or {})
+        if func is Tensor.retain_grad:
+            return None
         if func == _GRAD_FN.__get__ and not self._in_backward:
             self._refuse(args[0], "the module reaches into `grad_fn`")
         if func in _BACKWARD_PASSES and self._in_backward:
@@ -150,11 +158,16 @@ class Gradients(torch.overrides.TorchFunctionMode):
             outputs[i] = outputs[i].copy_(result) if _among(outputs[i], ctx._dirty) else result
         return tuple(outputs) if isinstance(output, tuple) else outputs[0]
 
-    def _on_tensor(self, y: Tensor, hook: Callable[..., Any]) -> None:
+    def _on_tensor(self, y: Tensor, hook: Callable[..., Any]) -> Any:
         def pull(cotangents: list[Tensor]) -> list[Tensor]:
             return cotangents if (grad := hook(*cotangents)) is None else [grad]
 
         self._hook([y], pull)
+        table: OrderedDict[int, Any] = OrderedDict()
+        handle = torch.utils.hooks.RemovableHandle(table)
+        table[handle.id] = hook
+        self._hooks.append((y, table, _variables(hook)))
+        return handle
 
     def _refuse(self, y: Tensor, cause: str) -> None:
         def pull(cotangents: list[Tensor]) -> list[Tensor]:
@@ -164,7 +177,7 @@ class Gradients(torch.overrides.TorchFunctionMode):
 
     def _hook(self, ys: list[Tensor], pull: Pull) -> None:
         if ys and all(map(_has_gradient, ys)):
-            self.results += self._attach(ys, ys, pull, "a gradient hook")
+            self._results += self._attach(ys, ys, pull, "a gradient hook")
 
     def _attach(self, ys: list[Tensor], xs: list[Tensor], pull: Pull, owner: str) -> list[Tensor]:
         cotangents, refusal, grads = _cotangents(ys), "", []
@@ -229,6 +242,11 @@ _GRAD_FN: Any = Tensor.grad_fn
 
 def _has_gradient(x: Any) -> bool:
     return torch.is_tensor(x) and (x.is_floating_point() or x.is_complex())
+
+
+def _variables(hook: Any) -> list[Any]:
+    cells = getattr(hook, "__closure__", None) or ()
+    return [None if cell == CellType() else cell.cell_contents for cell in cells]
 
 
 def _among(x: Any, others: Sequence[Any]) -> bool:

@@ -58,7 +58,7 @@ def export(
     def return_flat(module: Any, args: Any, output: Any) -> tuple[Any, ...]:
         outline, tensors = flatten(output)
         outlines.append(outline)
-        return *tensors, *gradients.results
+        return *tensors, *gradients.finish()
 
     def check_time(module: Any, args: Any) -> None:
         if time.thread_time() > deadline:

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -18,7 +19,6 @@ from jnd.io._programs.outline import Outline, take_apart
 from jnd.porting._copying import private_copy
 from jnd.porting._to_torch import as_tensor
 
-HOOKING = (torch.Tensor.register_hook, torch.Tensor.retain_grad)
 _PLAIN = (bool, int, float, complex, str, type(None))
 _NUMBERS = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -74,8 +74,10 @@ class Example:
         """The tensors among the arguments."""
         return take_apart((self.args, self.kwargs), torch.is_tensor)[1]
 
-    def refuse_sparse(self) -> None:
-        """Raise if the module holds a sparse tensor, or is given one."""
+    def check(self) -> None:
+        """Raise if the module is not yet built, or holds a sparse tensor, or is given one."""
+        if any(map(torch.nn.parameter.is_lazy, self.module.parameters())):
+            raise ValueError("porting.from_torch: call a lazy module once before converting it")
         held = {
             f"{path}.{name}".lstrip("."): take_apart(value, torch.is_tensor)[1]
             for path, part in self.module.named_modules()
@@ -180,12 +182,9 @@ class _Hookless(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return idle_handle() if func in HOOKING else func(*args, **kwargs or {})
-
-
-def idle_handle() -> Any:
-    """What `register_hook` returns, for a hook that was not registered."""
-    return torch.utils.hooks.RemovableHandle(OrderedDict())
+        if func in (torch.Tensor.register_hook, torch.Tensor.retain_grad):
+            return torch.utils.hooks.RemovableHandle(OrderedDict())
+        return func(*args, **kwargs or {})
 
 
 @contextlib.contextmanager
@@ -206,9 +205,12 @@ def _values(output: Any) -> list[Any]:
     return [x.detach().clone() for x in flatten(output)[1] if torch.is_tensor(x)]
 
 
-def flatten(output: Any) -> tuple[Outline, list[Any]]:
-    """A module's result, taken apart. An object in it counts as the dict of its attributes."""
-    return take_apart(_as_data(output, ()), lambda x: isinstance(x, _NUMBERS))
+def flatten(output: Any, whole: bool = False) -> tuple[Outline, list[Any]]:
+    """A module's result, taken apart.
+
+    An object in it counts as the dict of its attributes: all, or only those that hold tensors.
+    """
+    return take_apart(_as_data(output, whole, ()), lambda x: isinstance(x, _NUMBERS))
 
 
 def agree(ours: list[Any], theirs: list[Any], tolerance: float) -> bool:
@@ -229,17 +231,21 @@ def first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
 
 
-def _as_data(value: Any, inside: tuple[int, ...]) -> Any:
+def _as_data(value: Any, whole: bool, inside: tuple[int, ...]) -> Any:
     def convert(x: Any) -> Any:
         if isinstance(x, (*_PLAIN, *_NUMBERS)):
             return x
-        if isinstance(x, type | torch.nn.Module) or id(x) in inside:
+        if isinstance(x, type | ModuleType | torch.nn.Module) or id(x) in inside:
             return None
+        if whole and isinstance(x, deque | set | np.ndarray | np.generic):
+            return x.tobytes() if hasattr(x, "tobytes") else _as_data(list(x), whole, inside)
         if dataclasses.is_dataclass(x):
-            return _as_data({f.name: getattr(x, f.name) for f in dataclasses.fields(x)}, inside)
-        # Of any other object, such as a cache, only the parts that hold tensors are of use.
-        parts = _as_data(getattr(x, "__dict__", {}), (*inside, id(x)))
-        return {k: v for k, v in parts.items() if take_apart(v, torch.is_tensor)[1]} or None
+            fields = {f.name: getattr(x, f.name) for f in dataclasses.fields(x)}
+            return _as_data(fields, whole, inside)
+        parts = _as_data(getattr(x, "__dict__", {}), whole, (*inside, id(x)))
+        return {
+            k: v for k, v in parts.items() if whole or take_apart(v, torch.is_tensor)[1]
+        } or None
 
     return map_nested(convert, value)
 

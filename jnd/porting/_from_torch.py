@@ -65,7 +65,7 @@ def from_torch(
     from jnd.porting._example import Example
 
     example = Example.of(module, args, kwargs)
-    example.refuse_sparse()
+    example.check()
     model, notice = Conversion(example, training, dynamic, trace).best()
     if notice:
         warnings.warn(f"porting.from_torch: {notice}", stacklevel=2)

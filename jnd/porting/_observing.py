@@ -67,13 +67,18 @@ def observe(example: Example, training: bool) -> Observed:
         )
     history.append(_attributes(module))
     read, written = watch.reads(history[0]), _unequal(module, fresh)
-    again, own_gradients = _with_gradients(example, fresh)
+    # Where it seems to have kept nothing, its second call must repeat the first.
+    has_script = len(_eager_parts(module)) < len([*module.modules()])
+    has_kept = has_script or (
+        written or _changed(*history) or not all(map(_equal, module.buffers(), fresh.buffers()))
+    )
+    again, own_gradients = _with_gradients(example, fresh if has_kept else module)
     if not agree(again, output, 1e-3):  # Tracking alone may have made the difference.
-        again = example.run(example.fresh_module(training))
+        again = example.run(example.fresh_module(training) if has_kept else module)
     if not agree(again, output, 1e-3):
         raise Unconvertible(
-            "two copies of it give different results, so it depends on something outside itself, "
-            "such as a global that it changes. Keep that in a buffer"
+            "its result changes from call to call, with state that lies outside its attributes, "
+            "such as a global or an iterator. Keep that in a buffer"
         )
     # What is written in training may be read in inference.
     modes = [training, training, False] if training else [False, False]
@@ -275,7 +280,7 @@ def _attributes(module: Any) -> Attributes:
     for path, part in _eager_parts(module):
         for name, value in [*vars(part).items(), *part._buffers.items()]:
             if name not in _BOOKKEEPING:
-                outline, tensors = flatten(value)
+                outline, tensors = flatten(value, whole=True)
                 plain = () if name in part._buffers else tensors
                 copies = [x.detach().clone() for x in plain if type(x) is torch.Tensor]
                 found[f"{path}.{name}".lstrip(".")] = _Held(outline, tensors, copies)

@@ -47,6 +47,8 @@ def to_torch(model: nn.Layer, module: M) -> M:
         if is_torch_module(inner) and inner.state_dict().keys() == ours.keys():  # type: ignore[union-attr]
             to_torch(model, inner)
             return module
+    # Integers that pass 32 bits are part of a converted model's program, and cannot change.
+    theirs = {key: x for key, x in theirs.items() if key in ours or not _is_too_wide(x)}
     problems = [f"{key}: the model lacks it" for key in theirs if key not in ours]
     # TorchScript does not say which buffers the state dict leaves out.
     transient = dict(module.named_buffers(remove_duplicate=False))  # type: ignore[attr-defined]
@@ -64,6 +66,10 @@ def to_torch(model: nn.Layer, module: M) -> M:
         for key, tensor in theirs.items():
             tensor.copy_(as_tensor(ours[key]))
     return module
+
+
+def _is_too_wide(x: Any) -> bool:
+    return str(x.dtype) == "torch.int64" and not x.is_meta and not x.equal(x.int().long())
 
 
 def as_tensor(x: Any) -> Any:

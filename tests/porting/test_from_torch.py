@@ -182,6 +182,8 @@ def test_refusals():
         porting.from_torch(T.Linear(3, 2), torch.ones(2))
     with pytest.raises(ValueError, match="an input is a sparse tensor"):
         porting.from_torch(T.Identity(), torch.eye(2).to_sparse())
+    with pytest.raises(ValueError, match="call a lazy module once"):
+        porting.from_torch(T.LazyLinear(2), torch.ones(2))
     with pytest.raises(TypeError, match=r"io\.load_model"):
         porting.from_torch("model.pt")
 

@@ -133,6 +133,11 @@ def hooked(hook):
     return Net(function, head=torch.nn.Linear(3, 2), scale=torch.ones(()))
 
 
+def with_removed_hook(m, x):
+    (y := m.fc(x)).register_hook(torch.neg).remove()
+    return m.head(y)
+
+
 def with_older_hook():
     module = hooked(lambda m, grad: None)
     module.fc.register_backward_hook(lambda *args: None)
@@ -146,6 +151,8 @@ def with_older_hook():
         (lambda: hooked(lambda m, grad: torch.tensor(grad.numpy())), "numpy"),
         (lambda: hooked(lambda m, grad: grad * np.random.rand()), "draws"),
         (lambda: hooked(lambda m, grad: setattr(m, "scale", grad.max())), "assigns to 'scale'"),
+        (lambda: hooked(lambda m, grad: grad + torch.randn_like(grad)), "draws"),
+        (lambda: Net(with_removed_hook, head=torch.nn.Linear(3, 2)), "removed"),
         (with_older_hook, "register_backward_hook"),
     ],
 )

@@ -2,6 +2,8 @@
 
 import copy
 import random
+from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -159,11 +161,14 @@ GENERATOR, CALLS, OUTSIDE = np.random.default_rng(0), [], Net(lambda m, x: OUTSI
         (Net(lambda m, x: x * np.random.rand()), "draws"),
         (Net(lambda m, x: x * (random.random() < 1)), "draws"),
         (Net(lambda m, x: x * (GENERATOR.random() < 1)), "draws"),
-        (Net(lambda m, x: x + np.random.default_rng().random()), "outside itself"),
-        (Net(lambda m, x: CALLS.append(0) or x + len(CALLS)), "outside itself"),
+        (Net(lambda m, x: x + np.random.default_rng().random()), "call to call"),
+        (Net(lambda m, x: x + next(m.steps), steps=iter(range(99))), "call to call"),
+        (Net(lambda m, x: m.past.append(x) or x * (len(m.past) // 9), past=deque()), "'past'"),
+        (Net(lambda m, x: setattr(m.at, "n", m.at.n + 1) or x, at=SimpleNamespace(n=0)), "'at'"),
+        (Net(lambda m, x: CALLS.append(0) or x + len(CALLS)), "call to call"),
         (OUTSIDE, "original's 'fc"),
     ],
 )
-def test_what_lies_outside_the_module_is_refused(module, cause):
+def test_draws_and_state_that_cannot_be_kept_are_refused(module, cause):
     with pytest.raises(ValueError, match=cause):
         porting.from_torch(module, ZEROS)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 TIFF_BITS, _TIFF_PLANAR = 258, 284
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-_LUMA = np.float32([0.299, 0.587, 0.114])
+_LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 _HEADER_BYTES = 2**16
 # What comes before the depth: in a JPEG 2000 codestream, and in AV1's configuration.
 _JPEG2000 = re.compile(rb"\xff\x4f\xff\x51.{38}(.)", re.DOTALL)
@@ -66,9 +66,9 @@ def read(opened: Callable[[], Any], decode: Callable[["Image"], None], mode: str
             f"it has over 8 bits a sample, which Pillow would cut to 8 in this kind of "
             f"{image.format}. Convert it to a 16-bit PNG, or decode it with imagecodecs"
         )
-    pixels = samples / np.float32(_white(image))
+    pixels: Host = samples / np.float32(_white(image))
     if mode == "L":
-        return pixels[..., :3] @ _LUMA[:, None]
+        return pixels[..., :3] @ _LUMA
     if mode == "RGBA" and pixels.shape[2] == 3:
         opaque = (samples != image.info.get("transparency", -1)).any(axis=2, keepdims=True)
         return np.concatenate([pixels, opaque], axis=2)

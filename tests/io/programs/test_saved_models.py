@@ -108,12 +108,14 @@ def test_a_dynamic_export_lists_what_does_not_fit():
 
 
 def test_the_guards_of_an_export_hold():
-    pick = Call(lambda x: x + 1 if x.shape[0] % 3 == 0 else x - 1)
+    pick = Call(lambda x: x + 1 if x.shape[0] % 3 == 0 or x.shape[0] & 8 else x - 1)
     shapes = {"args": ({0: torch.export.Dim.AUTO},)}
     model = reopen(pick, [torch.ones(4)], "export", dynamic_shapes=shapes)
     assert model(jnd.ones(5)).tolist() == [0] * 5
     with pytest.raises(ValueError, match="% 3"):
         model(jnd.ones(6))
+    with pytest.raises(ValueError, match="& 8"):
+        model(jnd.ones(10))
 
 
 class Pair(NamedTuple):

@@ -67,7 +67,8 @@ def test_under_every_transform(form):
     tuned = training.fit(state, (x, randn(2, 2)), loss=F.mse_loss, progress=False)[0].model
     module.zero_grad()
     torch.nn.functional.mse_loss(expected, torch.tensor(randn(2, 2))).backward()
-    assert_close(tuned.table.weight, module.table.weight - module.table.weight.grad)
+    weight = module.table.weight - module.table.weight.grad
+    assert_close(jnd.porting.to_torch(tuned, module).table.weight.detach(), weight)
 
 
 def test_loops_carry_it():
@@ -118,6 +119,8 @@ def test_inputs_keep_their_bits_and_indices_their_range():
         for values in (table, np.float32(table)):
             with pytest.raises(IndexError, match="out of range"):
                 call(np.int64([1]), values)
+    with pytest.raises(IndexError, match="out of range"):
+        training.predict(reopen(Call(lambda x: (x * 2**40)[x] % 7), [IDS % 3], "trace"), table)
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def _with_backward(
             raise ValueError(gradient_refusal(backward))
         results, saved = tensors(residuals)
         rest = [saved.get(i, x) for i, x in enumerate(known)]
-        later = Run(Context.inference(), run.limits)
+        later = _Backward(Context.inference(), run.limits)
         with later.as_in_torch():
             grads = bare(backward(later, [*tensors(cotangents), *results, *rest]))
         return None, [grad.astype(dtype) for grad, dtype in zip(grads, dtypes, strict=True)], None
@@ -108,6 +108,11 @@ def _with_backward(
     attached.defvjp(forward, pull)
     results = tensors(attached(*bare((ys, xs, saved))))
     return results, results
+
+
+class _Backward(Run):
+    def key(self) -> jax.Array:
+        raise ValueError(gradient_refusal("the module's backward code draws random numbers"))
 
 
 def gradient_refusal(cause: str) -> str:

@@ -136,7 +136,11 @@ class Signature:
             stem, _, position = name.rpartition("_")  # As `args_0`, for `*args`.
             for source in (f"L[{name!r}]", f"L[{stem!r}][{position}]", f"L['kwargs'][{name!r}]"):
                 sizes |= {f"{source}{bracket}{rest}.size()[{i}]": n for i, n in enumerate(shape)}
-        yield from (f"it needs {guard}" for guard in self.guards if evaluate(guard, sizes) is False)
+        for guard in self.guards:
+            # One on these sizes alone must hold, even where it is beyond `evaluate`.
+            is_on_sizes = guard.count("L[") == sum(map(guard.count, sizes))
+            if (holds := evaluate(guard, sizes)) is False or (holds is None and is_on_sizes):
+                yield f"it needs {guard}"
 
 
 def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:

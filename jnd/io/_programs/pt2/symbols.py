@@ -15,6 +15,9 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Pow: math.pow,  # In floats, so that a file cannot ask for a huge integer.
     ast.Mod: operator.mod,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Lt: operator.lt,
@@ -26,6 +29,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.And: all,
     ast.Or: any,
 }
+_MATH = "sqrt log2 floor ceil trunc sin cos tan sinh cosh tanh asin acos atan"
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Integer": int,
     "Add": lambda *terms: sum(terms),
@@ -41,14 +45,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch.sym_float": float,
     "torch.sym_int": int,
     "torch._sym_sqrt": math.sqrt,
-    "math.sqrt": math.sqrt,
-    "math.log2": math.log2,
     "round": round,
     "min": min,
     "abs": abs,
-    "math.floor": math.floor,
-    "math.ceil": math.ceil,
-    "math.trunc": math.trunc,
+    **{f"math.{name}": getattr(math, name) for name in _MATH.split()},
 }
 
 
