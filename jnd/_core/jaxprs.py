@@ -143,7 +143,8 @@ class Replay:
         self, equation: JaxprEqn, inputs: list[Any], note: Any, loops: Loops
     ) -> Any:
         # A saved model's steps on int64, which must stay inside this primitive.
-        call = functools.partial(self._jit, equation, inputs, note, loops)
+        body, _ = opened(equation.params["jaxpr"])  # Its constants are the equation's inputs.
+        call = functools.partial(self.run, body, inputs, note, loops)
         with enable_x64(True):
             closed, shapes = jax.make_jaxpr(call, return_shape=True)()
             results = equation.primitive.bind(*closed.consts, jaxpr=closed.jaxpr)

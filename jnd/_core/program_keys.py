@@ -77,6 +77,8 @@ def traced_key(body: Body) -> Key:
 
 def array_key(x: Any) -> Hashable:
     """The key of an array's contents. One that is on a device cannot change, so is its own."""
+    if isinstance(x, jax.core.Tracer):  # Left in an inner jaxpr that is given it as an input.
+        return None
     if isinstance(x, jax.Array) and x.ndim:
         return _Identity(x)
     is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

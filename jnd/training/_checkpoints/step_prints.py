@@ -107,6 +107,8 @@ def _operations(body: Body, inputs: list[str], known: dict[int, str]) -> str:
 
 
 def _of_array(x: Any) -> str:
+    if isinstance(x, jax.core.Tracer):  # Left in an inner jaxpr that is given it as an input.
+        return ""
     return _digest([np.asarray(each).tobytes() for each in by_position(x).values()])
 
 
