@@ -89,13 +89,10 @@ class Conversion:
                 continue
             if lacks and way.axes and True in self._seen:
                 # A script keeps more, but both modes must then hold their state in its way.
-                try:
-                    with _quietly():
-                        scripted, missing = self._layer(_SCRIPTING)
+                with contextlib.suppress(Exception), _quietly():
+                    scripted, missing = self._layer(_SCRIPTING)
                     if not missing:
                         return scripted, _listed(_SCRIPTING.caveat, self._in_training)
-                except Exception:
-                    pass
             if lacks and self._must_train:
                 raise ValueError(f"porting.from_torch: {lacks}")
             return model, way.caveat and _listed(way.caveat, failures)

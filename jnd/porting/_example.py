@@ -153,7 +153,7 @@ class Example:
     def run(self, module: Any, seed: int = 0) -> list[Any]:
         """The tensors that a module gives for the example."""
         args, kwargs = self.inputs()
-        with _repeatably(seed), torch.no_grad(), _Hookless():
+        with _repeatably(module, seed), torch.no_grad(), _Hookless():
             return _values(module(*args, **kwargs))
 
     def run_tracked(self, module: Any) -> tuple[list[Any], list[str]]:
@@ -163,7 +163,7 @@ class Example:
         )
         # Only the graph is wanted, so the activations are let go.
         forgetting = torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x)
-        with _repeatably(0), torch.enable_grad(), forgetting:
+        with _repeatably(module, 0), torch.enable_grad(), forgetting:
             output = module(*tracked.args, **tracked.kwargs)
         nodes, waiting = set(), [getattr(y, "grad_fn", None) for y in flatten(output)[1]]
         while waiting:
@@ -188,14 +188,15 @@ class _Hookless(torch.overrides.TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _repeatably(seed: int) -> Iterator[None]:
+def _repeatably(module: Any, seed: int) -> Iterator[None]:
     # The fast path, which export never takes, gives other values at padded positions.
     fast = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
-    gpus = torch.cuda.device_count() * torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    kind = next((x.device.type for x in module.parameters() if not (x.is_cpu or x.is_meta)), None)
+    devices = range(torch.get_device_module(kind).device_count() if kind else 0)
     try:
-        with torch.random.fork_rng(range(gpus)):
-            torch.manual_seed(seed)
+        with torch.random.fork_rng(devices, device_type=kind or "cuda"):
+            (torch.manual_seed if kind else torch.default_generator.manual_seed)(seed)
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast)

@@ -72,6 +72,27 @@ def test_other_state_is_scripted():
     assert_close(streamed(model, [chunk] * 3)[0], in_torch(module, [chunk] * 3))
 
 
+class WarmingUp(T.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps = 0
+
+    def forward(self, x):
+        if self.training:
+            self.steps += 1
+            if self.steps > 2:
+                return x * 2
+        return x + self.steps
+
+
+def test_a_training_mode_that_only_a_script_can_hold():
+    with pytest.warns(UserWarning, match="scripted"):
+        model = porting.from_torch(module := WarmingUp(), ZEROS)
+    outputs, model = streamed(model, CHUNKS, step=nn.train)
+    assert_close(outputs, in_torch(module, CHUNKS))
+    assert_close(model(CHUNKS[0]), module.eval()(torch.tensor(CHUNKS[0])))
+
+
 def test_state_that_only_training_writes():
     def function(m, x):
         if m.training:
