@@ -27,7 +27,7 @@ _INDEXING = _READING | names(
     "nll_loss2d_forward cross_entropy_loss"
 )
 # And of these, as of any pointwise op, they become floats.
-_PROMOTING = names("cat concat concatenate stack outer ger copy fill searchsorted bucketize")
+_PROMOTING = names("cat concat concatenate stack outer ger copy fill")
 # The result has the dtype of the first argument, whatever the others have.
 _FILLING = names("copy fill masked_fill index_fill")
 # The integers that these give are positions, or zeros and ones.
