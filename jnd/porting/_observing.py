@@ -40,7 +40,7 @@ class Observed(NamedTuple):
         state: Tensors of fixed shape and numbers that carry over to later calls, each with the
             dtype of a buffer in which an export keeps it.
         lost: Any other attributes that do.
-        settled: Parameters that it writes to, in a way that no later call depends on.
+        settled: Parameters and attributes that it writes to, though no later call depends on it.
         own_gradients: Its `autograd.Function`s and hooks.
     """
 
@@ -87,8 +87,10 @@ def observe(example: Example, training: bool) -> Observed:
             example.run(example.in_mode(module, mode))
         read |= watch.reads(history[-1])
         history.append(_attributes(module))
-    state, lost = _carried(example, modes, history, read)
-    settled = written if written and not _matter(example, modes, written) else []
+    state, lost, settled = _sorted_changes(history, read)
+    if settled and _matter(example, modes, settled):
+        lost, settled = lost + settled, []
+    settled += written if written and not _matter(example, modes, written) else []
     has_modes = watch.has_read_mode or example.overrides_train()
     return Observed(has_modes, state, lost, tuple(settled), own_gradients)
 
@@ -201,10 +203,10 @@ def _with_gradients(example: Example, module: Any) -> tuple[list[Any], tuple[str
     return output, (*(f"the backward of {name}" for name in functions), *hooks)
 
 
-def _carried(
-    example: Example, modes: list[bool], history: list[Attributes], read: set[str]
-) -> tuple[dict[str, Any], list[str]]:
-    """The attributes that carry over to later calls: those that buffers can hold, and the rest."""
+def _sorted_changes(
+    history: list[Attributes], read: set[str]
+) -> tuple[dict[str, Any], list[str], list[str]]:
+    """The attributes that changed: state that buffers can hold, other state, and the rest."""
     changes = [_changed(*history[i : i + 2]) for i in range(len(history) - 1)]
     state, growing, others = {}, list[str](), list[str]()
     for key in dict.fromkeys(key for keys in changes for key in keys):
@@ -221,9 +223,7 @@ def _carried(
             state[key] = torch.float32 if float in kinds else torch.int64
         else:
             (growing if is_counting else others).append(key)
-    if others and _matter(example, modes, others):
-        return state, [*growing, *others]
-    return state, growing
+    return state, growing, others
 
 
 def _matter(example: Example, modes: list[bool], keys: list[str]) -> bool:

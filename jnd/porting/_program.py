@@ -27,7 +27,7 @@ class Calling(NamedTuple):
         pick: If it returns a tuple of which the module returns one item: its position.
         own_gradients: The backward code that was not captured.
         smallest: Symbols of an export, each with the size below which the module branches.
-        settled: Parameters whose writes a plain call may forget.
+        settled: Parameters and attributes whose writes a plain call may forget.
     """
 
     inputs: Outline | None = None

@@ -77,6 +77,8 @@ class Respelling(torch.overrides.TorchFunctionMode):
 
     def _assign(self, x: Any, value: Any) -> None:
         """`x.data = value`, which export and tracing would both leave out."""
+        if value is x:  # As in a `Module.to` that changes nothing.
+            return
         if self.tracing or x.shape != value.shape or x.dtype != value.dtype:
             raise ValueError("it would drop an assignment to `.data`. Assign to the attribute")
         x.detach().copy_(value.detach())

@@ -27,8 +27,6 @@ WAYS = {
     "shapes of the example": "export, fixed sizes",
     "was scripted": "script",
 }
-# Their code loops over the values of a tensor, and cannot be scripted.
-TRACED = {"transformers SwitchTransformersModel"}
 
 
 def build(make, inputs):
@@ -65,7 +63,7 @@ def difference(model, module, inputs):
                 raise
             ours, note = flatten_arrays(model(**arrays)), ", no jit"
     except ValueError as error:
-        if not re.search("does not fit the export|A trace keeps", str(error)):
+        if "does not fit the export" not in str(error):
             raise
         print(error, file=sys.stderr)
         return "refused"
@@ -84,20 +82,19 @@ def flatten_arrays(output):
     return [output] if hasattr(output, "shape") else []
 
 
-def row(make, inputs, trace):
+def row(make, inputs):
     module = build(make, inputs)
     example = inputs(1, 0)
     with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
         try:
-            model = porting.from_torch(module, **example, trace=trace)
+            model = porting.from_torch(module, **example)
         except ValueError as error:
             print(error, file=sys.stderr)
-            return ["refused", str(error).splitlines()[-1].strip().replace("|", "/"), ""]
+            return ["refused", "", ""]
     said = " ".join(str(w.message) for w in told if "from_torch" in str(w.message))
     print(said, end="\n" * bool(said), file=sys.stderr)
     way = next((way for words, way in WAYS.items() if words in said), "export")
-    way = "trace=True" if trace else way
     cells = [way, difference(model, module, example), difference(model, module, inputs(3, 1))]
     if cells[-1] in ("n/a", "refused"):
         cells[-1] = f"batch: {difference(model, module, inputs(3, 0))}; size: {cells[-1]}"
@@ -112,7 +109,7 @@ def main(chosen):
             continue
         start = time.perf_counter()
         try:
-            cells = row(*entry, name in TRACED)
+            cells = row(*entry)
         except Exception as error:
             failed.append(name)
             cells = ["**wrong**", f"{type(error).__name__}: {str(error)[:200]!r}", ""]

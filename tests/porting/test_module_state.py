@@ -148,6 +148,23 @@ def test_records_caches_and_masks_are_no_state():
     assert_close(np.stack([model(x) for x in CHUNKS]), in_torch(module, CHUNKS))
 
 
+class Caching(T.Module):
+    def __init__(self):
+        super().__init__()
+        self.ramp = torch.zeros(0)
+
+    def forward(self, x):
+        if self.ramp.numel() != x.size(1):
+            self.ramp = torch.arange(x.size(1))
+        return x * self.ramp if x.sum() != 0 else x
+
+
+def test_a_script_may_forget_a_cache_too():
+    with pytest.warns(UserWarning, match="scripted"):
+        model = porting.from_torch(module := Caching(), ZEROS)
+    assert_close(model(CHUNKS[0]), module(torch.tensor(CHUNKS[0])))
+
+
 def test_converting_leaves_the_module_as_it_was():
     module = Net(lambda m, x: m.table(x) + m.found, table=T.Embedding(3, 3, max_norm=0.1))
     module.table.register_forward_hook(lambda _, __, y: setattr(module, "found", y * 2))

@@ -53,7 +53,10 @@ class Attributes:
             written = any(a.value is not b for a, b in zip(tensors, contents, strict=False))
             if outline != before or replaced or written:
                 self._state.assign(key, (before, tensors), value)
-                self._state.unread |= set() if name in read else {key}
+                # torchvision works out the same scales of its feature maps for every image.
+                is_cache = owner.cls.name.endswith(".MultiScaleRoIAlign")
+                if is_cache or name not in read:
+                    self._state.unread.add(key)
 
     def _as_objects(self, value: Any) -> Any:
         if isinstance(value, dict):
