@@ -120,6 +120,8 @@ def _colours(image: "Image", mode: str, source: Source) -> Host:
         # Pillow scales the pixels to 8 bits, but not the value that marks them as transparent.
         scaled = np.asarray(clear) * 255 // (2 ** source.peek(_PNG_BIT_DEPTH, 1)[0] - 1)
         image.info["transparency"] = tuple(scaled.tolist()) if scaled.ndim else int(scaled)
+    if image.mode == "1" and clear:  # Older releases of Pillow leave it as 1.
+        image.info["transparency"] = 255
     if image.mode in ("P", "PA", "LAB"):
         image = image.convert("RGB" if image.mode == "LAB" else "RGBA")
     return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
