@@ -90,7 +90,7 @@ def _inspect(args: argparse.Namespace) -> int:
         if not _is_model(error):
             raise
         try:
-            state = nn.state_dict(io.load_model(args.file))
+            state = nn.state_dict(io.load_model(args.file, guess=True))
         except io.UnsupportedOps as refusal:
             print("unsupported ops:", *map(printable, refusal.ops), sep="\n  ")
             return 1
@@ -112,7 +112,7 @@ def _convert(args: argparse.Namespace) -> int:
         except (io.LoadError, IsADirectoryError) as error:
             if not _is_model(error) or args.key:
                 raise
-            contents = nn.state_dict(io.load_model(args.input))
+            contents = nn.state_dict(io.load_model(args.input, guess=True))
         io.save(args.output, contents)
     return 0
 

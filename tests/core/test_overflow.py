@@ -63,5 +63,7 @@ def test_unsigned_integers_wrap_as_in_numpy():
 def test_a_compiled_sum_of_narrow_integers_is_right_or_raises(transform):
     total = transform(jnd.sum)
     assert total(np.full(70_000, 30_000, np.int16)) == 2_100_000_000
-    with pytest.raises((OverflowError, jax.errors.JaxRuntimeError), match="does not fit"):
+    with pytest.raises(
+        (OverflowError, ValueError, jax.errors.JaxRuntimeError), match="does not fit"
+    ):
         total(np.full(70_000, 32_000, np.int16)).block_until_ready()

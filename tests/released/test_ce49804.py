@@ -76,6 +76,10 @@ def test_shared_weights_stay_shared(name):
     assert set(state) == {"0.weight", "1.weight", "1.bias", "2.weight", "2.bias", "3.weight"}
     np.testing.assert_array_equal(state["0.weight"], state["3.weight"])
     np.testing.assert_array_equal(state["1.bias"], state["2.bias"])
+    assert nn.get_at(model, "3.weight") is nn.get_at(model, "0.weight")
+    if name != "tied":
+        with pytest.raises(ValueError, match="Untie them in torch"):
+            nn.untie(model)
 
 
 def test_an_export_runs():

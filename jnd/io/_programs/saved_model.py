@@ -10,8 +10,10 @@ from jnd.io._programs.aten.integers import narrowed
 from jnd.io._programs.aten.run import Run
 from jnd.io._programs.aten.tensor import Tensor, map_nested, taken_in
 from jnd.io._programs.state import Slot, State
+from jnd.nn._base.attribute_roles import Route, Structure
 from jnd.nn._base.context import Context
 from jnd.nn._base.layer import Layer
+from jnd.nn._base.pytree import follow, with_children, with_ties
 
 __all__ = ["Program", "SavedModel", "Slot"]  # Older pickles find `Slot` here.
 
@@ -53,10 +55,26 @@ class Module(Layer):
 class SavedModel(Module):
     """A model from `io.load_model`. It is called as the torch module was."""
 
-    def __init__(self, members: Mapping[str, Any], program: Program, tied: dict[str, str]) -> None:
+    _can_untie = False  # The saved code reads a tied weight under its first name alone.
+
+    def __init__(self, members: Mapping[str, Any], program: Program) -> None:
         super().__init__(members)
         self._program = program
-        self._tied_keys = tied
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if (keys := state.get("_tied_keys")) is not None:  # Older pickles list their ties apart.
+            names = tuple(name for name in self._structure.names if name != "_tied_keys")
+            rest = {"_program": self._program}
+            plain = with_children(
+                self,
+                {},
+                names=names,
+                static=rest,
+                snapshots={"_program": self._structure.snapshots["_program"]},
+            )
+            vars(self).clear()
+            vars(self).update(vars(with_tied_keys(plain, keys)))
 
     def __call__(self, /, *args: Any, ctx: Context | None = None, **kwargs: Any) -> Any:
         state = State(self, ctx)
@@ -69,6 +87,29 @@ class SavedModel(Module):
         except RecursionError:
             raise LoadError("the model's code nests beyond the depth that Python allows") from None
         return output
+
+
+def with_tied_keys(model: SavedModel, keys: Mapping[str, str]) -> SavedModel:
+    """`model` with further keys for some of its arrays: from each of those to its first."""
+    ties = {tuple(key.split(".")): tuple(first.split(".")) for key, first in keys.items()}
+    for place, source in ties.items():
+        model = _with_slot(model, place, follow(model, source[:-1])._structure, source[-1])
+    return with_ties(model, model._structure.ties | ties)
+
+
+def _with_slot(layer: Any, route: Route, like: Structure, like_name: str) -> Any:
+    """`layer` with an empty place at `route`, for an array with the roles of `like_name`."""
+    (name, *rest), structure = route, layer._structure
+    changes: dict[str, Any] = {}
+    if name not in structure.names:
+        changes = {"names": (*structure.names, name), "children": (*structure.children, name)}
+    if rest:
+        inner = _with_slot(vars(layer).get(name, Module({})), tuple(rest), like, like_name)
+        return with_children(layer, {name: inner}, **changes)
+    for role in ("buffers", "fixed"):
+        if like_name in getattr(like, role):
+            changes[role] = getattr(structure, role) | {name}
+    return with_children(layer, {name: None}, **changes)
 
 
 def _given_out(x: Any) -> Any:

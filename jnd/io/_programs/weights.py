@@ -14,7 +14,7 @@ from jnd.io._base.lazy_array import Stored
 from jnd.io._base.materialize import cast, materialise
 from jnd.io._programs.aten import narrowing, wide
 from jnd.io._programs.aten.promotion import keep_extreme
-from jnd.io._programs.saved_model import Program, SavedModel
+from jnd.io._programs.saved_model import Program, SavedModel, with_tied_keys
 from jnd.io._programs.state import WRITTEN, Slot
 from jnd.nn._base.sealing import buffer
 
@@ -99,13 +99,14 @@ class Weights:
         arrays = materialise(
             {k: stored for k, (stored, _) in self._roles.items()}, self.source, None
         )
+        for key in (*self._roles, *self._tied):
+            if any(part in _RESERVED or part[:2] == part[-2:] == "__" for part in key.split(".")):
+                raise LoadError(f"a layer cannot hold a weight under the name {key!r:.120}")
         tree: dict[str, Any] = {}
         for key, (_, role) in self._roles.items():
             if not isinstance(array := arrays[key], NDArray):
                 raise LoadOverflowError(f"{key!r:.120} does not fit in 32 bits: {ENABLE_X64}")
-            *path, name = parts = key.split(".")
-            if any(part in _RESERVED or part[:2] == part[-2:] == "__" for part in parts):
-                raise LoadError(f"a layer cannot hold a weight under the name {key!r:.120}")
+            *path, name = key.split(".")
             members = tree
             for step in path:
                 members = members.setdefault(step, {})
@@ -113,4 +114,4 @@ class Weights:
                 role = Role.BUFFER  # It is a mask, and weight decay would turn it into NaN.
             is_parameter = role is Role.PARAMETER
             members[name] = array if is_parameter else buffer(array, persistent=role is Role.BUFFER)
-        return SavedModel(tree, program, self._tied)
+        return with_tied_keys(SavedModel(tree, program), self._tied)

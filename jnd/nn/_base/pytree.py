@@ -18,6 +18,7 @@ class Node:
     _structure: Structure
     # A wrapper names the child whose keys and paths it passes on as its own.
     _wrapped: ClassVar[str | None] = None
+    _can_untie: ClassVar[bool] = True
 
 
 N = TypeVar("N", bound=Node)

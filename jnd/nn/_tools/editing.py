@@ -257,6 +257,11 @@ def untie(model: L, *paths: str) -> L:
         inner = {k: part(v, (*at, k)) for k, v in children(layer).items() if isinstance(v, Layer)}
         ties = layer._structure.ties
         kept = {p: source for p, source in ties.items() if not is_cut(at + p, at + source)}
+        if kept != ties and not layer._can_untie:
+            raise ValueError(
+                "nn.untie: a saved model's code reads its tied weights as one. Untie them in "
+                "torch, before converting or saving it"
+            )
         layer = with_ties(with_children(layer, inner), kept)
         for place in ties.keys() - kept:
             layer = with_child_at(layer, place, _copied(follow(layer, place)))

@@ -110,13 +110,6 @@ def _untied_entries(layer: Layer, prefix: str, home: str) -> Iterator[tuple[str,
             (first,) = structure.ties.get((name,), (name,))
             keys = join(prefix, segment(layer, name)), join(home, segment(layer, first))
             yield from _entries(child, *keys)
-    # A saved model may tie arrays at any depth. It lists their further keys, each with the first.
-    for alias, first in structure.static.get("_tied_keys", {}).items():
-        array: Any = layer
-        for name in first.split("."):
-            array = getattr(array, name, None)
-        if array is not None:
-            yield join(prefix, alias), join(home, first), array
 
 
 def _filled(layer: L, prefix: str, loaded: dict[str, Any]) -> L:
