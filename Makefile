@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 VISION := .venv-vision
 CORE := tests/core tests/kernels tests/nn tests/training/loop/test_fit.py tests/test_public_api.py
 NATIVE := jnd/_kernels/native
+EMULATED := -include $(CURDIR)/tests/kernels/emulated.h
 WARNINGS := -Wall -Wextra -Werror
 
 .PHONY: demo test test-end-to-end test-core test-native test-slow test-vision architectures lint docs parity aten bench device
@@ -34,8 +35,9 @@ architectures:  ## Run many architectures through from_torch, and rewrite docs/t
 
 # Vectors wider than the processor's are split by the compiler, so any machine runs every width.
 test-native: $(VENV)/.dev  ## The C++ kernels at each vector width, under ASan and UBSan (needs GCC)
-	for lanes in 4 8 16; do \
-	  JND_CXXFLAGS="$(WARNINGS) -Wno-psabi -DJND_LANES=$$lanes -O1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	for machine in 4 8 16 amx bf16; do \
+	  case $$machine in amx) machine="16 $(EMULATED)";; bf16) machine="16 $(EMULATED)"; export NO_AMX=1;; esac; \
+	  JND_CXXFLAGS="$(WARNINGS) -Wno-psabi -DJND_LANES=$$machine -O1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
 	  LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest -s tests/kernels --ignore tests/kernels/test_build.py \
 	    -k "native and not transforms" $(ARGS) || exit 1; \
@@ -60,6 +62,9 @@ aten: $(VENV)/.dev  ## Save and run torch's operator samples, and fail on a mism
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks.hub_models
+	$(BIN)/python -m benchmarks.products
+	$(BIN)/python -m benchmarks.shapes
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.decoding
 

@@ -24,7 +24,10 @@ _PLAIN = frozenset({int, bool, float, str, type(None)})
 def op(f: Callable[P, T], /) -> Callable[P, T]: ...
 @overload
 def op(
-    *, static_argnames: str | Iterable[str] = (), check: Callable[..., None] | None = None
+    *,
+    static_argnames: str | Iterable[str] = (),
+    check: Callable[..., None] | None = None,
+    inline: bool = False,
 ) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
 def op(
     f: Callable[..., Any] | None = None,
@@ -32,6 +35,7 @@ def op(
     *,
     static_argnames: str | Iterable[str] = (),
     check: Callable[..., None] | None = None,
+    inline: bool = False,
 ) -> Any:
     """Compile a function with `jax.jit`, as its annotations direct, and keep its signature.
 
@@ -45,6 +49,7 @@ def op(
         static_argnames: Further arguments to make static.
         check: Called before every call, outside `jit`, with those arguments of `f` that it names.
             It can look at concrete values, such as labels.
+        inline: As for `jax.jit`: whether its steps become the caller's own, inside another `jit`.
 
     >>> @jnd.op
     ... def diagonal_sum(x: jnd.Rank2, offset: int = 0) -> jnd.Rank0:
@@ -55,12 +60,12 @@ def op(
     """
     static = {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
     if f is None:
-        return functools.partial(op, static_argnames=static, check=check)
-    return _make_op(f, static, check)
+        return functools.partial(op, static_argnames=static, check=check, inline=inline)
+    return _make_op(f, static, check, inline)
 
 
 def _make_op(
-    f: Callable[P, T], static: set[str], check: Callable[..., None] | None
+    f: Callable[P, T], static: set[str], check: Callable[..., None] | None, inline: bool
 ) -> Callable[P, T]:
     name = getattr(f, "__name__", "op").lstrip("_")
     compiled: _Compiled | None = None
@@ -73,7 +78,7 @@ def _make_op(
         try:
             # Built on first use: that keeps imports quick, and lets annotations refer forward.
             if compiled is None:
-                compiled = _compile(f, name, static, check)
+                compiled = _compile(f, name, static, check, inline)
             # The usual call, of one array and plain settings, has nothing to convert.
             usual = compiled.begins_with_array and len(args) == 1 and type(args[0]) is NDArray
             for key in kwargs:
@@ -128,7 +133,11 @@ class _Compiled(NamedTuple):
 
 
 def _compile(
-    f: Callable[..., Any], name: str, static: set[str], check: Callable[..., None] | None
+    f: Callable[..., Any],
+    name: str,
+    static: set[str],
+    check: Callable[..., None] | None,
+    inline: bool,
 ) -> _Compiled:
     signature = inspect.signature(f)
     parameters = signature.parameters.values()
@@ -155,9 +164,12 @@ def _compile(
         result = f(*values, **{k: passages.get(k, _OTHER).inside(v) for k, v in kwargs.items()})
         return check_result(raw(result)).data if returns_array else result
 
-    traced.__name__ = traced.__qualname__ = name
+    # Fusion knows jnd's ops by these names.
+    is_own = str(getattr(f, "__module__", None)).startswith("jnd.")
+    traced.__name__ = traced.__qualname__ = "jnd." * is_own + name
     jitted = jax.jit(
         traced,
+        inline=inline,
         static_argnums=[i for i, passage in enumerate(positional) if passage.static],
         static_argnames=[key for key, passage in passages.items() if passage.static],
     )
@@ -200,7 +212,7 @@ def _passage(parameter: inspect.Parameter, annotation: Any, static: bool) -> _Pa
 def _array_outside(x: Any) -> Any:
     if type(x) is NDArray:
         return x.data
-    return x if isinstance(x, NDArray) else operand(x)  # A subclass has more leaves than `data`.
+    return x if isinstance(x, NDArray) else operand(x)  # A packed weight stays packed.
 
 
 def _optional_array_outside(x: Any) -> Any:
@@ -213,10 +225,11 @@ def _array_inside(name: str, annotation: Any) -> Callable[[Any], Any]:
     def convert(x: Any) -> NDArray | None:
         if x is None:
             return None
-        data = raw(x)  # With jit disabled, host values arrive as they are.
+        # With jit disabled, host values arrive as they are.
+        array = x if isinstance(x, NDArray) else wrap(raw(x))
         if ranks is not None:
-            check_rank(name, data.shape, ranks)
-        return x if isinstance(x, NDArray) else wrap(data)
+            check_rank(name, array.shape, ranks)
+        return array
 
     return convert
 

@@ -1,7 +1,6 @@
 """Attention in memory that is linear in the length."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,14 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jnd._kernels import cudnn_attention, native
-from jnd._kernels.dispatch import Arrays, Kernel, Slopes
+from jnd._kernels.dispatch import Arrays, ByPosition, Kernel
 
 # The XLA form takes `_BLOCK` queries at a time if a head has more than `_MOST_SCORES` scores.
 _BLOCK, _MOST_SCORES = 128, 512 * 512
 # A causal loop cannot skip hidden keys, so it is cut into this many loops that each see fewer.
 _CAUSAL_LOOPS = 4
-# The native kernel fills its vectors with queries.
-_LEAST_QUERIES = 4
 
 
 def masked_scores(q: jax.Array, k: jax.Array, scale: Any, masks: Sequence[jax.Array]) -> jax.Array:
@@ -48,6 +45,9 @@ class Attention(Kernel):
     """
 
     causal: bool
+    # Whether the keys and values lie in memory head by head, as in a cache. The native kernel
+    # otherwise takes them, like the queries, as projections leave them.
+    stored: bool = False
     kept = (0, 1, 2)
 
     def outline(self, q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array) -> Arrays:
@@ -62,26 +62,32 @@ class Attention(Kernel):
         parts = [self._loop(q, k, v, rest, *span) for span in itertools.pairwise(edges)]
         return [jnp.concatenate(each, 2) for each in zip(*parts, strict=True)]
 
-    def native(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, scale: jax.Array, mask: Any = None
-    ) -> Arrays | None:
+    def native(self, q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array) -> Arrays | None:
         if not self._suits(q, k, v):
             return None
-        shapes = [(*q.shape[:3], v.shape[3]), q.shape[:3], q.shape[:3]]
-        return native.call("attention", [q, k, v, mask, scale], shapes, [self.causal])
+        batch, heads, queries = q.shape[:3]
+        y, statistic = (
+            native.shaped((batch, queries, heads, v.shape[3]), q.dtype),
+            native.shaped(q.shape[:3]),
+        )
+        outputs = {"y": y, "top": statistic, "total": statistic}
+        y, top, total = native.call("attention", outputs, **self._arguments(q, k, v, *rest))
+        return [y.swapaxes(1, 2), top, total]
 
     def native_backward(
-        self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
-    ) -> Slopes | None:
-        q, k, v, scale, *masks = operands
-        if list(slopes) != [0] or max(wanted) > 2 or not self._suits(q, k, v):
+        self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]
+    ) -> ByPosition | None:
+        if list(cotangents) != [0] or max(wanted) > 2 or not self._suits(*operands[:3]):
             return None
-        # Each thread takes one key head. If there are few, their queries are split among threads.
-        shares = min(-(-8 // math.prod(k.shape[:2])), -(-q.shape[2] // _BLOCK))
-        shapes = [q.shape, (shares, *k.shape), (shares, *v.shape)]
-        inputs = [q, k, v, masks[0] if masks else None, *kept, slopes[0], scale]
-        dq, dk, dv = native.call("attention_backward", inputs, shapes, [self.causal])
-        return {0: dq, 1: functools.reduce(jnp.add, dk), 2: functools.reduce(jnp.add, dv)}
+        given, (y, top, total) = self._arguments(*operands), kept
+        outputs = {f"d{name}": given[name] for name in ("query", "key", "value")}
+        y, dy = y.swapaxes(1, 2), cotangents[0].swapaxes(1, 2)
+        found = native.call(
+            "attention_backward", outputs, **given, y=y, dy=dy, top=top, total=total
+        )
+        return {
+            i: x if i and given["keys_by_head"] else x.swapaxes(1, 2) for i, x in enumerate(found)
+        }
 
     def cuda(self, devices: int, *operands: jax.Array) -> Arrays | None:
         if (fused := cudnn_attention.attend(devices, self.causal, operands)) is None:
@@ -93,16 +99,32 @@ class Attention(Kernel):
         return [*fused, jnp.zeros_like(total), total]
 
     def cuda_backward(
-        self, devices: int, operands: Arrays, slopes: Slopes, wanted: Sequence[int]
-    ) -> Slopes | None:
-        if list(slopes) != [0] or max(wanted) > 2:
+        self, devices: int, operands: Arrays, cotangents: ByPosition, wanted: Sequence[int]
+    ) -> ByPosition | None:
+        if list(cotangents) != [0] or max(wanted) > 2:
             return None
-        found = cudnn_attention.attend(devices, self.causal, operands, slopes[0])
+        found = cudnn_attention.attend(devices, self.causal, operands, cotangents[0])
         return None if found is None else dict(enumerate(found))
 
     def _suits(self, q: jax.Array, k: jax.Array, v: jax.Array) -> bool:
         work = math.prod(q.shape[:3]) * k.shape[2] * (q.shape[3] + v.shape[3])
-        return q.shape[2] >= _LEAST_QUERIES and native.suits(work, q, k, v)
+        # XLA is slow at small products, and copies keys that several heads share.
+        return native.suits(max(8 * work, k.size * native.ELEMENT_WORK), q, k, v)
+
+    def _arguments(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, scale: jax.Array, mask: Any = None
+    ) -> dict[str, Any]:
+        # For a few queries, transposing the keys would cost more than all the rest.
+        by_head = self.stored or 4 * q.shape[2] < k.shape[2]
+        key, value = (x if by_head else x.swapaxes(1, 2) for x in (k, v))
+        arrays = {
+            "query": q.swapaxes(1, 2),
+            "key": key,
+            "value": value,
+            "scale": scale,
+            "mask": mask,
+        }
+        return arrays | {"causal": self.causal, "keys_by_head": by_head, "exact": native.is_exact()}
 
     def _whole(
         self, q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array, first: Any = 0

@@ -20,7 +20,14 @@ def by_xla(
 ) -> jax.Array:
     """XLA's convolution, which reaches cuDNN or the matrix unit. `spacing` dilates the input."""
     return lax.conv_general_dilated(
-        x, weight, window.stride, window.padding, spacing, window.dilation, None, groups
+        x,
+        weight.astype(x.dtype),
+        window.stride,
+        window.padding,
+        spacing,
+        window.dilation,
+        None,
+        groups,
     )
 
 
@@ -31,7 +38,7 @@ def channels_last(x: jax.Array, weight: jax.Array, window: Window) -> jax.Array:
     spatial = "DHW"[-len(window.size) :]
     y = lax.conv_general_dilated(
         jnp.moveaxis(x, 1, -1),
-        jnp.moveaxis(weight, (1, 0), (-2, -1)),
+        jnp.moveaxis(weight.astype(x.dtype), (1, 0), (-2, -1)),
         window.stride,
         window.padding,
         None,

@@ -12,13 +12,11 @@ import jax
 import jax.numpy as jnp
 
 from jnd._kernels import conv_forms, native
-from jnd._kernels.dispatch import Arrays, Slopes
+from jnd._kernels.dispatch import Arrays, ByPosition
 from jnd._kernels.transforms import OwnRules, Positions
 from jnd._kernels.window import MAX_TAPS, Window
 
-# What the native kernel can apply as it writes, in the order of `Activation` in conv.h.
-ACTIVATIONS = (None, "relu", "relu6", "silu", "gelu", "hardswish")
-_ROUGH_PRECISIONS = (None, "default", "high", "bfloat16", "tensorfloat32")
+_NO_NORM = dict.fromkeys(["mean", "variance", "norm_weight", "norm_bias"]) | {"eps": 0.0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +27,7 @@ class _Family(OwnRules):
     groups: int
     lengths: tuple[int, ...]
 
-    def tangent(self, operands: Arrays, tangents: Slopes) -> jax.Array:
+    def tangent(self, operands: Arrays, tangents: ByPosition) -> jax.Array:
         a, b = operands[:2]
         terms = [self(*pair)[0] for pair in _each_changed(a, b, tangents)]
         if 2 in tangents:
@@ -61,37 +59,30 @@ class _Family(OwnRules):
             return [y.reshape(count, len(y) // count, *y.shape[1:])]
         return [y.reshape(len(y), count, y.shape[1] // count, *y.shape[2:]).swapaxes(0, 1)]
 
-    def _sibling(self, kind: type["_Family"], a: jax.Array, b: jax.Array) -> jax.Array:
-        return kind(self.window, self.groups, self.lengths)(a, b)[0]
+    def _sibling(self, kind: type["_Family"], a: jax.Array, b: jax.Array, *more: Any) -> jax.Array:
+        return kind(self.window, self.groups, self.lengths, *more)(a, b)[0]
 
     def _unrolls(self, *arrays: jax.Array) -> bool:
         return math.prod(self.window.size) <= MAX_TAPS and all(x.size for x in arrays)
 
     def _suits_native(self, batch: int, weight_shape: Sequence[int], *arrays: jax.Array) -> bool:
-        positions = batch * math.prod(self.window.output_shape(self.lengths))
-        # XLA is slowest for filters with few terms, so their work is rounded up.
-        terms = max(math.prod(weight_shape[1:]), native.ELEMENT_WORK)
+        # XLA's gradient applies the whole filter at each position of the input.
+        inputs = math.prod(self.lengths) // math.prod(self.window.stride)
+        positions = batch * max(math.prod(self.window.output_shape(self.lengths)), inputs)
+        # XLA is slowest for filters with few terms and for groups, so their work is rounded up.
+        terms = max(math.prod(weight_shape[1:]) * min(self.groups, 32), native.ELEMENT_WORK)
         return native.suits(positions * weight_shape[0] * terms, *arrays)
 
-    def _settings(self) -> list[int]:
-        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        return [self.groups, precision in _ROUGH_PRECISIONS]
+    def _settings(self) -> dict[str, Any]:
+        return {"groups": self.groups, "window": self.window.as_ints(), "exact": native.is_exact()}
 
 
 class Filtering(_Family):
-    """Takes an NC... array, OI... weights, and perhaps a bias."""
+    """Takes an NC... array, OI... weights, and perhaps a bias. It computes in the array's dtype."""
 
     def native(
-        self,
-        x: jax.Array,
-        weight: jax.Array,
-        bias: jax.Array | None = None,
-        residual: jax.Array | None = None,
-        norm: Sequence[jax.Array] = (),
-        eps: float = 0.0,
-        activation: str | None = None,
+        self, x: jax.Array, weight: jax.Array, bias: jax.Array | None = None, **epilogue: Any
     ) -> Arrays | None:
-        """It can go on to `activation(norm(y) + residual)`, by the vectors of a `StoredNorm`."""
         if not self._suits_native(len(x), weight.shape, x, weight):
             return None
         transposed = isinstance(self, InputGradient)
@@ -99,13 +90,10 @@ class Filtering(_Family):
             shape = (len(x), weight.shape[1] * self.groups, *self.lengths)
         else:
             shape = (len(x), len(weight), *self.window.output_shape(self.lengths))
-        settings = [*self._settings(), transposed, ACTIVATIONS.index(activation)]
+        arguments = self._settings() | native.NO_EPILOGUE | _NO_NORM | epilogue
+        y = native.shaped(shape, x.dtype)
         return native.call(
-            "conv",
-            [x, weight, bias, residual, *norm],
-            [shape],
-            settings + self.window.as_ints(),
-            [eps],
+            "conv", {"y": y}, x=x, weight=weight, bias=bias, transposed=transposed, **arguments
         )
 
 
@@ -122,76 +110,78 @@ class Conv(Filtering):
             return self.plain(x, weight, bias)
         return _biased(conv_forms.by_taps(x, weight, self.window, self.groups), bias)
 
-    def transposed(self, operands: Arrays, slope: jax.Array, wanted: Positions) -> Slopes:
+    def transposed(self, operands: Arrays, cotangent: jax.Array, wanted: Positions) -> ByPosition:
         x, weight = operands[:2]
         if 0 in wanted:
-            return {0: self._sibling(InputGradient, slope, weight)}
-        return {1: self._sibling(WeightGradient, x, slope)}
+            return {0: self._sibling(InputGradient, cotangent, weight)}
+        return {1: self._sibling(WeightGradient, x, cotangent, weight.dtype)}
 
 
 class InputGradient(Filtering):
     """From the output's gradient and the weights. It is also the transposed convolution."""
 
-    def plain(self, slope: jax.Array, weight: jax.Array, bias: Any = None) -> Arrays:
-        filters, window = conv_forms.turned(weight, self._exact(slope), self.groups)
-        y = conv_forms.by_xla(slope, filters, window, self.groups, self.window.stride)
+    def plain(self, cotangent: jax.Array, weight: jax.Array, bias: Any = None) -> Arrays:
+        filters, window = conv_forms.turned(weight, self._exact(cotangent), self.groups)
+        y = conv_forms.by_xla(cotangent, filters, window, self.groups, self.window.stride)
         return _biased(y, bias)
 
-    def portable(self, slope: jax.Array, weight: jax.Array, bias: Any = None) -> Arrays:
+    def portable(self, cotangent: jax.Array, weight: jax.Array, bias: Any = None) -> Arrays:
         if max(self.window.stride) == 1:
             filters, window = conv_forms.turned(weight, self.window, self.groups)
-            return Conv(window, self.groups, slope.shape[2:]).portable(slope, filters, bias)
-        if not self._unrolls(slope, weight):
-            return self.plain(slope, weight, bias)
-        shape = (len(slope), weight.shape[1] * self.groups, *self.lengths)
+            return Conv(window, self.groups, cotangent.shape[2:]).portable(cotangent, filters, bias)
+        if not self._unrolls(cotangent, weight):
+            return self.plain(cotangent, weight, bias)
+        shape = (len(cotangent), weight.shape[1] * self.groups, *self.lengths)
         forward = functools.partial(
             conv_forms.by_taps, weight=weight, window=self.window, groups=self.groups
         )
-        return _biased(_transpose(forward, shape, slope), bias)
+        return _biased(_transpose(forward, shape, cotangent), bias)
 
-    def transposed(self, operands: Arrays, slope: jax.Array, wanted: Positions) -> Slopes:
+    def transposed(self, operands: Arrays, cotangent: jax.Array, wanted: Positions) -> ByPosition:
         given, weight = operands[:2]
         if 0 in wanted:
-            return {0: self._sibling(Conv, slope, weight)}
-        return {1: self._sibling(WeightGradient, slope, given)}
+            return {0: self._sibling(Conv, cotangent, weight)}
+        return {1: self._sibling(WeightGradient, cotangent, given, weight.dtype)}
 
-    def _exact(self, slope: jax.Array) -> Window:
+    def _exact(self, cotangent: jax.Array) -> Window:
         """The window, with each axis padded or cropped to end where its last position does."""
         w = self.window
-        axes = zip(w.padding, slope.shape[2:], w.stride, w.span, self.lengths, strict=True)
+        axes = zip(w.padding, cotangent.shape[2:], w.stride, w.span, self.lengths, strict=True)
         ends = tuple((lo, (m - 1) * s + span - lo - n) for (lo, _), m, s, span, n in axes)
         return w._replace(padding=ends)
 
 
+@dataclasses.dataclass(frozen=True)
 class WeightGradient(_Family):
     """From the input and the output's gradient."""
 
-    def plain(self, x: jax.Array, slope: jax.Array) -> Arrays:
-        return self._by(conv_forms.by_xla, x, slope)
+    dtype: Any
 
-    def portable(self, x: jax.Array, slope: jax.Array) -> Arrays:
+    def plain(self, x: jax.Array, cotangent: jax.Array) -> Arrays:
+        return self._by(conv_forms.by_xla, x, cotangent)
+
+    def portable(self, x: jax.Array, cotangent: jax.Array) -> Arrays:
         return self._by(
-            conv_forms.by_taps if self._unrolls(x, slope) else conv_forms.by_xla, x, slope
+            conv_forms.by_taps if self._unrolls(x, cotangent) else conv_forms.by_xla, x, cotangent
         )
 
-    def native(self, x: jax.Array, slope: jax.Array) -> Arrays | None:
-        if not self._suits_native(len(x), shape := self._shape(x, slope), x, slope):
+    def native(self, x: jax.Array, cotangent: jax.Array) -> Arrays | None:
+        if not self._suits_native(len(x), shape := self._shape(x, cotangent), x, cotangent):
             return None
-        return native.call(
-            "conv_weights", [x, slope], [shape], self._settings() + self.window.as_ints()
-        )
+        outputs = {"dweight": native.shaped(shape, self.dtype)}
+        return native.call("conv_weight_gradient", outputs, x=x, dy=cotangent, **self._settings())
 
-    def transposed(self, operands: Arrays, slope: jax.Array, wanted: Positions) -> Slopes:
+    def transposed(self, operands: Arrays, cotangent: jax.Array, wanted: Positions) -> ByPosition:
         if 0 in wanted:
-            return {0: self._sibling(InputGradient, operands[1], slope)}
-        return {1: self._sibling(Conv, operands[0], slope)}
+            return {0: self._sibling(InputGradient, operands[1], cotangent)}
+        return {1: self._sibling(Conv, operands[0], cotangent)}
 
-    def _shape(self, x: jax.Array, slope: jax.Array) -> tuple[int, ...]:
-        return (slope.shape[1], x.shape[1] // self.groups, *self.window.size)
+    def _shape(self, x: jax.Array, cotangent: jax.Array) -> tuple[int, ...]:
+        return (cotangent.shape[1], x.shape[1] // self.groups, *self.window.size)
 
-    def _by(self, form: Callable[..., jax.Array], x: jax.Array, slope: jax.Array) -> Arrays:
+    def _by(self, form: Callable[..., jax.Array], x: jax.Array, cotangent: jax.Array) -> Arrays:
         forward = functools.partial(form, x, window=self.window, groups=self.groups)
-        return [_transpose(forward, self._shape(x, slope), slope)]
+        return [_transpose(forward, self._shape(x, cotangent), cotangent).astype(self.dtype)]
 
 
 def by_channel(vector: jax.Array, rank: int) -> jax.Array:
@@ -209,10 +199,12 @@ def _spread(bias: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(by_channel(wide, len(shape)), shape)
 
 
-def _each_changed(a: jax.Array, b: jax.Array, tangents: Slopes) -> list[Arrays]:
+def _each_changed(a: jax.Array, b: jax.Array, tangents: ByPosition) -> list[Arrays]:
     return [(tangents[0], b) if i == 0 else (a, tangents[1]) for i in tangents if i < 2]
 
 
-def _transpose(f: Callable[..., jax.Array], shape: tuple[int, ...], slope: jax.Array) -> jax.Array:
-    gradient: jax.Array = jax.vjp(f, jnp.zeros(shape, slope.dtype))[1](slope)[0]
+def _transpose(
+    f: Callable[..., jax.Array], shape: tuple[int, ...], cotangent: jax.Array
+) -> jax.Array:
+    gradient: jax.Array = jax.vjp(f, jnp.zeros(shape, cotangent.dtype))[1](cotangent)[0]
     return gradient

@@ -20,9 +20,9 @@ _log = logging.getLogger("jnd")
 
 
 def attend(
-    devices: int, causal: bool, operands: Arrays, slope: jax.Array | None = None
+    devices: int, causal: bool, operands: Arrays, cotangent: jax.Array | None = None
 ) -> Arrays | None:
-    """The output of `Attention`, or with its `slope` the gradients of the query, key and value.
+    """The output of `Attention`, or with its `cotangent` the gradients of the query, key and value.
 
     None if cuDNN cannot take these operands, on this many devices.
     """
@@ -42,12 +42,12 @@ def attend(
         return PartitionSpec(*(name if n > 1 else None for name, n in pairs))
 
     # JAX's own rule for sharding this call needs the devices, which a kernel's lowering lacks.
-    given: list[Any] = [q, k, v, scale, masks, slope]
+    given: list[Any] = [q, k, v, scale, masks, cotangent]
     each_shard = jax.shard_map(
         functools.partial(_fused, causal),
         mesh=mesh,
         in_specs=tuple(jax.tree.map(split, given)),
-        out_specs=[split(x) for x in ([q] if slope is None else [q, k, v])],
+        out_specs=[split(x) for x in ([q] if cotangent is None else [q, k, v])],
         check_vma=False,
     )
     results: Arrays = each_shard(*given)
@@ -107,7 +107,7 @@ def _fused(
     v: jax.Array,
     scale: jax.Array,
     masks: Arrays,
-    slope: jax.Array | None,
+    cotangent: jax.Array | None,
 ) -> Arrays:
     usual, mask, sees = q.shape[3] ** -0.5, None, jnp.array(True)
     if masks:
@@ -132,4 +132,4 @@ def _fused(
 
     # The forward pass is written as for training in both cases, so that XLA can merge the two.
     y, pull_back = jax.vjp(f, q, k, v)
-    return [y] if slope is None else list(pull_back(slope))
+    return [y] if cotangent is None else list(pull_back(cotangent))

@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 
 Arrays = Sequence[jax.Array]
 # The gradients of some outputs, or the tangents of some operands, by position.
-Slopes = dict[int, jax.Array]
+ByPosition = dict[int, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +34,11 @@ class Kernel:
         """The form for a CPU without the native library. It avoids XLA's slowest paths."""
         return self.plain(*operands)
 
-    def native(self, *operands: Any) -> Arrays | None:
-        """Calls into the native library, or None where that does not apply."""
+    def native(self, *operands: Any, **epilogue: Any) -> Arrays | None:
+        """Calls into the native library, or None where that does not apply.
+
+        Only products and convolutions take an epilogue.
+        """
         return None
 
     def cuda(self, devices: int, *operands: Any) -> Arrays | None:
@@ -46,19 +49,23 @@ class Kernel:
         """Anything with the outputs' shapes, dtypes and shardings, if it is quicker to trace."""
         return self.plain(*operands)
 
-    def backward(self, operands: Arrays, kept: Arrays, slopes: Slopes) -> Slopes | None:
+    def keeping(self) -> tuple["Kernel", int | None]:
+        """The kernel to differentiate, which may keep further outputs; and how many are ours."""
+        return self, None
+
+    def backward(self, operands: Arrays, kept: Arrays, cotangents: ByPosition) -> ByPosition | None:
         """The operands' gradients in XLA's operations, where autodiff would repeat costly work."""
         return None
 
     def native_backward(
-        self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
-    ) -> Slopes | None:
+        self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]
+    ) -> ByPosition | None:
         """The gradients of at least the `wanted` operands from the native library, or None."""
         return None
 
     def cuda_backward(
-        self, devices: int, operands: Arrays, slopes: Slopes, wanted: Sequence[int]
-    ) -> Slopes | None:
+        self, devices: int, operands: Arrays, cotangents: ByPosition, wanted: Sequence[int]
+    ) -> ByPosition | None:
         """The gradients of at least the `wanted` operands from NVIDIA's libraries, or None."""
         return None
 

@@ -1,58 +1,66 @@
-"""A convolution together with the batch norm, the sum and the activation that follow it."""
+"""A product with the elementwise steps that follow it, and a norm with the sum before it."""
 
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 
-from jnd._kernels.convolution import Filtering
 from jnd._kernels.dispatch import Arrays, Kernel
-from jnd._kernels.norm import StoredNorm
+from jnd._kernels.norm import RowNorm
+from jnd._kernels.transforms import Composite
 
 
 @dataclasses.dataclass(frozen=True)
-class FusedConv(Kernel):
-    """Its operands are the convolution's, the four vectors of any norm, and any residual.
+class Step:
+    """One step of an epilogue."""
 
-    The norm is folded into a scale and a shift in each call. The weights are read as they are, so
-    there is no copy of them that could go stale.
-    """
+    # It gives the step's result from the value so far, and the step's own operands.
+    apply: Callable[..., Any]
+    # The native kernel's names for those operands, and the settings that ask it for this step.
+    names: tuple[str, ...] = ()
+    settings: tuple[tuple[str, Any], ...] = ()
 
-    conv: Filtering
-    biased: bool
-    norm: StoredNorm | None = None
-    adds: bool = False
-    # The name in `ACTIVATIONS`, and the function.
-    activation: tuple[str, Callable[[jax.Array], jax.Array]] | None = None
 
-    def plain(self, *operands: jax.Array) -> Arrays:
-        return self._in_steps(self.conv.plain, operands)
+@dataclasses.dataclass(frozen=True)
+class WithEpilogue(Composite):
+    """Its operands are the `count` of the product, and then those of each step."""
 
-    def portable(self, *operands: jax.Array) -> Arrays:
-        return self._in_steps(self.conv.portable, operands)
+    product: Kernel
+    count: int
+    epilogue: tuple[Step, ...] = ()
+
+    def steps(self, *operands: jax.Array) -> Arrays:
+        (y,) = self.product(*operands[: self.count])
+        for step, own in self._with_operands(operands):
+            (y,) = jax.tree.leaves(step.apply(y, *own))
+        return [y]
 
     def outline(self, *operands: jax.Array) -> Arrays:
-        return self.conv.outline(*operands[:2])
+        return self.product.outline(*operands[: self.count])
 
     def native(self, *operands: jax.Array) -> Arrays | None:
-        x, weight = operands[:2]
-        return self.conv.native(
-            x,
-            weight,
-            bias=operands[2] if self.biased else None,
-            residual=operands[-1] if self.adds else None,
-            norm=self._vectors(operands) if self.norm else (),
-            eps=self.norm.eps if self.norm else 0.0,
-            activation=self.activation[0] if self.activation else None,
-        )
+        arguments: dict[str, Any] = {}
+        for step, own in self._with_operands(operands):
+            arguments.update(step.settings, **dict(zip(step.names, own, strict=True)))
+        return self.product.native(*operands[: self.count], **arguments)
 
-    def _vectors(self, operands: Arrays) -> Arrays:
-        return operands[2 + self.biased :][:4]
+    def _with_operands(self, operands: Arrays) -> Iterator[tuple[Step, Arrays]]:
+        rest = iter(operands[self.count :])
+        for step in self.epilogue:
+            yield step, list(itertools.islice(rest, len(step.names)))
 
-    def _in_steps(self, convolve: Callable[..., Arrays], operands: Arrays) -> Arrays:
-        (y,) = convolve(*operands[: 2 + self.biased])
-        if self.norm:
-            (y,) = self.norm.plain(y, *self._vectors(operands))
-        if self.adds:
-            y += operands[-1]
-        return [self.activation[1](y) if self.activation else y]
+
+@dataclasses.dataclass(frozen=True)
+class SumAndNorm(Composite):
+    """From two arrays, a weight and a bias: the arrays' sum, and its norm."""
+
+    norm: RowNorm
+
+    def steps(self, x: jax.Array, residual: jax.Array, *affine: jax.Array) -> Arrays:
+        total = x + residual
+        return [total, *self.norm(total, *affine)]
+
+    def native(self, x: jax.Array, residual: jax.Array, *affine: jax.Array) -> Arrays | None:
+        return self.norm.native(x, affine[0], affine[1], residual)

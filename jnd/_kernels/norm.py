@@ -10,7 +10,7 @@ from jax import lax
 
 from jnd._kernels import native
 from jnd._kernels.convolution import by_channel
-from jnd._kernels.dispatch import Arrays, Kernel, Slopes
+from jnd._kernels.dispatch import Arrays, ByPosition, Kernel
 
 # The native kernels run along rows, and XLA does better with shorter ones than this.
 _LEAST_ROW = 8
@@ -28,41 +28,42 @@ class ChannelNorm(Kernel):
     eps: float
     kept = (1, 2)
 
-    def plain(self, x: jax.Array, weight: jax.Array, bias: jax.Array) -> Arrays:
+    def plain(self, given: jax.Array, *affine: jax.Array) -> Arrays:
+        x, weight, bias = _widened(given, *affine)
         if not self.groups:
             axes = (0, *range(2, x.ndim))
             centred, mean, var = _centred(x, axes)
             scale = by_channel(weight, x.ndim) * lax.rsqrt(var + self.eps)
-            return [
-                centred * scale + by_channel(bias, x.ndim),
-                mean.squeeze(axes),
-                var.squeeze(axes),
-            ]
+            y = centred * scale + by_channel(bias, x.ndim)
+            return [y.astype(given.dtype), mean.squeeze(axes), var.squeeze(axes)]
         grouped = x.reshape(x.shape[0], self.groups, math.prod(x.shape[1:]) // self.groups)
         centred, mean, var = _centred(grouped, (2,))
         unit = (centred * lax.rsqrt(var + self.eps)).reshape(x.shape)
         y = unit * by_channel(weight, x.ndim) + by_channel(bias, x.ndim)
-        return [y, mean.squeeze(2), var.squeeze(2)]
+        return [y.astype(given.dtype), mean.squeeze(2), var.squeeze(2)]
 
     def native(self, x: jax.Array, weight: jax.Array, bias: jax.Array) -> Arrays | None:
         if not _suits(x, math.prod(x.shape[2:])):
             return None
-        sets = (len(x), self.groups) if self.groups else x.shape[1:2]
-        return native.call(
-            "channel_norm", [x, weight, bias], [x.shape, sets, sets], [self.groups], [self.eps]
-        )
+        sets = native.shaped((len(x), self.groups) if self.groups else x.shape[1:2])
+        outputs = {"y": x, "mean": sets, "variance": sets}
+        return native.call("channel_norm", outputs, x=x, weight=weight, bias=bias, **vars(self))
 
     def native_backward(
-        self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
-    ) -> Slopes | None:
+        self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]
+    ) -> ByPosition | None:
         x, weight, _ = operands
-        if list(slopes) != [0] or not _suits(x, math.prod(x.shape[2:])):
+        if list(cotangents) != [0] or not _suits(x, math.prod(x.shape[2:])):
             return None
-        inputs = [x, weight, *kept, slopes[0]]
-        shapes = [x.shape, x.shape[:2], x.shape[:2]]
-        dx, *shares = native.call(
-            "channel_norm_backward", inputs, shapes, [self.groups], [self.eps]
-        )
+        arrays = {
+            "x": x,
+            "weight": weight,
+            "mean": kept[0],
+            "variance": kept[1],
+            "dy": cotangents[0],
+        }
+        outputs = {"dx": x} | dict.fromkeys(["dweight", "dbias"], native.shaped(x.shape[:2]))
+        dx, *shares = native.call("channel_norm_backward", outputs, **arrays, **vars(self))
         return dict(enumerate([dx, *(share.sum(0) for share in shares)]))
 
 
@@ -73,47 +74,61 @@ class RowNorm(Kernel):
     centred: bool
     eps: float
 
-    def plain(self, x: jax.Array, weight: jax.Array, bias: jax.Array) -> Arrays:
+    def plain(self, given: jax.Array, *affine: jax.Array) -> Arrays:
+        x, weight, bias = _widened(given, *affine)
         axes = tuple(range(x.ndim - weight.ndim, x.ndim))
         if self.centred:
             x, _, square = _centred(x, axes)
         else:
             square = (x * x).mean(axes, keepdims=True)
         weight, bias = (lax.broadcast_to_rank(each, x.ndim) for each in (weight, bias))
-        return [x * lax.rsqrt(square + self.eps) * weight + bias]
+        return [(x * lax.rsqrt(square + self.eps) * weight + bias).astype(given.dtype)]
 
-    def native(self, x: jax.Array, weight: jax.Array, bias: jax.Array) -> Arrays | None:
+    def native(
+        self, x: jax.Array, weight: jax.Array, bias: jax.Array, residual: jax.Array | None = None
+    ) -> Arrays | None:
+        """With a residual, it gives `x + residual` and then the norm of that."""
         if not _suits(x, weight.size):
             return None
-        return native.call("row_norm", [x, weight, bias], [x.shape], [self.centred], [self.eps])
+        arrays = {"x": x, "weight": weight, "bias": bias, "residual": residual}
+        outputs = native.call("row_norm", {"sum": residual, "y": x}, **arrays, **vars(self))
+        return outputs[residual is None :]
 
     def native_backward(
-        self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
-    ) -> Slopes | None:
-        x, weight, _ = operands
+        self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]
+    ) -> ByPosition | None:
+        x, weight, bias = operands
         if not _suits(x, weight.size):
             return None
-        each = (min(-(-x.size // weight.size // 32), 64), *weight.shape)
-        inputs, shapes = [x, weight, slopes[0]], [x.shape, each, each]
-        dx, *shares = native.call("row_norm_backward", inputs, shapes, [self.centred], [self.eps])
-        return dict(enumerate([dx, *(share.sum(0) for share in shares)]))
+        outputs, dy = {"dx": x, "dweight": weight, "dbias": bias}, cotangents[0]
+        return dict(
+            enumerate(
+                native.call("row_norm_backward", outputs, x=x, weight=weight, dy=dy, **vars(self))
+            )
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredNorm(Kernel):
-    """Batch norm by a given mean and variance. It is a kernel so that `nn.freeze` can find it."""
+    """Batch norm by a given mean and variance. It is a kernel so that it can join a convolution."""
 
     eps: float
 
-    def plain(self, x: jax.Array, *vectors: jax.Array) -> Arrays:
-        mean, var, weight, bias = vectors
+    def plain(self, given: jax.Array, *vectors: jax.Array) -> Arrays:
+        x, mean, var, weight, bias = _widened(given, *vectors)
         # One scale and one shift for each channel, as torch has it.
         scale = weight * lax.rsqrt(var + self.eps)
-        return [x * by_channel(scale, x.ndim) + by_channel(bias - mean * scale, x.ndim)]
+        y = x * by_channel(scale, x.ndim) + by_channel(bias - mean * scale, x.ndim)
+        return [y.astype(given.dtype)]
+
+
+def _widened(*arrays: jax.Array) -> Arrays:
+    """In the dtype of the first, or in float32 if that is of half precision."""
+    return [x.astype(jnp.promote_types(arrays[0].dtype, jnp.float32)) for x in arrays]
 
 
 def _suits(x: jax.Array, row: int) -> bool:
-    return row >= _LEAST_ROW and native.suits(x.size * native.ELEMENT_WORK, x)
+    return row >= _LEAST_ROW and native.suits(4 * x.size * native.ELEMENT_WORK, x)
 
 
 def _centred(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -14,7 +14,8 @@ from jax import lax
 
 from jnd._kernels import native
 from jnd._kernels.convolution import Conv, InputGradient
-from jnd._kernels.dispatch import Arrays, Kernel, Slopes
+from jnd._kernels.dispatch import Arrays, ByPosition, Kernel
+from jnd._kernels.resample import largest_over, spans, sums_over
 from jnd._kernels.window import MAX_TAPS, Window
 
 
@@ -50,16 +51,24 @@ class MaxPool(Kernel):
     def native(self, x: jax.Array) -> Arrays | None:
         if not self._suits(x):
             return None
+        if tables := _by_axis(self.window, x):
+            return [largest_over(x, tables)]
         shape = (*x.shape[:2], *self.window.output_shape(x.shape[2:]))
-        return native.call("max_pool", [x], [shape], self.window.as_ints())
+        return native.call(
+            "max_pool", {"y": native.shaped(shape, x.dtype)}, x=x, window=self.window.as_ints()
+        )
 
     def native_backward(
-        self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
-    ) -> Slopes | None:
+        self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]
+    ) -> ByPosition | None:
         if not self._suits(x := operands[0]):
             return None
-        inputs = [x, slopes[0]]
-        return {0: native.call("max_pool_backward", inputs, [x.shape], self.window.as_ints())[0]}
+        if tables := _by_axis(self.window, x):
+            return {0: jax.vjp(lambda x: largest_over(x, tables), x)[1](cotangents[0])[0]}
+        window = self.window.as_ints()
+        return {
+            0: native.call("max_pool_backward", {"dx": x}, x=x, dy=cotangents[0], window=window)[0]
+        }
 
     def _suits(self, x: jax.Array) -> bool:
         return math.prod(x.shape[2:]) < 2**31 - 1 and native.suits(x.size * native.ELEMENT_WORK, x)
@@ -85,17 +94,35 @@ class SumPool(Kernel):
         return [functools.reduce(operator.add, self.window.taps(x))]
 
     def native(self, x: jax.Array) -> Arrays | None:
+        if tables := _by_axis(self.window, x):
+            return [sums_over(x, tables)]
         return Conv(self.window, x.shape[1], x.shape[2:]).native(x, self._ones(x))
 
     def native_backward(
-        self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
-    ) -> Slopes | None:
+        self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]
+    ) -> ByPosition | None:
         (x,) = operands
-        found = InputGradient(self.window, x.shape[1], x.shape[2:]).native(slopes[0], self._ones(x))
+        if tables := _by_axis(self.window, x):
+            return {0: jax.vjp(lambda x: sums_over(x, tables), x)[1](cotangents[0])[0]}
+        found = InputGradient(self.window, x.shape[1], x.shape[2:]).native(
+            cotangents[0], self._ones(x)
+        )
         return None if found is None else {0: found[0]}
 
     def _ones(self, x: jax.Array) -> jax.Array:
         return jnp.ones((x.shape[1], 1, *self.window.size), x.dtype)
+
+
+def _by_axis(window: Window, x: jax.Array) -> list[jax.Array] | None:
+    """Each axis's `spans`, for large windows that are few or far apart. Those are best taken so."""
+    counts = window.output_shape(x.shape[2:])
+    axes = list(zip(x.shape[2:], counts, window.size, window.stride, window.padding, strict=True))
+    if math.prod(window.size) <= MAX_TAPS // 2 or max(window.dilation) > 1:
+        return None
+    if any(m * size > 8 * n for n, m, size, _, _ in axes):
+        return None
+    starts = [(np.arange(m) * stride - lo, size, n) for n, m, size, stride, (lo, _) in axes]
+    return [spans(start.clip(0), (start + size).clip(0, n)) for start, size, n in starts]
 
 
 def winners(x: jax.Array, window: Window) -> jax.Array:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jnd._kernels import native
-from jnd._kernels.dispatch import Arrays, Kernel, Slopes
-from jnd._kernels.linear import weight_gradient
+from jnd._kernels.dispatch import Arrays, ByPosition, Kernel
+from jnd._kernels.product import Product, sum_of_rows
 
 # `h` and `c`. Only an LSTM's `c` has any width.
 State = tuple[jax.Array, jax.Array]
@@ -28,7 +28,6 @@ def _gru(from_input: jax.Array, from_hidden: jax.Array, state: State) -> State:
     return new + lax.logistic(zi + zh) * (state[0] - new), state[1]
 
 
-# In the order of `Cell` in recurrent.cc.
 CELLS: dict[str, Callable[[jax.Array, jax.Array, State], State]] = {
     "lstm": _lstm,
     "gru": _gru,
@@ -43,15 +42,22 @@ class Recurrence(Kernel):
 
     It takes the input's share of the gates `(T, B, gates)`, the first `h` and `c`, the state's
     weight and bias, and `(T, B)` booleans that say which steps count. An LSTM may also take a
-    projection. It gives `h` and `c` after every step, and the state's share of the gates.
+    projection. It gives `h` and `c` after every step, and if it `keeps` them for its gradients, the
+    state's share of the gates.
     """
 
     cell: str
     reverse: bool
+    keeps: bool = False
     kept = (0, 1, 2)
 
+    def keeping(self) -> tuple[Kernel, int | None]:
+        return dataclasses.replace(self, keeps=True), 2 + self.keeps
+
     def outline(self, from_input: jax.Array, h: jax.Array, c: jax.Array, *_: jax.Array) -> Arrays:
-        return [from_input[..., : h.shape[1]], from_input[..., : c.shape[1]], from_input]
+        return [from_input[..., : h.shape[1]], from_input[..., : c.shape[1]], from_input][
+            : 2 + self.keeps
+        ]
 
     def plain(self, *operands: jax.Array) -> Arrays:
         from_input, h, c, weight, bias, live, *projection = operands
@@ -59,13 +65,13 @@ class Recurrence(Kernel):
         def step(state: State, now: Arrays) -> tuple[State, Arrays]:
             from_hidden = state[0] @ weight.T + bias[None]
             state = self._step(now[0], from_hidden, state, now[1], *projection)
-            return state, [*state, from_hidden]
+            return state, [*state, from_hidden][: 2 + self.keeps]
 
         return lax.scan(step, (h, c), [from_input, live], reverse=self.reverse)[1]
 
-    def backward(self, operands: Arrays, kept: Arrays, slopes: Slopes) -> Slopes | None:
+    def backward(self, operands: Arrays, kept: Arrays, cotangents: ByPosition) -> ByPosition | None:
         from_input, h, c, weight, _, live, *projection = operands
-        if projection or 2 in slopes:
+        if projection or 2 in cotangents:
             return None
 
         def step(carried: State, now: Any) -> tuple[State, Any]:
@@ -75,36 +81,45 @@ class Recurrence(Kernel):
             return (dh + dhidden @ weight, dc), [dinput, dhidden]
 
         before = self._before(h, kept[0]), self._before(c, kept[1])
-        given = [slopes.get(i, jnp.zeros_like(kept[i])) for i in (0, 1)]
+        given = [cotangents.get(i, jnp.zeros_like(kept[i])) for i in (0, 1)]
         start = jnp.zeros_like(h), jnp.zeros_like(c)
         steps = (from_input, kept[2], before, live, given)
         first, (dinput, dhidden) = lax.scan(step, start, steps, reverse=not self.reverse)
-        return _gradients(dinput, dhidden, first, before[0], None)
+        return _gradients(dinput, dhidden, first, before[0])
 
     def native(self, *operands: jax.Array) -> Arrays | None:
         if not self._suits(operands):
             return None
-        from_input, h, c, weight, bias, live = operands
-        shapes = [(*live.shape, h.shape[1]), (*live.shape, c.shape[1]), from_input.shape]
-        inputs = [from_input, h, c, weight, live, bias]
-        return native.call("recurrence", inputs, shapes, self._settings())
+        from_input, h, c, _, bias, live = operands
+        states = {
+            name: native.shaped((*live.shape, x.shape[1]), x.dtype)
+            for name, x in {"h": h, "c": c}.items()
+        }
+        outputs = states | {"from_hidden": from_input if self.keeps else None}
+        return native.call("recurrence", outputs, bias=bias, **self._arguments(operands))[
+            : 2 + self.keeps
+        ]
 
     def native_backward(
-        self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
-    ) -> Slopes | None:
-        if 2 in slopes or not self._suits(operands):
+        self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]
+    ) -> ByPosition | None:
+        if 2 in cotangents or not self._suits(operands):
             return None
-        from_input, h, c, weight, _, live = operands
-        dh = slopes.get(0, jnp.zeros_like(kept[0]))
-        inputs = [from_input, h, c, weight, live, *kept, dh, slopes.get(1)]
-        # Other cells add the input's and the state's gate terms, so both have the same gradient.
-        apart = self.cell == "gru"
-        shapes = [from_input.shape, from_input.shape if apart else (0,), h.shape, c.shape]
-        dinput, dhidden, *first = native.call(
-            "recurrence_backward", inputs, shapes, self._settings()
+        from_input, h, c = operands[:3]
+        arguments = self._arguments(operands) | dict(
+            zip(("h", "c", "from_hidden"), kept, strict=True)
         )
-        dhidden, before = dhidden if apart else dinput, self._before(h, kept[0])
-        return _gradients(dinput, dhidden, first, before, weight_gradient(dhidden, before))
+        arguments |= {"dh": cotangents.get(0, jnp.zeros_like(kept[0])), "dc": cotangents.get(1)}
+        # Other cells add the input's and the state's gate terms, so both have the same gradient.
+        outputs = {
+            "dfrom_input": from_input,
+            "dfrom_hidden": from_input if self.cell == "gru" else None,
+        }
+        dinput, dhidden, *first = native.call(
+            "recurrence_backward", outputs | {"dfirst_h": h, "dfirst_c": c}, **arguments
+        )
+        dhidden = dinput if dhidden is None else dhidden
+        return _gradients(dinput, dhidden, first, self._before(h, kept[0]))
 
     def mapped(self, operands: Arrays, axes: Sequence[int | None]) -> Arrays | None:
         if 0 in (*axes[3:5], *axes[6:]):
@@ -133,17 +148,21 @@ class Recurrence(Kernel):
         from_input, h = operands[:2]
         return len(operands) == 6 and native.suits(from_input.size * h.shape[1], from_input, h)
 
-    def _settings(self) -> list[int]:
-        return [list(CELLS).index(self.cell), self.reverse]
+    def _arguments(self, operands: Arrays) -> dict[str, Any]:
+        from_input, h, c, weight, _, live = operands
+        arrays = {
+            "from_input": from_input,
+            "first_h": h,
+            "first_c": c,
+            "weight": weight,
+            "live": live,
+        }
+        return arrays | {"cell": self.cell, "reverse": self.reverse, "exact": native.is_exact()}
 
 
 def _gradients(
-    dinput: jax.Array,
-    dhidden: jax.Array,
-    first: Arrays,
-    before: jax.Array,
-    dweight: jax.Array | None,
-) -> Slopes:
-    if dweight is None:  # One large product over all the steps.
-        dweight = jnp.einsum("tbg,tbh->gh", dhidden, before)
-    return dict(enumerate([dinput, *first, dweight, dhidden.sum((0, 1))]))
+    dinput: jax.Array, dhidden: jax.Array, first: Arrays, before: jax.Array
+) -> ByPosition:
+    # One large product over all the steps.
+    dweight = Product("tbg", "tbh", "gh", before.dtype, before.dtype, False).apply(dhidden, before)
+    return dict(enumerate([dinput, *first, dweight, sum_of_rows(dhidden, before.dtype)]))

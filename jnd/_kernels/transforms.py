@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad, batching
 
-from jnd._kernels.dispatch import Arrays, Kernel, Slopes, as_called, kernel_p
+from jnd._kernels.dispatch import Arrays, ByPosition, Kernel, as_called, kernel_p
 
 Form = Callable[..., Arrays]
 Positions = tuple[int, ...]
@@ -23,18 +23,36 @@ Positions = tuple[int, ...]
 class OwnRules(Kernel):
     """A kernel of one output whose derivatives are kernels of its own family."""
 
-    def tangent(self, operands: Arrays, tangents: Slopes) -> jax.Array:
+    def tangent(self, operands: Arrays, tangents: ByPosition) -> jax.Array:
         """The output's tangent."""
         raise NotImplementedError
 
-    def transposed(self, operands: Arrays, slope: jax.Array, wanted: Positions) -> Slopes:
+    def transposed(self, operands: Arrays, cotangent: jax.Array, wanted: Positions) -> ByPosition:
         """The gradients of the operands that it is linear in. Of those, only the shape is known."""
         raise NotImplementedError
+
+    def saved(self, y: jax.Array) -> jax.Array:
+        """The output, where it is differentiated."""
+        return y
+
+
+class Composite(Kernel):
+    """A kernel that stands for some steps. It is them again wherever it has no native form."""
+
+    def steps(self, *operands: Any) -> Arrays:
+        """The definition, which may call other kernels."""
+        raise NotImplementedError
+
+    def plain(self, *operands: Any) -> Arrays:
+        return self.steps(*operands)
+
+    def mapped(self, operands: Arrays, axes: Sequence[int | None]) -> Arrays | None:
+        return jax.vmap(self.steps, tuple(axes))(*operands)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Derivative(Kernel):
-    """Its operands are those of `inner`, then that kernel's kept outputs, then the slopes."""
+    """Its operands are those of `inner`, then that kernel's kept outputs, then the cotangents."""
 
     inner: Kernel
     count: int
@@ -54,15 +72,18 @@ class _Derivative(Kernel):
         end = self.count + len(self.inner.kept)
         return given[: self.count], given[self.count : end], given[end:]
 
-    def _restricted(self, form: Form, operands: Arrays) -> tuple[Form, Arrays]:
-        """`form` from the varied operands to the results, and those operands."""
 
-        def f(*changed: jax.Array) -> Arrays:
-            new = dict(zip(self.varied, changed, strict=True))
-            outputs = form(*(new.get(i, x) for i, x in enumerate(operands)))
-            return [outputs[i] for i in self.results]
+def _restricted(
+    form: Form, operands: Arrays, varied: Positions, results: Positions | None = None
+) -> tuple[Form, Arrays]:
+    """`form` from the varied operands to some results or all, and those operands."""
 
-        return f, [operands[i] for i in self.varied]
+    def f(*changed: jax.Array) -> Arrays:
+        new = dict(zip(varied, changed, strict=True))
+        outputs = form(*(new.get(i, x) for i, x in enumerate(operands)))
+        return list(outputs) if results is None else [outputs[i] for i in results]
+
+    return f, [operands[i] for i in varied]
 
 
 class _Tangent(_Derivative):
@@ -70,7 +91,9 @@ class _Tangent(_Derivative):
 
     def _by(self, form: Form, *given: jax.Array) -> Arrays:
         operands, _, tangents = self.split(given)
-        found: Arrays = jax.jvp(*self._restricted(form, operands), list(tangents))[1]
+        found: Arrays = jax.jvp(
+            *_restricted(form, operands, self.varied, self.results), list(tangents)
+        )[1]
         return found
 
     def outline(self, *given: Any) -> Arrays:
@@ -82,24 +105,24 @@ class _Gradient(_Derivative):
     """The varied operands' gradients, from those of the results."""
 
     def _by(self, form: Form, *given: jax.Array) -> Arrays:
-        operands, kept, slopes = self.split(given)
-        by_result = dict(zip(self.results, slopes, strict=True))
+        operands, kept, cotangents = self.split(given)
+        by_result = dict(zip(self.results, cotangents, strict=True))
         if (found := self.inner.backward(operands, kept, by_result)) is not None:
             return [found[i] for i in self.varied]
         # XLA merges the forward steps that this repeats with those of the kernel itself.
-        f, varied = self._restricted(form, operands)
-        gradients: Arrays = jax.vjp(f, *varied)[1](list(slopes))
+        f, varied = _restricted(form, operands, self.varied, self.results)
+        gradients: Arrays = jax.vjp(f, *varied)[1](list(cotangents))
         return gradients
 
     def native(self, *given: Any) -> Arrays | None:
-        operands, kept, slopes = self.split(given)
-        by_result = dict(zip(self.results, slopes, strict=True))
+        operands, kept, cotangents = self.split(given)
+        by_result = dict(zip(self.results, cotangents, strict=True))
         found = self.inner.native_backward(operands, kept, by_result, self.varied)
         return None if found is None else [found[i] for i in self.varied]
 
     def cuda(self, devices: int, *given: Any) -> Arrays | None:
-        operands, _, slopes = self.split(given)
-        by_result = dict(zip(self.results, slopes, strict=True))
+        operands, _, cotangents = self.split(given)
+        by_result = dict(zip(self.results, cotangents, strict=True))
         found = self.inner.cuda_backward(devices, operands, by_result, self.varied)
         return None if found is None else [found[i] for i in self.varied]
 
@@ -122,6 +145,10 @@ class _Mapped(Kernel):
     def kept(self) -> Positions:  # type: ignore[override]
         return self.inner.kept
 
+    def keeping(self) -> tuple[Kernel, int | None]:
+        inner, count = self.inner.keeping()
+        return _Mapped(inner, self.axes), count
+
     def plain(self, *operands: Any) -> Arrays:
         return jax.vmap(self.inner.plain, self.axes)(*operands)
 
@@ -136,10 +163,10 @@ class _Mapped(Kernel):
         return outputs
 
     def native_backward(
-        self, operands: Arrays, kept: Arrays, slopes: Slopes, wanted: Sequence[int]
-    ) -> Slopes | None:
+        self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]
+    ) -> ByPosition | None:
         backward = functools.partial(self.inner.native_backward, wanted=wanted)
-        found = self._each(backward, operands, kept, slopes)
+        found = self._each(backward, operands, kept, cotangents)
         if found is None:
             return None
         return {i: found[i].sum(0) if self.axes[i] is None else found[i] for i in wanted}
@@ -161,17 +188,25 @@ class _Mapped(Kernel):
 def _jvp(operands: Any, tangents: Any, *, kernel: Kernel, precision: str | None) -> Any:
     given = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
     with as_called(precision):
+        if isinstance(kernel, Composite):
+            f, varied = _restricted(kernel.steps, operands, tuple(given))
+            return jax.jvp(f, varied, list(given.values()))
+        kernel, count = kernel.keeping()
         outputs = kernel(*operands)
         if isinstance(kernel, OwnRules):
-            return outputs, [kernel.tangent(operands, given)]
+            return [kernel.saved(outputs[0])], [kernel.tangent(operands, given)]
         # Every kernel gives floats.
-        derivative = _Tangent(kernel, len(operands), tuple(given), tuple(range(len(outputs))))
-        return outputs, derivative(*operands, *(outputs[i] for i in kernel.kept), *given.values())
+        derivative = _Tangent(
+            kernel, len(operands), tuple(given), tuple(range(len(outputs[:count])))
+        )
+        return outputs[:count], derivative(
+            *operands, *(outputs[i] for i in kernel.kept), *given.values()
+        )
 
 
-def _transpose(slopes: Any, *operands: Any, kernel: Kernel, precision: str | None) -> Any:
+def _transpose(cotangents: Any, *operands: Any, kernel: Kernel, precision: str | None) -> Any:
     wanted = tuple(i for i, x in enumerate(operands) if ad.is_undefined_primal(x))
-    given = {i: g for i, g in enumerate(slopes) if not isinstance(g, ad.Zero)}
+    given = {i: g for i, g in enumerate(cotangents) if not isinstance(g, ad.Zero)}
     if not given:
         return [None] * len(operands)
     with as_called(precision):

@@ -4,9 +4,10 @@ Each is written so that NaN passes through, and so that the branch not taken can
 the gradient.
 """
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jnd._core.docstrings import documented
 from jnd._core.dtypes import DTypeLike, as_dtype, is_floating
 from jnd._core.errors import as_axis, check_choice, check_floating
 from jnd._core.op import op
+from jnd._ops.lifting import named
 from jnd._ops.numerics import inexact, magnitude, widened
 
 _ELEMENTWISE = """
@@ -41,10 +43,10 @@ _SELU_SCALE = 1.0507009873554805
 
 
 def _activate(
-    f: Callable[..., jax.Array],
+    f: Callable[..., jax.Array] | str,
     input: ArrayLike,
     integers: Literal["refuse", "keep", "promote"] = "refuse",
-    slopes: jax.Array | None = None,
+    slopes: Any = None,
     analytic: bool = False,
 ) -> NDArray:
     """The traced body of every elementwise activation. Half precision is worked in float32.
@@ -54,8 +56,30 @@ def _activate(
     x = inexact(raw(input)) if integers == "promote" else raw(input)
     if integers == "refuse" and not (analytic and x.dtype.kind == "c"):
         check_floating("input", x)
-    more = [] if slopes is None else [lax.broadcast_to_rank(slopes, x.ndim)]
-    return wrap(f(widened(x) if is_floating(x.dtype) else x, *more).astype(x.dtype))
+    more = [] if slopes is None else [slopes]
+    return wrap(fusible(f)(x, *more) if isinstance(f, str) else _in_float32(f, x, *more))
+
+
+def _in_float32(f: Callable[..., jax.Array], x: jax.Array, *more: Any) -> jax.Array:
+    slopes = (lax.broadcast_to_rank(each, x.ndim) for each in more)
+    return f(widened(x) if is_floating(x.dtype) else x, *slopes).astype(x.dtype)
+
+
+@functools.cache
+def fusible(name: str) -> Callable[..., jax.Array]:
+    """One of `FUSIBLE`, compiled under the name by which fusion knows it."""
+    # Only here, since they slow `import jnd`.
+    from jnd._kernels import activation, native
+
+    definition = functools.partial(_in_float32, FUSIBLE[name])
+
+    def activate(x: jax.Array, *more: Any) -> jax.Array:
+        is_smooth = name in ("silu", "gelu", "gelu_tanh")
+        if is_smooth and native.is_worthwhile(x.size * native.ELEMENT_WORK, x):
+            return activation.Activation(name, definition)(x)[0]
+        return definition(x, *more)
+
+    return jax.jit(named(activate, f"jnd.{name}", ""))
 
 
 def _clamp(x: jax.Array, low: float, high: float) -> jax.Array:
@@ -67,6 +91,18 @@ def _clamp(x: jax.Array, low: float, high: float) -> jax.Array:
 
 def _leaky(x: jax.Array, slope: jax.Array | float) -> jax.Array:
     return jnp.where(x > 0, x, x * slope)
+
+
+# The activations that the native products can apply, by their names in epilogue.cc.
+FUSIBLE: dict[str, Callable[..., jax.Array]] = {
+    "relu": lambda x: jnp.where(x <= 0, 0, x),
+    "relu6": lambda x: _clamp(x, 0, 6),
+    "leaky_relu": _leaky,
+    "silu": lambda x: x * lax.logistic(x),
+    "gelu": lambda x: 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5))),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "hardswish": lambda x: x * (_clamp(x, -3, 3) + 3) / 6,
+}
 
 
 def _elu(x: jax.Array, alpha: float, stretch: float = 1.0) -> jax.Array:
@@ -82,29 +118,29 @@ _softplus.defjvps(lambda dx, _, x: dx * lax.logistic(x))
 
 
 @documented(_ELEMENTWISE)
-@op
+@op(inline=True)
 def relu(input: Like[R]) -> NDArray[R]:
     """The rectifier, `max(x, 0)`.
 
     >>> F.relu(jnd.array([-2.0, 0.5, 4.0])).tolist()
     [0.0, 0.5, 4.0]
     """
-    return _activate(lambda x: jnp.where(x <= 0, 0, x), input, "keep")
+    return _activate("relu", input, "keep")
 
 
 @documented(_ELEMENTWISE)
-@op
+@op(inline=True)
 def relu6(input: Like[R]) -> NDArray[R]:
     """The rectifier with a ceiling, `min(max(x, 0), 6)`.
 
     >>> F.relu6(jnd.array([-2.0, 0.5, 9.0])).tolist()
     [0.0, 0.5, 6.0]
     """
-    return _activate(lambda x: _clamp(x, 0, 6), input, "keep")
+    return _activate("relu6", input, "keep")
 
 
 @documented(_ELEMENTWISE)
-@op
+@op(inline=True)
 def leaky_relu(input: Like[R], negative_slope: float = 0.01) -> NDArray[R]:
     """`x` above 0, and `negative_slope * x` elsewhere.
 
@@ -114,7 +150,7 @@ def leaky_relu(input: Like[R], negative_slope: float = 0.01) -> NDArray[R]:
     >>> F.leaky_relu(jnd.array([-2.0, 0.5, 4.0]), negative_slope=0.25).tolist()
     [-0.5, 0.5, 4.0]
     """
-    return _activate(lambda x: _leaky(x, negative_slope), input)
+    return _activate("leaky_relu", input, slopes=negative_slope)
 
 
 @documented(_ELEMENTWISE)
@@ -212,7 +248,7 @@ def selu(input: Like[R]) -> NDArray[R]:
 
 
 @documented(_ELEMENTWISE)
-@op
+@op(inline=True)
 def gelu(input: Like[R], approximate: str = "none") -> NDArray[R]:
     """`x * P(X <= x)` for a standard normal `X`.
 
@@ -223,20 +259,18 @@ def gelu(input: Like[R], approximate: str = "none") -> NDArray[R]:
     0.841
     """
     check_choice("approximate", approximate, ("none", "tanh"))
-    if approximate == "tanh":
-        return _activate(lambda x: jax.nn.gelu(x, approximate=True), input)
-    return _activate(lambda x: 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5))), input)
+    return _activate("gelu_tanh" if approximate == "tanh" else "gelu", input)
 
 
 @documented(_ELEMENTWISE)
-@op
+@op(inline=True)
 def silu(input: Like[R]) -> NDArray[R]:
     """`x * sigmoid(x)`, also known as swish.
 
     >>> round(F.silu(1.0).item(), 3)
     0.731
     """
-    return _activate(lambda x: x * lax.logistic(x), input, analytic=True)
+    return _activate("silu", input, analytic=True)
 
 
 @documented(_ELEMENTWISE)
@@ -323,14 +357,14 @@ def softplus(input: Like[R], beta: float = 1.0, threshold: float = 20.0) -> NDAr
 
 
 @documented(_ELEMENTWISE)
-@op
+@op(inline=True)
 def hardswish(input: Like[R]) -> NDArray[R]:
     """`x * hardsigmoid(x)`, a cheap approximation of `silu`.
 
     >>> round(F.hardswish(1.5).item(), 3)
     1.125
     """
-    return _activate(lambda x: x * (_clamp(x, -3, 3) + 3) / 6, input)
+    return _activate("hardswish", input)
 
 
 @documented(_ELEMENTWISE)
@@ -345,7 +379,7 @@ def hardsigmoid(input: Like[R]) -> NDArray[R]:
 
 
 @documented(_ELEMENTWISE)
-@op(static_argnames=("min_val", "max_val"))
+@op(static_argnames=("min_val", "max_val"), inline=True)
 def hardtanh(input: Like[R], min_val: float = -1.0, max_val: float = 1.0) -> NDArray[R]:
     """`x` held between `min_val` and `max_val`.
 
@@ -360,6 +394,8 @@ def hardtanh(input: Like[R], min_val: float = -1.0, max_val: float = 1.0) -> NDA
         raise ValueError(
             f"min_val cannot exceed max_val, got min_val={min_val} and max_val={max_val}"
         )
+    if (min_val, max_val) == (0, 6):  # As torch saves ReLU6.
+        return _activate("relu6", input, "keep")
     return _activate(lambda x: _clamp(x, min_val, max_val), input, "keep")
 
 

@@ -155,7 +155,7 @@ maximum = binary(
 minimum = binary(
     "minimum", wide_gradients(jnp.minimum), "The smaller of the two; NaN if either is NaN."
 )
-multiply = _arithmetic("multiply", jnp.multiply, "`x1 * x2`.")
+multiply: Binary = _arithmetic("multiply", jnp.multiply, "`x1 * x2`.")
 nextafter = binary("nextafter", jnp.nextafter, "The next float from `x1` towards `x2`.", widen=True)
 not_equal = binary("not_equal", jnp.not_equal, "`x1 != x2`.", widen=True)
 remainder = binary(

@@ -1,5 +1,6 @@
 """The functions of `jnd.fft`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -72,7 +73,18 @@ def _along_axes(
     return op(named(transform, f.__name__, doc, "jnd.fft"))
 
 
-fft = _along_axis(jnp.fft.fft, "The discrete Fourier transform along an axis.")
+@functools.wraps(jnp.fft.fft)
+def _fft(x: jax.Array, n: int | None, axis: int, norm: str) -> jax.Array:
+    length = x.shape[axis] if n is None else n
+    if jnp.iscomplexobj(x) or not isinstance(length, int) or length < 3:
+        return jnp.fft.fft(x, n, axis, norm)
+    # Half the spectrum of real values mirrors the other half.
+    half = jnp.fft.rfft(x, n, axis, norm)
+    mirrored = jax.lax.slice_in_dim(half, 1, (length + 1) // 2, axis=axis)
+    return jnp.concatenate([half, jnp.flip(mirrored, axis).conj()], axis)
+
+
+fft = _along_axis(_fft, "The discrete Fourier transform along an axis.")
 ifft = _along_axis(jnp.fft.ifft, "The inverse of `fft`.")
 rfft = _along_axis(jnp.fft.rfft, "`fft` of real values, without the negative frequencies.")
 irfft = _along_axis(jnp.fft.irfft, "The inverse of `rfft`; `n` is the length of the result.")

@@ -72,7 +72,7 @@ def binary(
 
 def _compiled_later(f: Callable[..., jax.Array], name: str, doc: str) -> Callable[[], Any]:
     """A function that gives `jax.jit(f)`. Making that on first use keeps imports quick."""
-    return functools.cache(lambda: jax.jit(named(f, name, doc)))
+    return functools.cache(lambda: jax.jit(named(f, f"jnd.{name}", doc)))
 
 
 def _combine(

@@ -38,10 +38,11 @@ def wide_gradients(f: F) -> F:
         traced = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)}
         if not any(is_half(x.dtype) for x in traced.values()):
             return f(*args, **kwargs)
+        unflatten = functools.partial(jax.tree.unflatten, tree)
         constants = [None if i in traced else x for i, x in enumerate(leaves)]
 
         def of_tracers(given: dict[int, jax.Array]) -> Any:
-            args, kwargs = tree.unflatten(given.get(i, x) for i, x in enumerate(constants))
+            args, kwargs = unflatten(given.get(i, x) for i, x in enumerate(constants))
             return f(*args, **kwargs)
 
         whole = jax.custom_jvp(of_tracers)
@@ -100,7 +101,8 @@ def extreme(
     if not is_floating(x.dtype):
         return f(x, axes, **options)
     y = f(widened(x), axes, **options).astype(x.dtype)  # The gradient counts the ties.
-    return jnp.where(jnp.isnan(x).any(axes).reshape(y.shape), jnp.nan, y)
+    total = jnp.abs(widened(lax.stop_gradient(x))).sum(axes)  # Far quicker than `any`.
+    return jnp.where(jnp.isnan(total).reshape(y.shape), jnp.nan, y)
 
 
 def p_norm(x: jax.Array, p: float, axes: tuple[int, ...], keepdims: bool = False) -> jax.Array:

@@ -29,14 +29,16 @@ def _check_ranks(a: jax.Array, least_a: int, b: jax.Array) -> None:
 
 
 @watched("x1", "x2")
-@op
+@op(inline=True)
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> NDArray:
     """`x1 @ x2`: the matrix product over the last two axes. The others broadcast."""
     a, b = raw(x1), raw(x2)
     _check_ranks(a, 1, b)
     _check_lengths(a, -1, b, -2 if b.ndim > 1 else -1)
     check_broadcast(**{"the batch of x1": a.shape[:-2], "the batch of x2": b.shape[:-2]})
-    return wrap(jnp.matmul(a, b))
+    from jnd._kernels import product  # Only here, since it slows `import jnd`.
+
+    return wrap(product.matmul(a, b))
 
 
 @watched("x1", "x2")

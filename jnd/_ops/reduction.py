@@ -18,6 +18,7 @@ from jnd._core.dtypes import DTypeLike, as_dtype
 from jnd._core.errors import as_axes, as_axis, as_int, naming
 from jnd._core.op import op
 from jnd._core.overflow import watched
+from jnd._kernels import rows
 from jnd._ops.elementwise import isclose
 from jnd._ops.numerics import extreme, inexact, root, widened
 from jnd._ops.scalars import comparable
@@ -198,6 +199,12 @@ def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> 
     return wrap((y if keepdims else y.squeeze(axes)).astype(inexact(raw(x)).dtype))
 
 
+def _running_sum(x: jax.Array, axis: int, include_initial: bool) -> jax.Array:
+    if include_initial or not rows.is_worthwhile(x):
+        return jnp.cumulative_sum(x, axis=axis, include_initial=include_initial)
+    return rows.RunningSum(axis)(x)[0]
+
+
 def _accumulate(
     f: Callable[..., jax.Array],
     x: ArrayLike,
@@ -228,7 +235,7 @@ def cumulative_sum(
     include_initial: bool = False,
 ) -> NDArray:
     """The running sums along `axis`, after a leading 0 with `include_initial`."""
-    return _accumulate(jnp.cumulative_sum, x, axis, dtype, include_initial)
+    return _accumulate(_running_sum, x, axis, dtype, include_initial)
 
 
 @watched("x", total=True)

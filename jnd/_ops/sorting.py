@@ -6,14 +6,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, raw, wrap
-from jnd._core.dtypes import is_floating
 from jnd._core.errors import BoundsError, as_axis, as_int, check_choice, naming
 from jnd._core.op import op
+from jnd._kernels.rows import Order, is_worthwhile
 from jnd._ops.elements import take_along_axis
-from jnd._ops.numerics import widened
 from jnd._ops.scalars import comparable
 
 
@@ -74,7 +72,9 @@ def argsort(
 def _order(x: ArrayLike, axis: int, descending: bool, stable: bool) -> jax.Array:
     data = raw(x)
     along = as_axis("axis", axis, data.ndim)
-    return jnp.argsort(data, along, descending=descending, stable=stable)
+    if stable or is_worthwhile(data):
+        return Order(along, data.shape[along], descending).of(data)
+    return jnp.argsort(data, along, descending=descending, stable=False)
 
 
 @op
@@ -93,19 +93,10 @@ def topk(x: ArrayLike, k: int, axis: int = -1, largest: bool = True) -> TopK:
     along = as_axis("axis", axis, data.ndim)
     if as_int("k", k, 0) > data.shape[along]:
         raise BoundsError(f"k={k} is past the length of axis={axis} of shape {data.shape}")
-    keys = _keys(lax.stop_gradient(data), largest)
-    indices = jnp.moveaxis(lax.top_k(jnp.moveaxis(keys, along, -1), k)[1], -1, along).astype(int)
+    if data.dtype.kind == "c":
+        raise TypeError(f"x must be real, got dtype {data.dtype}")
+    indices = Order(along, k, largest).of(data)
     return TopK(wrap(jnp.take_along_axis(data, indices, along)), wrap(indices))
-
-
-def _keys(x: jax.Array, largest: bool) -> jax.Array:
-    """Values that `lax.top_k` puts in the right order. It tells -0 from 0, and -NaN from NaN."""
-    if x.dtype.kind == "c":
-        raise TypeError(f"x must be real, got dtype {x.dtype}")
-    if not is_floating(x.dtype):
-        return (x if largest else ~x).astype(jnp.promote_types(x.dtype, jnp.uint8))
-    plain = jnp.where(jnp.isnan(x), jnp.nan, jnp.where(x == 0, 0, widened(x)))
-    return plain if largest else -plain
 
 
 @naming

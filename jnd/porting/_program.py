@@ -68,6 +68,9 @@ class Captured(Program):
         weights.note([[calling for _, calling in mode] for mode in modes], untrainable, unlike)
         super().__init__(weights.digest(), weights.source.limits)
 
+    def linear_weights(self) -> list[str]:
+        return self.modes[0][0].linear_weights()
+
     def __call__(self, run: Run, state: State, args: Any, kwargs: dict[str, Any]) -> Any:
         if run.training and self.untrainable:
             raise ValueError(self.untrainable)

@@ -3,6 +3,9 @@ import pytest
 
 from jnd._kernels import dispatch, native
 
+# Part of jit's cache key, since an op settles whether it is large enough when it is first traced.
+_form = jax.make_user_context(None)
+
 
 @pytest.fixture(params=["native", "portable", "plain"])
 def form(request, monkeypatch):
@@ -18,4 +21,5 @@ def form(request, monkeypatch):
         monkeypatch.setenv("JND_NATIVE", "0")
     else:
         monkeypatch.setattr(dispatch, "_on_cpu", lambda _, kernel, xs: kernel.plain(*xs))
-    return request.param
+    with _form(request.param):
+        yield request.param

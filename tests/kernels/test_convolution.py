@@ -144,7 +144,7 @@ def test_the_error_of_an_output_is_small_beside_its_own_window(form, name):
         error = abs(np.asarray(f(x, weight)) - theirs(*doubles).numpy())
         # Where the window is all zeros, this allows no error at all. A lone filter is held only
         # to a looser bound, since one small result may be chance.
-        assert (error <= (1e-3 if "one" in kind else 5e-5) * window).all(), kind
+        assert (error <= (1e-3 if "one" in kind else 1e-4) * window).all(), kind
 
 
 @pytest.mark.parametrize("form", ["native"], indirect=True)

@@ -15,7 +15,7 @@ from benchmarks.contenders.with_jnd import build
 from jnd import nn
 from jnd._kernels import dispatch, native
 
-SOURCE = Path(native.__file__).with_name("runtime.cc")
+SOURCES = "".join(path.read_text() for path in Path(native.__file__).parent.glob("*.cc"))
 
 
 @functools.cache
@@ -64,7 +64,8 @@ def mixed(x, weight, cell):
     y = F.group_norm(F.conv2d(x, weight, padding=1), 2)
     y = F.interpolate(F.max_pool2d(y, 2), scale_factor=2, mode="bilinear")
     y = F.layer_norm(F.scaled_dot_product_attention(y, y, y, is_causal=True), 16)
-    return F.linear(cell(y[0])[0][0, :2], weight.reshape(-1, 8)).data.sum()
+    y = jnd.sort(F.gelu(F.grid_sample(y, y[:, :2].permute(0, 2, 3, 1) / 4))).cumsum(-1) / 16
+    return F.linear(cell(y[0])[0][0, :2], weight.reshape(-1, 8), weight.ravel()[:18]).data.sum()
 
 
 def decoded(x):
@@ -84,8 +85,8 @@ def test_an_export_holds_no_native_call_and_gives_the_same(form):
     x, weight, cell = arguments()
     trained = jax.value_and_grad(lambda x, weight: mixed(x, weight, cell), (0, 1))
     f = jax.jit(lambda x, weight: (trained(x, weight), decoded(x)))
-    names = set(re.findall(r'jnd_kernel.*name = "(\w+)"', f.lower(x, weight).as_text()))
-    assert names == set(re.findall(r"JND_KERNEL\((?!name)(\w+)", SOURCE.read_text()))
+    names = set(re.findall(r'jnd_kernel.*kernel = "(\w+)"', f.lower(x, weight).as_text()))
+    assert names == set(re.findall(r"JND_KERNEL\((\w+)", SOURCES))
     exported = jax.export.export(f)(x, weight)
     assert "@jnd_kernel" not in exported.mlir_module()
     for a, b in zip(*map(jax.tree.leaves, (exported.call(x, weight), f(x, weight))), strict=True):

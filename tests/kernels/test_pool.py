@@ -1,6 +1,8 @@
+import jax
 import numpy as np
 import pytest
 
+import jnd
 import jnd.nn.functional as F
 from tests.kernels.compare import check, check_transforms, draws, normal
 from tests.support.reference import torch
@@ -38,3 +40,24 @@ def test_nan_wins_and_padding_loses_even_to_minus_infinity(form, size):
 def test_transforms_and_an_empty_batch(form, name):
     check_transforms(form, *pair(name, 3, 2, 1), normal(np.random.default_rng(0), 2, 3, 7, 6))
     check(form, *pair(name, 2), np.ones((0, 3, 4, 4), "f"), has_native=False)
+
+
+@pytest.mark.parametrize("form", ["native", "portable"], indirect=True)
+@pytest.mark.parametrize("seed", range(6))
+def test_large_windows_choose_torchs_winner_among_ties_and_nan(form, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.integers(3, size=(2, 3, *rng.integers(20, 40, 2))).astype("f")
+    x[rng.random(x.shape) < 0.004], x[0, 0] = np.nan, -np.inf
+    size, stride, padding = (
+        tuple(map(int, rng.integers(*r, 2))) for r in ((6, 15), (4, 9), (0, 3))
+    )
+    for ours, theirs in [
+        pair("max_pool2d", size, stride, padding),
+        pair("adaptive_max_pool2d", stride),
+    ]:
+        given = torch.tensor(x, requires_grad=True)
+        want = theirs(given)
+        want.sum().backward()
+        got, pull = jax.vjp(ours, x)
+        np.testing.assert_array_equal(got, want.detach())
+        np.testing.assert_array_equal(pull(jnd.ones(got.shape))[0], given.grad)

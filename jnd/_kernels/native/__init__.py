@@ -1,7 +1,6 @@
-"""Calling the C++ kernels in this folder. They work in float32, on row-major arrays."""
+"""Calling the C++ kernels in this folder. They take row-major arrays, and sum in float32."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,40 +14,65 @@ LEAST_WORK = 1 << 21
 # The cost, in multiply-adds, of one element of a memory-bound op.
 ELEMENT_WORK = 64
 
-_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+# The arguments of a product's epilogue that make it do nothing.
+NO_EPILOGUE = {
+    "gate": None,
+    "residual": None,
+    "late_residual": False,
+    "activation": "none",
+    "leak": 0.0,
+}
+
+
+def is_worthwhile(work: Any, *arrays: Any) -> bool:
+    """Whether an op of this size on these arrays would run natively, given the library."""
+    if not isinstance(work, int) or work < max(LEAST_WORK, 1):
+        return False
+    return all(x.dtype in FLOATS and x.size for x in arrays) and jax.default_backend() == "cpu"
 
 
 def suits(work: int, *arrays: Any) -> bool:
-    """Whether to run an op of this size on these arrays natively. This may build the library."""
-    if work < max(LEAST_WORK, 1) or not all(x.dtype in _FLOATS and x.size for x in arrays):
-        return False
-    return build.is_wanted() and jax.default_backend() == "cpu" and build.load()
+    """Whether to run it natively. This may build the library."""
+    return is_worthwhile(work, *arrays) and build.is_wanted() and build.load()
+
+
+def is_exact() -> bool:
+    """Whether JAX's precision forbids forms of a float32 product that round more."""
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return precision not in (None, "default", "bfloat16")
+
+
+def shaped(shape: Sequence[int], dtype: Any = jnp.float32) -> Any:
+    """An output, for `call`."""
+    return jax.ShapeDtypeStruct(tuple(shape), dtype)
 
 
 def call(
-    name: str,
-    inputs: Sequence[Any],
-    shapes: Sequence[Sequence[int]],
-    ints: Sequence[int] = (),
-    reals: Sequence[float] = (),
-    as_stored: Sequence[int] = (),
-) -> list[jax.Array]:
-    """Run the kernel `name`, whose outputs have `shapes`. An input may be None.
+    kernel: str, outputs: Mapping[str, Any], /, *, in_place: Any = False, **arguments: Any
+) -> list[Any]:
+    """Run a kernel, which takes its arguments by name and refuses any other names.
 
-    Floats are cast to float32, but for the inputs at the positions `as_stored`. With no `shapes`,
-    the kernel changes its first input, and that is the output.
+    Args:
+        kernel: Its name.
+        outputs: For each, something with its shape and dtype. None leaves one out.
+        in_place: Whether the first output is the first array, changed.
+        **arguments: Arrays, or None for one that is absent; and numbers, texts and lists of ints.
     """
-
-    def prepared(i: int, x: Any) -> Any:
-        if x is None:
-            return jnp.zeros(0, jnp.float32)
-        cast = i not in as_stored and jnp.issubdtype(x.dtype, jnp.floating)
-        return x.astype(jnp.float32) if cast else x
-
-    outputs = [jax.ShapeDtypeStruct(tuple(shape), jnp.float32) for shape in shapes]
-    # XLA takes no empty list of settings.
-    settings = {"ints": np.array([*ints, 0], np.int64), "reals": np.array([*reals, 0], np.float32)}
+    inputs = {k: x for k, x in arguments.items() if x is None or isinstance(x, jax.Array)}
+    settings = {k: _setting(x) for k, x in arguments.items() if k not in inputs}
+    names = " ".join(name + "?" * (x is None) for name, x in (inputs | dict(outputs)).items())
     run = jax.ffi.ffi_call(
-        build.target(), outputs or inputs[:1], input_output_aliases=None if outputs else {0: 0}
+        build.target(),
+        [shaped(y.shape, y.dtype) for y in outputs.values() if y is not None],
+        input_output_aliases={0: 0} if in_place else None,
     )
-    return list(run(*itertools.starmap(prepared, enumerate(inputs)), name=name, **settings))
+    given = [x for x in inputs.values() if x is not None]
+    results = iter(run(*given, kernel=kernel, arrays=names, **settings))
+    return [None if y is None else next(results) for y in outputs.values()]
+
+
+def _setting(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
+    return np.float32(value) if isinstance(value, float) else np.array(value, np.int64)[()]

@@ -3,19 +3,18 @@
 
 #include <cmath>
 
-#include "functions.h"
-#include "gemm.h"
-
 namespace jnd {
 namespace {
 
 // The terms that one pass sums. A band of filters this long stays in the first cache.
 constexpr Index kDepth = 288;
 // The floats of planes, and of partial sums, that stay in the second cache together.
-constexpr Index kPlaneFloats = 64 << 10, kSumFloats = 48 << 10;
+Index plane_floats() { return cache_floats(2) / 2; }
+Index sum_floats() { return cache_floats(2) * 3 / 8; }
 
 // The transpose's filters: for each phase, a matrix of its outputs by its inputs and taps.
-void transpose_filters(const Convolution& conv, const Array& filters, float* to) {
+void transpose_filters(const Convolution& conv, const Array& filters, const float* weights,
+                       float* to) {
   const Geometry& g = conv.geometry;
   const Index inputs = conv.inputs(), outputs = conv.outputs();
   std::vector<std::vector<Index>> taps(g.phases());
@@ -35,7 +34,7 @@ void transpose_filters(const Convolution& conv, const Array& filters, float* to)
     for (Index i = begin; i < end; i++) {
       const Index group = i / bands;
       const Range band(outputs, bands, i % bands);
-      const float* from = filters.floats() + (group * inputs * outputs + band.begin) * g.taps;
+      const float* from = weights + (group * inputs * outputs + band.begin) * g.taps;
       const Index first = group * outputs + band.begin;
       if (g.taps == 1) {
         transpose(to + first * inputs, inputs, from, outputs, inputs, band.size);
@@ -63,13 +62,16 @@ struct Plan {
   Index most_outputs;  // The output channels of one job.
   Index positions;     // Those of one block.
   bool dense;
+  bool tiled;  // Whether a matrix unit does the work, which takes all the outputs at once.
 };
 
 Plan plan(const Convolution& conv) {
   const Geometry& g = conv.geometry;
   const Index inputs = conv.inputs(), outputs = conv.outputs();
   Plan plan{};
-  const Index passes = ceil_div(inputs, std::max<Index>(1, kDepth * g.phases() / g.taps));
+  plan.tiled = conv.has_matrix_unit();
+  const Index depth = plan.tiled ? 2 * kDepth : kDepth;
+  const Index passes = ceil_div(inputs, std::max<Index>(1, depth * g.phases() / g.taps));
   plan.chunk = ceil_div(inputs, passes);
 
   // Work on positions that are thrown away grows with the outputs. Copying more planes does not.
@@ -77,15 +79,16 @@ Plan plan(const Convolution& conv) {
   const Index wasted = Planes(g, sample).span - sample.count();
   plan.dense = wasted * outputs > 3 * sample.count() && outputs >= 16;
   const Index copies = ceil_div(Planes(g, sample, plan.dense).pitch, sample.count());
-  plan.positions = std::clamp<Index>(kPlaneFloats / (plan.chunk * copies), 96, 2048);
+  plan.positions =
+      std::clamp<Index>(plane_floats() / (plan.chunk * copies), 96, plan.tiled ? 256 : 2048);
   if (wasted && !plan.dense) {  // The most is wasted between samples.
     plan.positions =
         std::min(plan.positions, g.positions()[1] * g.positions()[2] * g.positions()[3]);
   }
   plan.most_outputs = outputs;
-  if (passes > 1) {  // The sums then wait in memory for the next pass.
+  if (passes > 1 || plan.tiled) {  // The sums then wait in memory.
     const Index waiting = std::min<Index>(outputs, 256) * g.phases();
-    plan.positions = std::min(plan.positions, std::max<Index>(96, kSumFloats / waiting));
+    plan.positions = std::min(plan.positions, std::max<Index>(96, sum_floats() / waiting));
     plan.most_outputs = 256;
   }
   return plan;
@@ -99,20 +102,13 @@ bool writes_directly(const Geometry& g, const Planes& planes, const Placement& p
     if (run.length < 2 * kTileColumns) return false;
     length += round_up(run.length, kLanes);
   }
-  return output.clamps() && g.phases() == 1 && 16 * length <= 17 * planes.span;
+  return output.epilogue.clamps() && g.phases() == 1 && 16 * length <= 17 * planes.span;
 }
 
 // Where results go: to the channels from `first`, at the offset `at` from each one's start.
-Finished destination(const Output& output, Index first, Index at, Target sums) {
-  const Output own = output.from(first);
-  return {sums,
-          own.data + at,
-          own.residual ? own.residual + at : nullptr,
-          output.channel_size,
-          output.scale + first,
-          output.shift + first,
-          output.low(),
-          output.high()};
+Clamped destination(const Output& output, Index first, Index at, Target sums) {
+  return {sums, output.epilogue + (first * output.channel_size + at), output.channel_size,
+          output.scale + first, output.shift + first};
 }
 
 // Calls f(begin, columns) for whole vectors that cover a run. The last overlaps the others.
@@ -123,13 +119,16 @@ void in_whole_vectors(Index length, F f) {
 }
 
 // Whether a convolution only mixes channels, of images whose rows do not crowd a few cache sets.
-bool reads_in_place(const Geometry& g, const Output& output) {
+bool reads_in_place(const Convolution& conv, const Output& output) {
+  const Geometry& g = conv.geometry;
+  if (conv.has_matrix_unit() || conv.source.is_half()) return false;
   for (const Axis& axis : g.axes) {
     if (axis.read_step > 1 || axis.source != axis.target || axis.phases[0].size() != 1 ||
         axis.phases[0][0].offset)
       return false;
   }
-  return g.phases() == 1 && output.clamps() && g.source_size >= 12 * kLanes && g.source_size % 512;
+  return g.phases() == 1 && output.epilogue.clamps() && g.source_size >= 12 * kLanes &&
+         g.source_size % 512;
 }
 
 // Such a one needs no planes: each sample is a matrix of channels by positions.
@@ -137,7 +136,7 @@ void pointwise(const Convolution& conv, const float* weights, const Output& outp
   const Geometry& g = conv.geometry;
   const Index inputs = conv.inputs(), size = g.source_size, matrices = g.batch * conv.groups;
   const Index chunk = ceil_div(inputs, ceil_div(inputs, kDepth));
-  const Index most = std::clamp<Index>(kPlaneFloats / chunk, 256, chunk < inputs ? 256 : 2048);
+  const Index most = std::clamp<Index>(plane_floats() / chunk, 256, chunk < inputs ? 256 : 2048);
   const Index pieces = conv.threads.parts(matrices, ceil_div(size, most), size / (12 * kLanes));
   const Index parts =
       conv.threads.parts(matrices * pieces, chunk < inputs ? ceil_div(conv.outputs(), 192) : 1,
@@ -154,19 +153,19 @@ void pointwise(const Convolution& conv, const float* weights, const Output& outp
     for (Index c = 0; c < inputs; c += chunk) {
       in_whole_vectors(piece.size, [&](Index begin, Index columns) {
         const Sizes sizes{outputs.size, columns, std::min(chunk, inputs - c)};
-        const Strided filters{weights + first * inputs + c, inputs};
-        const Listed source{conv.source + (matrix * inputs + c) * size + piece.begin + begin,
-                            rows.data()};
+        const Matrix filters{weights + first * inputs + c, inputs};
+        const Matrix source{conv.source + ((matrix * inputs + c) * size + piece.begin + begin), 0,
+                            false, rows.data()};
         const Target sums{partial + round_up(begin, kLanes), pitch, c > 0};
-        if (c + chunk < inputs) return gemm(sizes, filters, source, sums);
-        gemm(sizes, filters, source, destination(output, first, at + begin, sums));
+        if (c + chunk < inputs) return gemm_in_place(sizes, filters, source, sums);
+        gemm_in_place(sizes, filters, source, destination(output, first, at + begin, sums));
       });
     }
   });
 }
 
 void direct_job(const Convolution& conv, const Plan& plan, const Block& block, Range groups,
-                Range outputs, const float* weights, const Output& output) {
+                Range outputs, Floats weights, const Output& output) {
   const Geometry& g = conv.geometry;
   const Index inputs = conv.inputs();
   const Planes planes(g, block, plan.dense);
@@ -177,10 +176,11 @@ void direct_job(const Convolution& conv, const Plan& plan, const Block& block, R
     placements.emplace_back(g, block, planes.steps, phase);
   }
   const bool one_pass = plan.chunk == inputs;
-  const bool directly = writes_directly(g, planes, placements[0], output);
-  const Index pitch = row_pitch(planes.span), bands = ceil_div(outputs.size, kTileRows);
-  const Scratch packed(planes.room(plan.chunk)), spare(pitch);
-  const Scratch sums(pitch * (one_pass ? kTileRows : g.phases() * outputs.size));
+  const bool directly = !plan.tiled && writes_directly(g, planes, placements[0], output);
+  const Index pitch = row_pitch(planes.span), most = plan.tiled ? outputs.size : kTileRows;
+  const Index bands = ceil_div(outputs.size, most);
+  const Scratch packed(planes.room(plan.chunk)), spare(2 * pitch);
+  const Scratch sums(pitch * (one_pass ? most : g.phases() * outputs.size));
   planes.pad(packed, plan.chunk);
 
   for (Index group = groups.begin; group < groups.end(); group++) {
@@ -191,26 +191,27 @@ void direct_job(const Convolution& conv, const Plan& plan, const Block& block, R
       for (Index b = 0; b < bands; b++) {
         const Range band(outputs.size, bands, b);
         const Index first = group * conv.outputs() + outputs.begin + band.begin;
-        const float* matrix = weights;
+        Floats matrix = weights;
         for (Index phase = 0; phase < g.phases(); phase++) {
           const Index taps = offsets[phase].size() / plan.chunk;
           float* rows = sums + (one_pass ? 0 : (phase * outputs.size + band.begin) * pitch);
           const Sizes sizes{band.size, planes.span, channels * taps};
-          const Strided filters{matrix + (first * inputs + c) * taps, inputs * taps};
-          const Listed source{packed, offsets[phase].data()};
-          matrix += g.target_channels * inputs * taps;
+          const Matrix filters{matrix + (first * inputs + c) * taps, inputs * taps};
+          const Matrix source{packed, 0, false, offsets[phase].data()};
+          matrix = matrix + g.target_channels * inputs * taps;
           if (last && directly) {
             for (const Run& run : placements[0].runs()) {
               in_whole_vectors(run.length, [&](Index begin, Index columns) {
                 const Index at = run.scratch + begin;
-                gemm({sizes.rows, columns, sizes.depth}, filters,
-                     Listed{source.data + at, source.rows},
-                     destination(output, first, run.array + begin, {rows + at, pitch, c > 0}));
+                gemm_in_place(
+                    {sizes.rows, columns, sizes.depth}, filters, source.from(0, at),
+                    destination(output, first, run.array + begin, {rows + at, pitch, c > 0}));
               });
             }
             continue;
           }
-          gemm(sizes, filters, source, Target{rows, pitch, c > 0});
+          gemm(sizes, filters, source, {rows, pitch, c > 0},
+               plan.tiled ? conv.precision : Precision::kWhole);
           for (Index i = 0; last && i < band.size; i++) {
             output.write(first + i, placements[phase], rows + i * pitch, spare, planes.span);
           }
@@ -220,7 +221,7 @@ void direct_job(const Convolution& conv, const Plan& plan, const Block& block, R
   }
 }
 
-void direct(const Convolution& conv, const float* weights, const Output& output) {
+void direct(const Convolution& conv, Floats weights, const Output& output) {
   const Plan chosen = plan(conv);
   const Blocks blocks(conv.geometry.positions(), chosen.positions);
   const Index outputs = conv.outputs(), threads = conv.threads.count();
@@ -238,61 +239,54 @@ void direct(const Convolution& conv, const float* weights, const Output& output)
 
 void Output::write(Index channel, const Placement& placement, float* sums, float* spare,
                    Index length) const {
-  if (residual) placement.read(spare, residual + channel * channel_size);
-  const Vec factor = splat(scale[channel]), term = splat(shift[channel]);
-  const auto apply = [&, adds = residual != nullptr](auto f) {
-    for (Index i = 0; i < length; i += kLanes) {
-      const Vec x = load(sums + i) * factor + term;
-      store(sums + i, f(adds ? x + load(spare + i) : x));
-    }
-  };
-  switch (activation) {
-    case Activation::kNone:
-      if (scale[channel] != 1 || shift[channel] != 0 || residual) apply([](Vec x) { return x; });
-      break;
-    case Activation::kRelu:
-    case Activation::kRelu6:
-      apply([high = splat(high())](Vec x) { return clamp(x, Vec{}, high); });
-      break;
-    case Activation::kSilu:
-      apply([](Vec x) { return x * sigmoid(x); });
-      break;
-    case Activation::kGelu:
-      apply([](Vec x) { return x * normal_cdf(x); });
-      break;
-    case Activation::kHardswish:
-      apply([](Vec x) { return x * clamp(x + 3.0f, Vec{}, splat(6)) * (1.0f / 6); });
-      break;
+  const Epilogue own = epilogue + channel * channel_size;
+  if (own.gate) placement.read(spare, own.gate);
+  if (own.residual) placement.read(spare + length, own.residual);
+  if (!own.is_plain() || scale[channel] != 1 || shift[channel] != 0) {
+    own.apply(sums, sums, length, {scale[channel]}, {shift[channel]}, own.gate ? spare : nullptr,
+              own.residual ? spare + length : nullptr);
   }
-  placement.write(data + channel * channel_size, sums);
+  placement.write(own.result, sums);
 }
 
-// Inputs: source, weights, bias, residual, and perhaps a norm's mean, variance, weight and bias.
-// Settings: groups, whether Winograd is allowed, whether to transpose, the activation, the window;
-// the norm's epsilon.
-void conv(const Call& call) {
-  const auto& in = call.inputs;
-  const bool transposed = call.ints[2];
-  const Convolution conv{Geometry(in[0], call.outputs[0], call.ints + 4, transposed), call.ints[0],
-                         in[0].floats(), call.threads};
+// A convolution of x, or its transpose. A batch norm by stored statistics may follow the bias.
+JND_KERNEL(conv) {
+  const Array &x = call.array("x"), &filters = call.array("weight");
+  const bool transposed = call.integer("transposed");
+  const Convolution conv{Geometry(x, call.array("y"), call.integers("window"), transposed),
+                         call.integer("groups"), x.floats(), precision_for(call, x.floats()),
+                         call.threads};
   const Geometry& g = conv.geometry;
+  const Widened bias(call.array("bias")), mean(call.array("mean")),
+      variance(call.array("variance"));
+  const Widened norm_weight(call.array("norm_weight")), norm_bias(call.array("norm_bias"));
+  const float eps = call.real("eps");
   const Scratch scale(g.target_channels), shift(g.target_channels);
   for (Index c = 0; c < g.target_channels; c++) {
-    scale[c] = 1;
-    shift[c] = in[2].data ? in[2].floats()[c] : 0;
-    if (in.size() == 4) continue;
-    scale[c] = in[6].floats()[c] / std::sqrt(in[5].floats()[c] + call.reals[0]);
-    shift[c] = (shift[c] - in[4].floats()[c]) * scale[c] + in[7].floats()[c];
+    scale[c] = mean ? norm_weight[c] / std::sqrt(variance[c] + eps) : 1;
+    shift[c] = bias ? bias[c] : 0;
+    if (mean) shift[c] = (shift[c] - mean[c]) * scale[c] + norm_bias[c];
   }
-  const Output output{call.outputs[0].floats(), scale,        shift, in[3].floats(),
-                      Activation(call.ints[3]), g.target_size};
-  const Scratch rearranged(transposed ? g.target_channels * conv.inputs() * g.taps : 0);
-  if (transposed) transpose_filters(conv, in[1], rearranged);
-  const float* weights = transposed ? rearranged : in[1].floats();
+  const Output output{Epilogue(call), scale, shift, g.target_size};
+  const bool by_winograd = winograd::suits(conv);
+  if (conv.has_matrix_unit() && !transposed && !by_winograd)
+    return direct(conv, filters.floats(), output);
+
+  const Scratch widened(filters.floats().is_half() ? filters.size() : 0);
+  const Scratch rearranged(transposed ? filters.size() : 0);
+  const float* weights = filters.floats().room(widened);
+  if (filters.floats().is_half()) {
+    call.threads.run_range(filters.size(), 1, [&, from = filters.floats()](Index begin, Index end) {
+      (from + begin).read(widened + begin, end - begin);
+    });
+  }
+  if (transposed) {
+    transpose_filters(conv, filters, weights, rearranged);
+    weights = rearranged;
+  }
   if (depthwise::suits(conv)) return depthwise::forward(conv, weights, output);
-  if (reads_in_place(g, output)) return pointwise(conv, weights, output);
-  if (call.ints[1] && winograd::suits(conv) && winograd::forward(conv, weights, output)) return;
-  direct(conv, weights, output);
+  if (reads_in_place(conv, output)) return pointwise(conv, weights, output);
+  if (!by_winograd || !winograd::forward(conv, weights, output)) direct(conv, weights, output);
 }
 
 }  // namespace jnd

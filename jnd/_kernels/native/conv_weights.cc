@@ -2,20 +2,22 @@
 #include <atomic>
 
 #include "conv.h"
-#include "gemm.h"
 
 namespace jnd {
 namespace {
 
 // With many outputs in a group, vectors run along those, and the input is read tap by tap.
-void wide_share(const Convolution& conv, const Blocks& blocks, const Share& share,
-                const float* gradient, float* result) {
+void wide_share(const Convolution& conv, const Blocks& blocks, const Share& share, Floats gradient,
+                float* result) {
   const Geometry& g = conv.geometry;
   const Index rows = share.inputs.size * g.taps, pitch = row_pitch(share.outputs.size);
   const Scratch sums(share.groups.size * rows * pitch);
   for (Index b = share.blocks.begin; b < share.blocks.end(); b++) {
     const Block block = blocks[b];
-    const Planes planes(g, block);
+    const Sizes sizes{rows, share.outputs.size, block.count()};
+    // A matrix unit needs each tap's positions side by side.
+    const bool dense = has_matrix_unit(sizes, conv.precision);
+    const Planes planes(g, block, dense);
     const Placement placement(g, block, block.steps());
     const std::vector<Index> offsets = planes.offsets(share.inputs.size);
     std::vector<Index> positions;
@@ -32,9 +34,9 @@ void wide_share(const Convolution& conv, const Blocks& blocks, const Share& shar
       planes.pack(packed, conv.source + input * g.source_size, share.inputs.size);
       read_by_position(by_position, pitch, g, block, placement, gradient + output * g.target_size,
                        share.outputs.size);
-      gemm({rows, share.outputs.size, block.count()},
-           Listed{packed, offsets.data(), positions.data()}, Strided{by_position, pitch},
-           {sums + i * rows * pitch, pitch, b > share.blocks.begin});
+      gemm(sizes, {packed, 0, false, offsets.data(), dense ? nullptr : positions.data()},
+           {by_position, pitch}, {sums + i * rows * pitch, pitch, b > share.blocks.begin},
+           conv.precision);
     }
   }
   for (Index i = 0; i < share.groups.size; i++) {
@@ -82,8 +84,8 @@ void add_dots(const Dots& d, Index first = 0) {
 }
 
 // With few outputs in a group, as in a depthwise convolution, vectors run along the positions.
-void thin_share(const Convolution& conv, const Blocks& blocks, const Share& share,
-                const float* gradient, float* result) {
+void thin_share(const Convolution& conv, const Blocks& blocks, const Share& share, Floats gradient,
+                float* result) {
   const Geometry& g = conv.geometry;
   const Index count = share.inputs.size * g.taps, outputs = conv.outputs();
   const Index filters = share.groups.size * outputs, first = share.groups.begin * outputs;
@@ -124,37 +126,30 @@ void thin_share(const Convolution& conv, const Blocks& blocks, const Share& shar
 // Cuts the gradient into shares of at most these channels, and calls compute(share, result).
 template <class F>
 void in_shares(const Convolution& conv, const Blocks& blocks, Index inputs, Index outputs,
-               Index groups, float* result, F compute) {
+               Index groups, Floats result, F compute) {
   const Index size = conv.geometry.target_channels * conv.inputs() * conv.geometry.taps;
   const Index bundles = ceil_div(conv.groups, groups), tall = ceil_div(conv.outputs(), outputs);
   Index wide = ceil_div(conv.inputs(), inputs);
   // If that leaves threads idle, the positions are cut too, and the slices are added in order.
   const Index slices = conv.threads.parts(bundles * tall * wide, 1, blocks.count());
   wide = conv.threads.parts(bundles * tall * slices, wide, ceil_div(conv.inputs(), kLanes));
-  const Scratch others((slices - 1) * size);
+  const bool directly = slices == 1 && !result.is_half();
+  const Scratch sums(directly ? 0 : slices * size);
   conv.threads.run(bundles * tall * wide * slices, [&](Index job) {
     const Index slice = job % slices, unit = job / slices;
     compute(Share{Range(conv.groups, bundles, unit / wide / tall),
                   Range(conv.inputs(), wide, unit % wide),
                   Range(conv.outputs(), tall, unit / wide % tall, kTileColumns),
                   Range(blocks.count(), slices, slice)},
-            slice ? others + (slice - 1) * size : result);
+            directly ? result.words() : sums + slice * size);
   });
-  if (slices == 1) return;
-  conv.threads.run_range(size, slices, [&](Index begin, Index end) {
-    for (Index slice = 1; slice < slices; slice++) {
-      const float* from = others + (slice - 1) * size + begin;
-      sweep(end - begin, [&, to = result + begin](Index i, auto lanes) {
-        lanes.store(to + i, lanes.load(to + i) + lanes.load(from + i));
-      });
-    }
-  });
+  if (!directly) add_shares(conv.threads, result, sums, slices, size);
 }
 
 }  // namespace
 
 void read_by_position(float* to, Index pitch, const Geometry& geometry, const Block& block,
-                      const Placement& placement, const float* first, Index channels) {
+                      const Placement& placement, Floats first, Index channels) {
   const Index count = block.count(), row = row_pitch(count);
   const Scratch rows(kLanes * row);
   fill(rows, kLanes * row, 0);
@@ -166,16 +161,13 @@ void read_by_position(float* to, Index pitch, const Geometry& geometry, const Bl
   }
 }
 
-// Inputs: the source, and the target's gradient.
-// Settings: groups, whether Winograd is allowed, the window.
-void conv_weights(const Call& call) {
-  const auto& in = call.inputs;
-  const Convolution conv{Geometry(in[0], in[1], call.ints + 2, false), call.ints[0], in[0].floats(),
-                         call.threads};
+JND_KERNEL(conv_weight_gradient) {
+  const Array &x = call.array("x"), &dy = call.array("dy");
+  const Convolution conv{Geometry(x, dy, call.integers("window"), false), call.integer("groups"),
+                         x.floats(), precision_for(call, x.floats()), call.threads};
   const Geometry& g = conv.geometry;
-  const float* gradient = in[1].floats();
-  float* result = call.outputs[0].floats();
-  if (call.ints[1] && winograd::suits(conv)) {
+  const Floats gradient = dy.floats(), result = call.floats("dweight");
+  if (winograd::suits(conv)) {
     const Blocks blocks = winograd::blocks(g, 32);
     const Index inputs = std::max<Index>(16, 64 * 9 / g.taps);
     std::atomic<bool> suited{true};

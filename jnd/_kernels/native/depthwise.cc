@@ -146,19 +146,17 @@ void forward(const Convolution& conv, const float* weights, const Output& output
     }
   }
 
-  const bool directly = output.clamps() && !output.residual;
-  const Block whole{{}, {1, 1, down.target, across.target}};
-  const Placement placement(g, whole, whole.steps());
+  const bool directly = output.epilogue.clamps() && !output.epilogue.residual;
   conv.threads.run_range(
       images, g.target_size * g.taps / kLanes + 100, [&](Index begin, Index end) {
         const Index room = directly ? 0 : round_up(g.target_size, kLanes);
-        const Scratch sums(room), spare(room);
+        const Scratch sums(room), spare(2 * room);
         for (Index i = begin, channel = begin % conv.groups; i < end; i++) {
           Image image{down,
                       across,
                       zeros + margin,
                       masks,
-                      conv.source + i * g.source_size,
+                      (conv.source + i * g.source_size).words(),
                       weights + channel * g.taps,
                       sums,
                       1,
@@ -166,22 +164,26 @@ void forward(const Convolution& conv, const float* weights, const Output& output
                       -kInfinity,
                       kInfinity};
           // At either end of the array, stray reads need a copy with room around it.
-          const bool at_end = std::min(i, images - 1 - i) * g.source_size < margin;
-          const Scratch roomy(at_end ? g.source_size + 2 * margin : 0);
-          if (at_end) {
-            copy(roomy + margin, image.source, g.source_size);
+          const bool copies =
+              conv.source.is_half() || std::min(i, images - 1 - i) * g.source_size < margin;
+          const Scratch roomy(copies ? g.source_size + 2 * margin : 0);
+          if (copies) {
+            (conv.source + i * g.source_size).read(roomy + margin, g.source_size);
             image.source = roomy + margin;
           }
           if (directly) {
-            image.target = output.data + i * g.target_size;
+            image.target = output.epilogue.result.words() + i * g.target_size;
             image.scale = output.scale[channel];
             image.shift = output.shift[channel];
-            image.low = output.low();
-            image.high = output.high();
+            image.low = output.epilogue.low();
+            image.high = output.epilogue.high();
           }
           filter(image);
-          if (!directly)
-            output.from(i - channel).write(channel, placement, sums, spare, g.target_size);
+          if (!directly) {
+            (output.epilogue + i * g.target_size)
+                .write(sums, g.target_size, {output.scale[channel]}, {output.shift[channel]},
+                       spare);
+          }
           if (++channel == conv.groups) channel = 0;
         }
       });

@@ -1,11 +1,11 @@
-// The steps of a linear layer that XLA is slow at. Its products of large matrices are not.
+// Products of whole arrays: a linear layer, its two gradients, and batches of matrices.
 #include "moves.h"
-#include "runtime.h"
+#include "product.h"
 
 namespace jnd {
 namespace {
 
-constexpr Index kStep = 2 * kLanes;
+constexpr Index kFewRows = 5, kStep = 2 * kLanes;
 
 struct Pair {
   Vec first, second;
@@ -13,24 +13,24 @@ struct Pair {
 
 JND_INLINE Pair load_pair(const float* p) { return {load(p), load(p + kLanes)}; }
 
-// A bfloat16 is the upper half of a float. This gives the even elements, then the odd ones.
-JND_INLINE Pair load_pair(const uint16_t* p) {
+// This gives the even elements, then the odd ones.
+JND_INLINE Pair load_pair(const BFloat16* p) {
   Bits bits;
   std::memcpy(&bits, p, sizeof bits);
   return {(Vec)(bits << 16), (Vec)(bits & 0xffff0000u)};
 }
 
+// x @ weight.T for an x of few rows, as in decoding. The time goes into reading the weights, so
+// they are read once, in order and where they lie, with vectors along the depth.
 template <class Weight>
-struct Product {
+struct FewRows {
+  const Problem& p;
   const float* x;  // In the order of `load_pair`, with rows padded to whole steps.
-  const Weight* weight;
-  float* y;
-  Index rows, depth, outputs;
 
   template <int Rows, int Outputs>
-  void tile(Index row, Index output) const {
+  void tile(Index row, Index output, float* to, Index to_pitch) const {
     Vec sums[Rows][Outputs] = {};
-    const Index pitch = round_up(depth, kStep);
+    const Index depth = p.sizes.depth, pitch = round_up(depth, kStep);
     const auto step = [&](Index k, const Weight* from, Index distance) {
       JND_UNROLL
       for (int j = 0; j < Outputs; j++) {
@@ -43,9 +43,8 @@ struct Product {
         }
       }
     };
-    const Weight* first = weight + output * depth;
-    const bool last = output + 2 * Outputs > outputs;
-    const Weight* next = last ? first : first + Outputs * depth;
+    const Weight* first = reinterpret_cast<const Weight*>(p.b.data.words()) + output * depth;
+    const Weight* next = output + 2 * Outputs > p.sizes.columns ? first : first + Outputs * depth;
     Index k = 0;
     for (; k + kStep <= depth; k += kStep) {
       JND_UNROLL
@@ -63,71 +62,91 @@ struct Product {
     }
     JND_UNROLL
     for (int i = 0; i < Rows * Outputs; i++) {
-      y[(row + i / Outputs) * outputs + output + i % Outputs] = sum(sums[i / Outputs][i % Outputs]);
+      to[(row + i / Outputs) * to_pitch + i % Outputs] = sum(sums[i / Outputs][i % Outputs]);
     }
   }
 
   template <int Outputs>
-  void column(Index output) const {
+  void column(Index output, float* to, Index pitch) const {
     Index row = 0;
-    for (; row + 2 <= rows; row += 2) tile<2, Outputs>(row, output);
-    if (row < rows) tile<1, Outputs>(row, output);
+    for (; row + 2 <= p.sizes.rows; row += 2) tile<2, Outputs>(row, output, to, pitch);
+    if (row < p.sizes.rows) tile<1, Outputs>(row, output, to, pitch);
   }
 
   void run(const Threads& threads) const {
-    threads.run_range(ceil_div(outputs, 4), depth * (rows + 1) / 2, [&](Index begin, Index end) {
-      Index output = 4 * begin;
-      end = std::min(4 * end, outputs);
-      for (; output + 4 <= end; output += 4) column<4>(output);
-      for (; output < end; output++) column<1>(output);
-    });
+    const Sizes& all = p.sizes;
+    threads.run_range(
+        ceil_div(all.columns, 4), all.depth * (all.rows + 1) / 2, [&](Index begin, Index end) {
+          const Index first = 4 * begin, count = std::min(4 * end, all.columns) - first;
+          const Scratch sums(all.rows * count), spare(2 * count);
+          Index j = 0;
+          for (; j + 4 <= count; j += 4) column<4>(first + j, sums + j, count);
+          for (; j < count; j++) column<1>(first + j, sums + j, count);
+          for (Index i = 0; i < all.rows; i++) p.write(i, first, sums + i * count, count, spare);
+        });
   }
 };
 
-}  // namespace
-
-// x @ weight.T for an x of few rows, as in decoding. The time goes into reading the weights, so
-// they are read once, in order, and in the precision in which they are stored. Inputs: x (...,
-// depth), and the weight (outputs, depth) in float32 or bfloat16.
-void few_rows(const Call& call) {
-  const Array &x = call.inputs[0], &weight = call.inputs[1];
-  const Index depth = weight.shape[1], rows = x.size() / depth, pitch = round_up(depth, kStep);
-  const bool halves = weight.element_bytes == 2;
-  const Scratch left(rows * pitch);
-  fill(left, rows * pitch, 0);
-  for (Index i = 0; i < rows; i++) {
-    const float* from = x.floats() + i * depth;
-    if (!halves) copy(left + i * pitch, from, depth);
-    for (Index k = 0; halves && k < depth; k++) {
-      left[i * pitch + k / kStep * kStep + k % 2 * kLanes + k % kStep / 2] = from[k];
-    }
+void few_rows(const Threads& threads, const Problem& p) {
+  const Index depth = p.sizes.depth, pitch = round_up(depth, kStep);
+  const Scratch x(p.sizes.rows * pitch);
+  fill(x, p.sizes.rows * pitch, 0);
+  for (Index i = 0; i < p.sizes.rows; i++) p.a.run(i).read(x + i * pitch, depth);
+  if (!p.b.data.is_half()) return FewRows<float>{p, x}.run(threads);
+  for (Index k = 0; k < p.sizes.rows * pitch; k += kStep) {
+    const Vec a = load(x + k), b = load(x + k + kLanes);
+    store(x + k, shuffle<Alternate<0>>(a, b));
+    store(x + k + kLanes, shuffle<Alternate<1>>(a, b));
   }
-  float* y = call.outputs[0].floats();
-  if (halves) {
-    const auto* data = static_cast<const uint16_t*>(weight.data);
-    Product<uint16_t>{left, data, y, rows, depth, weight.shape[0]}.run(call.threads);
-  } else {
-    Product<float>{left, weight.floats(), y, rows, depth, weight.shape[0]}.run(call.threads);
-  }
+  FewRows<BFloat16>{p, x}.run(threads);
 }
 
-// Inputs: x (..., columns). Outputs: a matrix (columns, rows).
-void transposed(const Call& call) {
-  const Index columns = call.outputs[0].shape[0], rows = call.outputs[0].shape[1];
-  const Index tall = ceil_div(rows, 128), wide = ceil_div(columns, 128), pitch = row_pitch(128);
-  call.threads.run_range(tall * wide, 128 * 128, [&](Index begin, Index end) {
-    // Both arrays are touched in long runs, and only this square is walked across.
-    const Scratch square(128 * pitch);
-    for (Index i = begin; i < end; i++) {
-      const Range down(rows, tall, i / wide, 16), across(columns, wide, i % wide, 16);
-      transpose(square, pitch, call.inputs[0].floats() + down.begin * columns + across.begin,
-                columns, down.size, across.size);
-      for (Index j = 0; j < across.size; j++) {
-        copy(call.outputs[0].floats() + (across.begin + j) * rows + down.begin, square + j * pitch,
-             down.size);
+}  // namespace
+
+// y (batch, rows, columns) = a (batch, rows, depth) @ b (batch, depth, columns), either of which
+// may be stored transposed. A b of rank 4 is a packed weight: (panels, words, kPanel, 1 or 2).
+JND_KERNEL(product) {
+  const Array &a = call.array("a"), &b = call.array("b"), &y = call.array("y");
+  const bool a_transposed = call.integer("a_transposed"),
+             b_transposed = call.integer("b_transposed");
+  const Widened scale(call.array("scale")), bias(call.array("bias"));
+  const Scratch scaled(scale && bias ? y.shape[2] : 0);  // The scale comes after the bias.
+  for (Index j = 0; scale && bias && j < y.shape[2]; j++) scaled[j] = bias[j] * scale[j];
+  const float* shift = scale && bias ? &scaled[0] : bias;
+  const Problem p{{y.shape[1], y.shape[2], a.shape[a_transposed ? 1 : 2]},
+                  y.shape[0],
+                  {a.floats(), a.shape[2], a_transposed},
+                  {b.floats(), b.shape[2], b_transposed},
+                  b.rank == 4,
+                  precision_for(call, a.floats()),
+                  Epilogue(call),
+                  scale,
+                  shift};
+  const bool is_linear = p.batch == 1 && !a_transposed && b_transposed && !p.packed;
+  if (is_linear && p.sizes.rows <= kFewRows && b.type != Type::kFloat16)
+    return few_rows(call.threads, p);
+  multiply(call.threads, p);
+}
+
+// y (columns) = the sum of the rows of x (rows, columns), which is the gradient of a bias.
+JND_KERNEL(column_sums) {
+  const Array& x = call.array("x");
+  const Index rows = x.shape[0], columns = x.shape[1],
+              shares = std::min(ceil_div(rows, 64), 4 * call.threads.count());
+  const Scratch sums(shares * columns);
+  fill(sums, shares * columns, 0);
+  x.floats().typed([&](const auto* data) {
+    call.threads.run(shares, [&](Index share) {
+      const Range some(rows, shares, share);
+      for (Index row = some.begin; row < some.end(); row++) {
+        sweep(columns,
+              [to = sums + share * columns, from = data + row * columns](Index i, auto lanes) {
+                lanes.store(to + i, lanes.load(to + i) + lanes.load(from + i));
+              });
       }
-    }
+    });
   });
+  add_shares(call.threads, call.floats("y"), sums, shares, columns);
 }
 
 }  // namespace jnd

@@ -1,7 +1,7 @@
 // Copying and transposing. Nothing here touches memory outside the ranges that it is given.
 #pragma once
 
-#include "simd.h"
+#include "floats.h"
 
 namespace jnd {
 
@@ -29,6 +29,12 @@ JND_INLINE void copy(float* to, const float* from, Index length) {
   }
 }
 
+// The even or the odd lanes of two vectors.
+template <int First>
+struct Alternate {
+  static constexpr int at(int i) { return 2 * i + First; }
+};
+
 // The even lanes of a vector, then the odd lanes of one that begins on its last lane.
 struct EveryOther {
   static constexpr int at(int i) { return 2 * i + (2 * i >= kLanes); }
@@ -52,8 +58,9 @@ JND_INLINE void scatter(float* to, Index step, const float* from, Index length) 
 }
 
 // Asks for memory that will be read soon, in a place that the processor does not foresee.
-JND_INLINE void prefetch(const float* from, Index length) {
-  for (Index i = 0; i < length; i += 16) __builtin_prefetch(from + i, 0, 2);
+JND_INLINE void prefetch(const void* from, Index bytes) {
+  for (Index i = 0; i < bytes; i += 64)
+    __builtin_prefetch(static_cast<const char*>(from) + i, 0, 2);
 }
 
 void fill(float* to, Index length, float value);

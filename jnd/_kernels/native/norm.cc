@@ -36,6 +36,14 @@ JND_INLINE double squares_about(float mean, const float* x, Index length) {
   });
 }
 
+struct Statistics {
+  float mean, inverse;
+
+  JND_INLINE Statistics(const float* x, Index n, bool centred, float eps)
+      : mean(centred ? sum_of(x, n) / n : 0),
+        inverse(1 / std::sqrt(float(squares_about(mean, x, n) / n) + eps)) {}
+};
+
 // The rows of an NC... array that share statistics: with groups, a group's channels in one
 // sample, and without, one channel in every sample.
 struct Sets {
@@ -59,134 +67,151 @@ struct Sets {
 
 }  // namespace
 
-// Inputs: x, weight, bias. Outputs: y, and each set's mean and variance.
-// Settings: the groups, or 0 for batch norm; epsilon.
-void channel_norm(const Call& call) {
-  const float *x = call.inputs[0].floats(), *weight = call.inputs[1].floats();
-  const float* bias = call.inputs[2].floats();
-  const Sets sets(call.inputs[0], call.ints[0]);
+// Each set's mean and variance are outputs too. With 0 groups it is batch norm.
+JND_KERNEL(channel_norm) {
+  const Floats x = call.floats("x"), y = call.floats("y");
+  const Widened weight(call.array("weight")), bias(call.array("bias"));
+  float *means = call.array("mean").float32(), *variances = call.array("variance").float32();
+  const Sets sets(call.array("x"), call.integer("groups"));
   const Index n = sets.length;
+  const float eps = call.real("eps");
   call.threads.run_range(sets.count, sets.size(), [&](Index begin, Index end) {
+    const Scratch spare(x.is_half() ? n : 0);
+    const auto row_of = [&](Index row) { return (x + row * n).view(spare, n); };
     for (Index set = begin; set < end; set++) {
       double sum = 0, squares = 0;
-      sets.each_row(set, [&](Index row) { sum += sum_of(x + row * n, n); });
-      const float mean = call.outputs[1].floats()[set] = sum / sets.size();
-      sets.each_row(set, [&](Index row) { squares += squares_about(mean, x + row * n, n); });
-      const float variance = call.outputs[2].floats()[set] = squares / sets.size();
-      const float inverse = 1 / std::sqrt(variance + call.reals[0]);
+      sets.each_row(set, [&](Index row) { sum += sum_of(row_of(row), n); });
+      const float mean = means[set] = sum / sets.size();
+      sets.each_row(set, [&](Index row) { squares += squares_about(mean, row_of(row), n); });
+      const float variance = variances[set] = squares / sets.size();
+      const float inverse = 1 / std::sqrt(variance + eps);
       sets.each_row(set, [&](Index row) {
         const float scale = weight[row % sets.channels] * inverse,
                     shift = bias[row % sets.channels];
-        const float* from = x + row * n;
-        float* to = call.outputs[0].floats() + row * n;
+        const float* from = row_of(row);
+        float* to = (y + row * n).room(spare);
         sweep(n, [=](Index i, auto lanes) {
           lanes.store(to + i, (lanes.load(from + i) - mean) * scale + shift);
         });
+        (y + row * n).keep(to, n);
       });
     }
   });
 }
 
-// Inputs: x, weight, mean, variance, y's gradient.
-// Outputs: x's gradient, and each sample's share of the weight's and the bias's.
-void channel_norm_backward(const Call& call) {
-  const float *x = call.inputs[0].floats(), *weight = call.inputs[1].floats();
-  const float* dy = call.inputs[4].floats();
-  const Sets sets(call.inputs[0], call.ints[0]);
+// `dweight` and `dbias` have each sample's share.
+JND_KERNEL(channel_norm_backward) {
+  const Floats x = call.floats("x"), dy = call.floats("dy"), dx = call.floats("dx");
+  const Widened weight(call.array("weight"));
+  const float *means = call.array("mean").float32(), *variances = call.array("variance").float32();
+  float *dweights = call.array("dweight").float32(), *dbiases = call.array("dbias").float32();
+  const Sets sets(call.array("x"), call.integer("groups"));
   const Index n = sets.length;
+  const float eps = call.real("eps");
   call.threads.run_range(sets.count, sets.size(), [&](Index begin, Index end) {
+    const Scratch spare(x.is_half() ? n : 0), other(x.is_half() ? n : 0);
     for (Index set = begin; set < end; set++) {
-      const float mean = call.inputs[2].floats()[set];
-      const float inverse = 1 / std::sqrt(call.inputs[3].floats()[set] + call.reals[0]);
+      const float mean = means[set], inverse = 1 / std::sqrt(variances[set] + eps);
       double along_ones = 0, along_x = 0;
       sets.each_row(set, [&](Index row) {
-        const float *from = x + row * n, *slope = dy + row * n;
+        const float *from = (x + row * n).view(spare, n), *grad = (dy + row * n).view(other, n);
         const double dweight = inverse * total(n, [=](Index i, auto lanes) {
-                                 return lanes.load(slope + i) * (lanes.load(from + i) - mean);
+                                 return lanes.load(grad + i) * (lanes.load(from + i) - mean);
                                });
-        const double dbias = sum_of(slope, n);
-        call.outputs[1].floats()[row] = dweight;
-        call.outputs[2].floats()[row] = dbias;
+        const double dbias = sum_of(grad, n);
+        dweights[row] = dweight;
+        dbiases[row] = dbias;
         along_x += dweight * weight[row % sets.channels];
         along_ones += dbias * weight[row % sets.channels];
       });
       const float tilt = along_x * inverse * inverse / sets.size();
       const float level = along_ones * inverse / sets.size();
       sets.each_row(set, [&](Index row) {
-        const float *from = x + row * n, *slope = dy + row * n;
+        const float *from = (x + row * n).view(spare, n), *grad = (dy + row * n).view(other, n);
         const float scale = weight[row % sets.channels] * inverse;
-        float* to = call.outputs[0].floats() + row * n;
+        float* to = (dx + row * n).room(spare);
         sweep(n, [=](Index i, auto lanes) {
           const Vec centred = lanes.load(from + i) - mean;
-          lanes.store(to + i, lanes.load(slope + i) * scale - centred * tilt - level);
+          lanes.store(to + i, lanes.load(grad + i) * scale - centred * tilt - level);
         });
+        (dx + row * n).keep(to, n);
       });
     }
   });
 }
 
-namespace {
-
-struct Statistics {
-  float mean, inverse;
-
-  JND_INLINE Statistics(const Call& call, const float* x, Index n)
-      : mean(call.ints[0] ? sum_of(x, n) / n : 0),
-        inverse(1 / std::sqrt(float(squares_about(mean, x, n) / n) + call.reals[0])) {}
-};
-
-}  // namespace
-
-// Inputs: x, weight, bias. Settings: whether to subtract the mean; epsilon.
-void row_norm(const Call& call) {
-  const float *weight = call.inputs[1].floats(), *bias = call.inputs[2].floats();
-  const Index n = call.inputs[1].size();
-  call.threads.run_range(call.inputs[0].size() / n, n, [&](Index begin, Index end) {
-    for (Index row = begin; row < end; row++) {
-      const float* x = call.inputs[0].floats() + row * n;
-      float* y = call.outputs[0].floats() + row * n;
-      const Statistics s(call, x, n);
-      sweep(n, [=](Index i, auto lanes) {
-        const Vec unit = (lanes.load(x + i) - s.mean) * s.inverse;
-        lanes.store(y + i, unit * lanes.load(weight + i) + lanes.load(bias + i));
+// With a residual, it normalises the sum of that and x, which is an output too.
+JND_KERNEL(row_norm) {
+  const Floats x = call.floats("x"), y = call.floats("y");
+  const Floats residual = call.floats("residual"), sum = call.floats("sum");
+  const Widened weight(call.array("weight")), bias(call.array("bias"));
+  const Index n = call.array("weight").size();
+  const bool centred = call.integer("centred");
+  const float eps = call.real("eps");
+  call.threads.run_range(call.array("x").size() / n, n, [&](Index begin, Index end) {
+    const Scratch spare(n), other(n);
+    for (Index at = begin * n; at < end * n; at += n) {
+      const float* row = (x + at).view(spare, n);
+      if (residual) {
+        float* both = (sum + at).room(spare);
+        sweep(n, [=, more = (residual + at).view(other, n)](Index i, auto lanes) {
+          lanes.store(both + i, lanes.load(row + i) + lanes.load(more + i));
+        });
+        (sum + at).keep(both, n);
+        row = both;
+      }
+      const Statistics s(row, n, centred, eps);
+      float* to = (y + at).room(spare);
+      sweep(n, [=, weight = &weight[0], bias = &bias[0]](Index i, auto lanes) {
+        const Vec unit = (lanes.load(row + i) - s.mean) * s.inverse;
+        lanes.store(to + i, unit * lanes.load(weight + i) + lanes.load(bias + i));
       });
+      (y + at).keep(to, n);
     }
   });
 }
 
-// Inputs: x, weight, y's gradient.
-// Outputs: x's gradient, and shares of the weight's and the bias's, one for each run of rows.
-void row_norm_backward(const Call& call) {
-  const float* weight = call.inputs[1].floats();
-  const Index n = call.inputs[1].size(), shares = call.outputs[1].shape[0];
+JND_KERNEL(row_norm_backward) {
+  const Floats xs = call.floats("x"), dys = call.floats("dy"), dxs = call.floats("dx");
+  const Widened widened(call.array("weight"));
+  const float* weight = widened;
+  const Index n = call.array("weight").size(), count = call.array("x").size() / n;
+  const bool centred = call.integer("centred");
+  const float eps = call.real("eps");
+  // Each job sums a share of the weight's and the bias's gradients.
+  const Index shares = std::min(ceil_div(count, 32), 8 * call.threads.count());
+  const Scratch dweights(shares * n), dbiases(shares * n);
   call.threads.run(shares, [&](Index share) {
-    const Scratch sums(2 * n);
-    float *dweight = sums, *dbias = sums + n;
-    fill(sums, 2 * n, 0);
-    const Range rows(call.inputs[0].size() / n, shares, share);
-    for (Index row = rows.begin; row < rows.end(); row++) {
-      const float *x = call.inputs[0].floats() + row * n, *dy = call.inputs[2].floats() + row * n;
-      float* dx = call.outputs[0].floats() + row * n;
-      const Statistics s(call, x, n);
+    const Scratch spare(n), other(n), dweight(n), dbias(n);
+    fill(dweight, n, 0);
+    fill(dbias, n, 0);
+    const Range rows(count, shares, share);
+    for (Index at = rows.begin * n; at < rows.end() * n; at += n) {
+      const float *x = (xs + at).view(spare, n), *dy = (dys + at).view(other, n);
+      float* dx = (dxs + at).room(spare);
+      const Statistics s(x, n, centred, eps);
       const auto unit = [=](Index i, auto lanes) {
         return (lanes.load(x + i) - s.mean) * s.inverse;
       };
-      const auto slope = [=](Index i, auto lanes) {
+      const auto grad = [=](Index i, auto lanes) {
         return lanes.load(dy + i) * lanes.load(weight + i);
       };
-      const float level = call.ints[0] ? total(n, slope) / n : 0;
+      const float level = centred ? total(n, grad) / n : 0;
       const float tilt =
-          total(n, [=](Index i, auto lanes) { return slope(i, lanes) * unit(i, lanes); }) / n;
-      sweep(n, [=](Index i, auto lanes) {
+          total(n, [=](Index i, auto lanes) { return grad(i, lanes) * unit(i, lanes); }) / n;
+      sweep(n, [=, dweight = &dweight[0], dbias = &dbias[0]](Index i, auto lanes) {
         const Vec u = unit(i, lanes), g = lanes.load(dy + i);
-        lanes.store(dx + i, (slope(i, lanes) - u * tilt - level) * s.inverse);
+        lanes.store(dx + i, (grad(i, lanes) - u * tilt - level) * s.inverse);
         lanes.store(dweight + i, lanes.load(dweight + i) + g * u);
         lanes.store(dbias + i, lanes.load(dbias + i) + g);
       });
+      (dxs + at).keep(dx, n);
     }
-    copy(call.outputs[1].floats() + share * n, dweight, n);
-    copy(call.outputs[2].floats() + share * n, dbias, n);
+    copy(dweights + share * n, dweight, n);
+    copy(dbiases + share * n, dbias, n);
   });
+  add_shares(call.threads, call.floats("dweight"), dweights, shares, n);
+  add_shares(call.threads, call.floats("dbias"), dbiases, shares, n);
 }
 
 }  // namespace jnd

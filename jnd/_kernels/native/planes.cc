@@ -17,6 +17,11 @@ void append(std::vector<Run>& runs, Run run, Index step) {
   runs.push_back(run);
 }
 
+JND_INLINE void read_run(float* scratch, Floats array, Run run, Index step) {
+  if (array.is_half()) return (array + run.array).read(scratch + run.scratch, run.length, step);
+  gather(scratch + run.scratch, array.words() + run.array, step, run.length);
+}
+
 // Those i below `count` for which first + i * step lies within an axis.
 struct Inside {
   Index begin, end;
@@ -115,17 +120,22 @@ Placement::Placement(const Geometry& geometry, const Block& block, const Extents
   list_runs(runs_, block, 0, steps, geometry.target_channels, lengths, first, step, &block.size[1]);
 }
 
-void Placement::write(float* channel, const float* results) const {
+void Placement::write(Floats channel, const float* results) const {
+  if (channel.is_half()) {
+    for (const Run run : runs_)
+      (channel + run.array).write(results + run.scratch, run.length, step_);
+    return;
+  }
   for (const Run run : runs_)
-    scatter(channel + run.array, step_, results + run.scratch, run.length);
+    scatter(channel.words() + run.array, step_, results + run.scratch, run.length);
 }
 
-void Placement::read(float* results, const float* channel) const {
-  for (const Run run : runs_) gather(results + run.scratch, channel + run.array, step_, run.length);
+void Placement::read(float* results, Floats channel) const {
+  for (const Run run : runs_) read_run(results, channel, run, step_);
 }
 
 Planes::Layout Planes::lay_out(const Axis& axis, Index positions, bool plane_per_tap) {
-  Layout separate{{}, 0, true}, shared{{}, 0, false};
+  Layout separate{{}, {}, 0}, shared{{}, {}, 0};
   for (const auto& phase : axis.phases) {
     for (const Tap& tap : phase) separate.origins.push_back(tap.offset);
   }
@@ -133,15 +143,15 @@ Planes::Layout Planes::lay_out(const Axis& axis, Index positions, bool plane_per
   std::sort(offsets.begin(), offsets.end());
   offsets.erase(std::unique(offsets.begin(), offsets.end()), offsets.end());
   // Taps that are a whole number of strides apart can share a plane.
+  const Index step = std::min(axis.read_step, offsets.back() - offsets[0] + 1);
+  shared.plane_of.assign(step, -1);
   for (Index offset : offsets) {
-    auto found = std::find_if(shared.origins.begin(), shared.origins.end(), [&](Index origin) {
-      return (offset - origin) % axis.read_step == 0;
-    });
-    if (found == shared.origins.end()) {
+    Index& plane = shared.plane_of[(offset - offsets[0]) % step];
+    if (plane < 0) {
+      plane = shared.origins.size();
       shared.origins.push_back(offset);
-    } else {
-      shared.reach = std::max(shared.reach, (offset - *found) / axis.read_step);
     }
+    shared.reach = std::max(shared.reach, (offset - shared.origins[plane]) / step);
   }
   const bool smaller =
       offsets.size() * positions < shared.origins.size() * (positions + shared.reach);
@@ -193,16 +203,16 @@ void Planes::pad(float* planes, Index channels, float value) const {
   if (padded_) fill(planes, room(channels), value);
 }
 
-void Planes::pack(float* planes, const float* source, Index channels) const {
-  const Index step = geometry_.axes[2].read_step, ahead = 2;
+void Planes::pack(float* planes, Floats source, Index channels) const {
+  const Index step = geometry_.axes[2].read_step, ahead = 2, bytes = source.bytes();
   for (Index c = 0; c < channels; c++) {
-    float* to = planes + c * pitch;
-    const float* from = source + c * geometry_.source_size;
+    const Floats from = source + c * geometry_.source_size;
     // The processor does not foresee the jump to the next channel.
-    const float* next = from + (c + ahead < channels ? ahead * geometry_.source_size : 0);
+    const auto* next = reinterpret_cast<const char*>(
+        (from + (c + ahead < channels ? ahead * geometry_.source_size : 0)).words());
     for (const Run run : runs_) {
-      if (run.length * step < 1024) prefetch(next + run.array, run.length * step);
-      gather(to + run.scratch, from + run.array, step, run.length);
+      if (run.length * step < 1024) prefetch(next + run.array * bytes, run.length * step * bytes);
+      read_run(planes + c * pitch, from, run, step);
     }
   }
 }
@@ -213,11 +223,12 @@ std::vector<Index> Planes::offsets(Index channels, Index phase) const {
     const Axis& axis = geometry_.axes[a];
     const Layout& layout = layouts_[a];
     for (const Tap& tap : axis.phases[geometry_.split_phase(phase)[a]]) {
-      Index plane = 0, shift;
-      while (shift = tap.offset - layout.origins[plane],
-             layout.plane_per_tap ? shift : shift % axis.read_step) {
-        plane++;
-      }
+      const auto& origins = layout.origins;
+      const Index plane =
+          layout.plane_of.empty()
+              ? std::lower_bound(origins.begin(), origins.end(), tap.offset) - origins.begin()
+              : layout.plane_of[(tap.offset - origins[0]) % layout.plane_of.size()];
+      const Index shift = tap.offset - origins[plane];
       along[a].push_back(plane * plane_steps_[a] + shift / axis.read_step * steps[a + 1]);
     }
   }

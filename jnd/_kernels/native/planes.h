@@ -72,8 +72,8 @@ class Placement {
   // `steps` are those between positions in scratch memory.
   Placement(const Geometry& geometry, const Block& block, const Extents& steps, Index phase = 0);
 
-  void write(float* channel, const float* results) const;
-  void read(float* results, const float* channel) const;
+  void write(Floats channel, const float* results) const;
+  void read(float* results, Floats channel) const;
   const std::vector<Run>& runs() const { return runs_; }
 
  private:
@@ -91,7 +91,7 @@ class Planes {
   Index room(Index channels) const { return channels * pitch + kLanes; }
   // Sets the padding. `pack` leaves that alone, so once is enough.
   void pad(float* planes, Index channels, float value = 0) const;
-  void pack(float* planes, const float* source, Index channels) const;
+  void pack(float* planes, Floats source, Index channels) const;
   // The offset of each tap of a phase, for one channel after another.
   std::vector<Index> offsets(Index channels, Index phase = 0) const;
 
@@ -101,9 +101,9 @@ class Planes {
 
  private:
   struct Layout {
-    std::vector<Index> origins;  // The tap offset with which each plane starts.
-    Index reach;                 // How far a tap may lie beyond that, in positions.
-    bool plane_per_tap;
+    std::vector<Index> origins;   // The tap offset with which each plane starts, in rising order.
+    std::vector<Index> plane_of;  // If taps share planes: by the offset's remainder of the stride.
+    Index reach;                  // How far a tap may lie beyond that, in positions.
   };
   static Layout lay_out(const Axis& axis, Index positions, bool plane_per_tap);
 

@@ -1,211 +1,292 @@
-// The time loop of a recurrent layer. Each thread takes some of the batch through every step.
+// The time loop of a recurrent layer. Threads share out the hidden units, and then the samples.
 #include "functions.h"
-#include "gemm.h"
 #include "moves.h"
-#include "runtime.h"
+#include "product.h"
 
 namespace jnd {
 namespace {
 
-// In the order of CELLS in recurrent.py.
 enum class Cell { kLstm, kGru, kTanh, kRelu };
 
-// A matrix that is used at every step, cut once into panels that are read straight through.
-class Panels {
- public:
-  static constexpr Index kWidth = 64;
+// The arrays are (steps, batch, ...). `from_input` and `from_hidden` are the two shares of the
+// gates, `all_h` and `all_c` the states after each step, and `live` says which steps count.
+struct Sequence {
+  Floats from_input, from_hidden, first_h, first_c, all_h, all_c, weight;
+  const uint8_t* live;
+  Index steps, batch, hidden, gates;
+  Cell cell;
+  bool reverse;
+  Precision precision;
+  Index unit_parts, sample_parts;
 
-  Panels(const Threads& threads, Strided matrix, Index depth, Index columns)
-      : depth_(depth), columns_(columns), data_(depth * round_up(columns, kWidth)) {
-    threads.run(ceil_div(columns, kWidth), [&](Index panel) {
-      const Index first = panel * kWidth, width = std::min(kWidth, columns - first);
-      float* to = data_ + first * depth;
-      if (width < kWidth) fill(to, depth * kWidth, 0);
-      if (matrix.column_step > 1) {
-        transpose(to, kWidth, matrix.data + matrix.column(first), matrix.column_step, width, depth);
-      } else {
-        for (Index k = 0; k < depth; k++) copy(to + k * kWidth, matrix.row(k) + first, width);
-      }
+  explicit Sequence(const Call& call)
+      : from_input(call.floats("from_input")),
+        from_hidden(call.floats("from_hidden")),
+        first_h(call.floats("first_h")),
+        first_c(call.floats("first_c")),
+        all_h(call.floats("h")),
+        all_c(call.floats("c")),
+        weight(call.floats("weight")),
+        live(call.array("live").booleans()),
+        steps(call.array("h").shape[0]),
+        batch(call.array("h").shape[1]),
+        hidden(call.array("h").shape[2]),
+        gates(call.array("weight").shape[0] / hidden),
+        cell(Cell(call.choice("cell", {"lstm", "gru", "tanh", "relu"}))),
+        reverse(call.integer("reverse")),
+        precision(precision_for(call, from_input)) {
+    // Sharing out the units keeps each thread's weights in its cache, but they wait for each other
+    // at every step. That pays for large weights or few samples, if a step has work enough.
+    const Index threads = call.threads.count(), weights = gates * hidden * hidden;
+    const Index wanted =
+        std::max(ceil_div(2 * weights, cache_floats(2)), ceil_div(threads * kTileRows, batch));
+    unit_parts = std::max<Index>(
+        1, std::min({wanted, threads, hidden / kPanel, weights * (batch + 3) >> 17}));
+    sample_parts = std::min(batch, threads / unit_parts);
+  }
+
+  Range units(Index part) const { return Range(hidden, unit_parts, part, kPanel); }
+  Index row(Index step, Index sample) const {
+    return (reverse ? steps - 1 - step : step) * batch + sample;
+  }
+  // The state with which a step begins.
+  Floats before(Floats first, Floats all, Index step, Index sample) const {
+    return step ? all + row(step - 1, sample) * hidden : first + sample * hidden;
+  }
+  // These move some units of each gate, between a row of an array and rows of `pitch`.
+  void read_gates(float* to, Index pitch, Floats array, Index row, Range units) const {
+    for (Index k = 0; k < gates; k++)
+      (array + ((row * gates + k) * hidden + units.begin)).read(to + k * pitch, units.size);
+  }
+  void write_gates(const float* from, Index pitch, Floats array, Index row, Range units) const {
+    for (Index k = 0; k < gates; k++)
+      (array + ((row * gates + k) * hidden + units.begin)).write(from + k * pitch, units.size);
+  }
+
+  // Calls f(step, part of the units, samples) for all of them, a step at a time.
+  template <class F>
+  void run(const Threads& threads, Index count, F f) const {
+    threads.run(sample_parts, [&](Index i) {
+      threads.run_steps(count, unit_parts, [&](Index job) {
+        f(job / unit_parts, job % unit_parts, Range(batch, sample_parts, i));
+      });
+    });
+  }
+};
+
+// The weight is used at every step, so it is packed once: `blocks` matrices for each part of the
+// units.
+class Weights {
+ public:
+  // `matrix(units, block)` has a column for each of the units.
+  template <class F>
+  Weights(const Threads& threads, const Sequence& s, Index blocks, Index depth, F matrix)
+      : s_(s),
+        blocks_(blocks),
+        depth_(depth),
+        engine_(&engine_for({s.batch / s.sample_parts, s.hidden / s.unit_parts, depth}, s.precision,
+                            s.weight.type())),
+        each_(engine_->right_room(kPanel, depth)),
+        room_(blocks * ceil_div(s.hidden, kPanel) * each_),
+        packed_(s.unit_parts * blocks) {
+    for (Index k = 0; k < s.unit_parts * blocks; k++)
+      matrices_.push_back(matrix(s.units(k / blocks), k % blocks));
+    threads.run(packed_.size(), [&](Index k) {
+      const Range units = s.units(k / blocks);
+      const Index panel = k % blocks * ceil_div(s.hidden, kPanel) + units.begin / kPanel;
+      packed_[k] = engine_->pack_right(matrices_[k], units.size, depth, room_ + panel * each_);
     });
   }
 
-  void multiply(Strided left, Index rows, Target result) const {
-    for (Index j = 0; j < columns_; j += kWidth) {
-      for (Index k = 0; k < depth_; k += 128) {
-        gemm({rows, std::min(kWidth, columns_ - j), std::min<Index>(128, depth_ - k)},
-             Strided{left.data + k, left.row_step},
-             Strided{data_ + j * depth_ + k * kWidth, kWidth},
-             {result.data + j, result.pitch, result.add || k});
+  // The blocks' results lie `apart` floats from each other. Meanwhile it fetches from `ahead` as
+  // many rows of gates.
+  void multiply(Index part, const Matrix& a, Index rows, Target c, Index apart,
+                Floats ahead) const {
+    const Scratch room(engine_->left_room(rows, depth_));
+    const Words left = engine_->pack_left(a, rows, depth_, room);
+    const Index columns = s_.units(part).size, bytes = rows * s_.gates * s_.hidden * ahead.bytes();
+    const Index words = blocks_ * columns * engine_->words(engine_->right, depth_);
+    const Index fetch_step =
+        std::min<Index>(64, ceil_div(bytes * kPanel, words * ceil_div(rows, engine_->rows)));
+    const char* fetch = reinterpret_cast<const char*>(ahead.words());
+    for (Index k = part * blocks_; k < (part + 1) * blocks_; k++, c.data += apart) {
+      if (!left.data ||
+          !packed_[k].data) {  // There is an infinity or a NaN, which cannot be split.
+        gemm_by(*with_vectors(Format::kFloats), {rows, columns, depth_}, a, matrices_[k], c);
+        continue;
+      }
+      for (Index j = 0; j < columns;
+           j += 4 * kPanel) {  // Each block then serves all rows from cache.
+        Words right = packed_[k];
+        right.data += j / kPanel * right.step;
+        right.fetch = fetch, right.fetch_step = fetch_step;
+        fetch += bytes * std::min(4 * kPanel, columns - j) / (blocks_ * columns);
+        engine_->multiply({rows, std::min(4 * kPanel, columns - j), depth_}, left, right,
+                          {c.data + j, c.pitch, c.add});
       }
     }
   }
 
  private:
-  const Index depth_, columns_;
-  const Scratch data_;
-};
-
-// Inputs: the input's share of the gates (T, B, gates), the first h and c (B, H), the weight
-// (gates, H), and perhaps booleans (T, B) that say which steps count.
-// Settings: the cell, and whether time runs backwards.
-struct Sequence {
-  const float *from_input, *first_h, *first_c;
-  const uint8_t* live;
-  Index steps, batch, gates, hidden;
-  Cell cell;
-  bool reverse;
-
-  explicit Sequence(const Call& call)
-      : from_input(call.inputs[0].floats()),
-        first_h(call.inputs[1].floats()),
-        first_c(call.inputs[2].floats()),
-        live(static_cast<const uint8_t*>(call.inputs[4].data)),
-        steps(call.inputs[0].shape[0]),
-        batch(call.inputs[0].shape[1]),
-        gates(call.inputs[0].shape[2]),
-        hidden(call.inputs[1].shape[1]),
-        cell(Cell(call.ints[0])),
-        reverse(call.ints[1]) {}
-
-  Index row(Index step, Index sample) const {
-    return (reverse ? steps - 1 - step : step) * batch + sample;
-  }
-  // The state with which a step begins.
-  const float* before(const float* first, const float* all, Index step, Index sample) const {
-    return step ? all + row(step - 1, sample) * hidden : first + sample * hidden;
-  }
+  const Sequence& s_;
+  const Index blocks_, depth_;
+  const Engine* engine_;
+  const Index each_;  // The room for a panel.
+  const Scratch room_;
+  std::vector<Matrix> matrices_;
+  std::vector<Words> packed_;
 };
 
 }  // namespace
 
-// A further input: the bias. Outputs: h and c after each step, and the state's share of the gates.
-void recurrence(const Call& call) {
+JND_KERNEL(recurrence) {
   const Sequence s(call);
-  const Index n = s.hidden, pitch = row_pitch(s.gates);
-  const float* bias = call.inputs[5].floats();
-  float *all_h = call.outputs[0].floats(), *all_c = call.outputs[1].floats();
-  const Panels weight(call.threads, {call.inputs[3].floats(), 1, n}, n, s.gates);
-  const Index jobs = std::min(s.batch, call.threads.count());
-  call.threads.run(jobs, [&](Index job) {
-    const Range samples(s.batch, jobs, job);
-    const Scratch products(samples.size * pitch);
-    for (Index step = 0; step < s.steps; step++) {
-      weight.multiply({s.before(s.first_h, all_h, step, samples.begin), n}, samples.size,
-                      {products, pitch});
-      for (Index b = samples.begin; b < samples.end(); b++) {
-        const Index row = s.row(step, b);
-        const float *x = s.from_input + row * s.gates, *old_h = s.before(s.first_h, all_h, step, b);
-        const float* old_c = all_c ? s.before(s.first_c, all_c, step, b) : nullptr;
-        float *h = all_h + row * n, *c = all_c ? all_c + row * n : nullptr;
-        float* own = call.outputs[2].floats() + row * s.gates;
-        sweep(s.gates, [&, from = products + (b - samples.begin) * pitch](Index i, auto lanes) {
-          lanes.store(own + i, lanes.load(from + i) + lanes.load(bias + i));
-        });
-        if (s.live && !s.live[row]) {
-          copy(h, old_h, n);
-          if (c) copy(c, old_c, n);
-          continue;
-        }
-        sweep(n, [&](Index i, auto lanes) {
-          const auto gate = [&](Index k) {
-            return lanes.load(x + k * n + i) + lanes.load(own + k * n + i);
-          };
-          if (s.cell == Cell::kLstm) {
-            const Vec kept = sigmoid(gate(1)) * lanes.load(old_c + i);
-            const Vec cell = kept + sigmoid(gate(0)) * tanh(gate(2));
-            lanes.store(c + i, cell);
-            lanes.store(h + i, sigmoid(gate(3)) * tanh(cell));
-          } else if (s.cell == Cell::kGru) {
-            const Vec recalled = sigmoid(gate(0)) * lanes.load(own + 2 * n + i);
-            const Vec fresh = tanh(lanes.load(x + 2 * n + i) + recalled);
-            lanes.store(h + i, fresh + sigmoid(gate(1)) * (lanes.load(old_h + i) - fresh));
-          } else {
-            lanes.store(h + i, s.cell == Cell::kTanh ? tanh(gate(0)) : relu(gate(0)));
-          }
-        });
+  const Index n = s.hidden, pitch = row_pitch(n);
+  const Widened bias(call.array("bias"));
+  const Weights weights(call.threads, s, s.gates, n, [&](Range units, Index gate) {
+    return Matrix{s.weight + (gate * n + units.begin) * n, n, true};
+  });
+  // The states stay in float32 from step to step. Each step reads one h and writes the other.
+  const Scratch states(3 * s.batch * pitch);
+  fill(states, 3 * s.batch * pitch, 0);
+  const auto state = [&](Index which, Index sample) {
+    return states + (which * s.batch + sample) * pitch;
+  };
+  for (Index b = 0; b < s.batch; b++) {
+    (s.first_h + b * n).read(state(0, b), n);
+    if (s.first_c) (s.first_c + b * n).read(state(2, b), n);
+  }
+  s.run(call.threads, s.steps, [&](Index step, Index part, Range samples) {
+    const Range units = s.units(part);
+    const Index width = round_up(units.size, kPanel), apart = row_pitch(s.gates * width);
+    const Scratch products(samples.size * apart), given(s.gates * width);
+    if (units.size < width) fill(given, s.gates * width, 0);
+    weights.multiply(part, {state(step % 2, samples.begin), pitch}, samples.size, {products, apart},
+                     width, s.from_input + s.row(step, samples.begin) * s.gates * n);
+    for (Index b = samples.begin; b < samples.end(); b++) {
+      const Index row = s.row(step, b);
+      const float *x = given, *old = state(step % 2, b) + units.begin;
+      float *own = products + (b - samples.begin) * apart,
+            *h = state(1 - step % 2, b) + units.begin;
+      float* c = state(2, b) + units.begin;
+      for (Index k = 0; k < s.gates; k++) {
+        sweep(units.size,
+              [to = own + k * width, from = bias + k * n + units.begin](Index i, auto lanes) {
+                store(to + i, load(to + i) + lanes.load(from + i));
+              });
       }
+      if (s.from_hidden) s.write_gates(own, width, s.from_hidden, row, units);
+      s.read_gates(given, width, s.from_input, row, units);
+      for (Index i = 0; i < units.size; i += kLanes) {
+        const auto gate = [&](Index k) {
+          return load(x + k * width + i) + load(own + k * width + i);
+        };
+        if (!s.live[row]) {
+          store(h + i, load(old + i));
+        } else if (s.cell == Cell::kLstm) {
+          const Vec cell = sigmoid(gate(1)) * load(c + i) + sigmoid(gate(0)) * tanh(gate(2));
+          store(c + i, cell);
+          store(h + i, sigmoid(gate(3)) * tanh(cell));
+        } else if (s.cell == Cell::kGru) {
+          const Vec fresh =
+              tanh(load(x + 2 * width + i) + sigmoid(gate(0)) * load(own + 2 * width + i));
+          store(h + i, fresh + sigmoid(gate(1)) * (load(old + i) - fresh));
+        } else {
+          store(h + i, s.cell == Cell::kTanh ? tanh(gate(0)) : relu(gate(0)));
+        }
+      }
+      (s.all_h + (row * n + units.begin)).write(h, units.size);
+      if (s.all_c) (s.all_c + (row * n + units.begin)).write(c, units.size);
     }
   });
 }
 
-// Further inputs: the three outputs of `recurrence`, and the gradients of h and perhaps c.
-// Outputs: the gradients of the input's share of the gates, of the state's share where that
-// differs, and of the first h and c.
-void recurrence_backward(const Call& call) {
+// `dfrom_hidden` is absent where it equals `dfrom_input`, which is for all cells but the GRU.
+JND_KERNEL(recurrence_backward) {
   const Sequence s(call);
-  const Index n = s.hidden, pitch = row_pitch(n);
-  const float *all_h = call.inputs[5].floats(), *all_c = call.inputs[6].floats();
-  const float* all_dc = call.inputs[9].floats();
-  float* all_dx = call.outputs[0].floats();
-  float* all_down = s.cell == Cell::kGru ? call.outputs[1].floats() : all_dx;
-  const Panels weight(call.threads, {call.inputs[3].floats(), n, 1}, s.gates, n);
-  const Index jobs = std::min(s.batch, call.threads.count());
-  call.threads.run(jobs, [&](Index job) {
-    const Range samples(s.batch, jobs, job);
-    const Scratch carried_h(samples.size * pitch), carried_c(samples.size * pitch);
-    fill(carried_h, samples.size * pitch, 0);
-    fill(carried_c, samples.size * pitch, 0);
-    for (Index step = s.steps - 1; step >= 0; step--) {
-      for (Index b = samples.begin; b < samples.end(); b++) {
-        const Index row = s.row(step, b);
-        const float *x = s.from_input + row * s.gates,
-                    *own = call.inputs[7].floats() + row * s.gates;
-        float *dx = all_dx + row * s.gates, *down = all_down + row * s.gates;
-        float* next_h = carried_h + (b - samples.begin) * pitch;
-        float* next_c = carried_c + (b - samples.begin) * pitch;
-        const bool live = !s.live || s.live[row];
-        if (!live) {
-          fill(dx, s.gates, 0);
-          fill(down, s.gates, 0);
-        }
-        sweep(n, [&](Index i, auto lanes) {
-          const auto gate = [&](Index k) {
-            return lanes.load(x + k * n + i) + lanes.load(own + k * n + i);
-          };
-          const auto set = [&](Index k, Vec slope) {
-            lanes.store(dx + k * n + i, slope);
-            lanes.store(down + k * n + i, slope);
-          };
-          Vec dh = load(next_h + i) + lanes.load(call.inputs[8].floats() + row * n + i);
-          Vec dc = load(next_c + i) + (all_dc ? lanes.load(all_dc + row * n + i) : Vec{});
-          if (!live) {
-            // The state passed through unchanged, and so do its gradients.
-          } else if (s.cell == Cell::kLstm) {
-            const Vec in = sigmoid(gate(0)), keep = sigmoid(gate(1)), fresh = tanh(gate(2));
-            const Vec out = sigmoid(gate(3)), shown = tanh(lanes.load(all_c + row * n + i));
-            dc += dh * out * (1.0f - shown * shown);
-            set(0, dc * fresh * in * (1.0f - in));
-            set(1, dc * lanes.load(s.before(s.first_c, all_c, step, b) + i) * keep * (1.0f - keep));
-            set(2, dc * in * (1.0f - fresh * fresh));
-            set(3, dh * shown * out * (1.0f - out));
-            dc *= keep;
-            dh = Vec{};
-          } else if (s.cell == Cell::kGru) {
-            const Vec reset = sigmoid(gate(0)), keep = sigmoid(gate(1));
-            const Vec recalled = lanes.load(own + 2 * n + i);
-            const Vec fresh = tanh(lanes.load(x + 2 * n + i) + reset * recalled);
-            const Vec old = lanes.load(s.before(s.first_h, all_h, step, b) + i);
-            const Vec slope = dh * (1.0f - keep) * (1.0f - fresh * fresh);
-            set(0, slope * recalled * reset * (1.0f - reset));
-            set(1, dh * (old - fresh) * keep * (1.0f - keep));
-            lanes.store(dx + 2 * n + i, slope);
-            lanes.store(down + 2 * n + i, slope * reset);
-            dh *= keep;
-          } else {
-            const Vec h = lanes.load(all_h + row * n + i);
-            set(0, s.cell == Cell::kTanh ? dh * (1.0f - h * h) : h <= 0.0f ? Vec{} : dh);
-            dh = Vec{};
-          }
-          store(next_h + i, dh);
-          store(next_c + i, dc);
-        });
-      }
-      weight.multiply({all_down + s.row(step, samples.begin) * s.gates, s.gates}, samples.size,
-                      {carried_h, pitch, true});
+  const Index n = s.hidden, pitch = row_pitch(n), depth = s.gates * n,
+              gate_pitch = row_pitch(depth);
+  const Floats all_dh = call.floats("dh"), all_dc = call.floats("dc");
+  const Floats dinput = call.floats("dfrom_input"), dhidden = call.floats("dfrom_hidden");
+  const Floats dfirst_h = call.floats("dfirst_h"), dfirst_c = call.floats("dfirst_c");
+  const Weights weights(call.threads, s, 1, depth,
+                        [&](Range units, Index) { return Matrix{s.weight + units.begin, n}; });
+  // The gradients of h and c, and those of the state's share of the gates in two steps running.
+  const Scratch carried(2 * s.batch * pitch), passed(2 * s.batch * gate_pitch);
+  fill(carried, 2 * s.batch * pitch, 0);
+  s.run(call.threads, s.steps + 1, [&](Index turn, Index part, Range samples) {
+    const Range units = s.units(part);
+    const Index step = s.steps - 1 - turn, width = round_up(units.size, kPanel);
+    const auto passing = [&](Index turn, Index b) {
+      return passed + (turn % 2 * s.batch + b) * gate_pitch;
+    };
+    if (turn) {
+      weights.multiply(part, {passing(turn - 1, samples.begin), gate_pitch}, samples.size,
+                       {carried + samples.begin * pitch + units.begin, pitch, true}, 0,
+                       s.from_hidden + s.row(std::max<Index>(step, 0), samples.begin) * depth);
     }
-    for (Index i = 0, b = samples.begin; i < samples.size; i++, b++) {
-      copy(call.outputs[2].floats() + b * n, carried_h + i * pitch, n);
-      if (all_c) copy(call.outputs[3].floats() + b * n, carried_c + i * pitch, n);
+    // The gates' two shares, which become their gradients, and then four more rows.
+    const Scratch rows(12 * width);
+    fill(rows, 12 * width, 0);
+    float *x = rows, *own = x + 4 * width, *given_h = own + 4 * width, *given_c = given_h + width;
+    float *before = given_c + width, *after = before + width;
+    for (Index b = samples.begin; b < samples.end(); b++) {
+      float *next_h = carried + b * pitch + units.begin, *next_c = next_h + s.batch * pitch;
+      if (step < 0) {
+        (dfirst_h + (b * n + units.begin)).write(next_h, units.size);
+        if (dfirst_c) (dfirst_c + (b * n + units.begin)).write(next_c, units.size);
+        continue;
+      }
+      const Index row = s.row(step, b), at = row * n + units.begin;
+      const Floats first = s.all_c ? s.first_c : s.first_h, all = s.all_c ? s.all_c : s.all_h;
+      s.read_gates(x, width, s.from_input, row, units);
+      s.read_gates(own, width, s.from_hidden, row, units);
+      (all_dh + at).read(given_h, units.size);
+      if (all_dc) (all_dc + at).read(given_c, units.size);
+      (s.before(first, all, step, b) + units.begin).read(before, units.size);
+      (all + at).read(after, units.size);
+      for (Index i = 0; i < units.size; i += kLanes) {
+        const auto gate = [&](Index k) {
+          return load(x + k * width + i) + load(own + k * width + i);
+        };
+        const auto set = [&](Index k, Vec grad) {
+          store(x + k * width + i, grad);
+          store(own + k * width + i, grad);
+        };
+        Vec dh = load(next_h + i) + load(given_h + i), dc = load(next_c + i) + load(given_c + i);
+        if (!s.live[row]) {  // The state passed through unchanged, and so do its gradients.
+          for (Index k = 0; k < s.gates; k++) set(k, Vec{});
+        } else if (s.cell == Cell::kLstm) {
+          const Vec in = sigmoid(gate(0)), keep = sigmoid(gate(1)), fresh = tanh(gate(2));
+          const Vec out = sigmoid(gate(3)), shown = tanh(load(after + i));
+          dc += dh * out * (1.0f - shown * shown);
+          set(0, dc * fresh * in * (1.0f - in));
+          set(1, dc * load(before + i) * keep * (1.0f - keep));
+          set(2, dc * in * (1.0f - fresh * fresh));
+          set(3, dh * shown * out * (1.0f - out));
+          dc *= keep;
+          dh = Vec{};
+        } else if (s.cell == Cell::kGru) {
+          const Vec reset = sigmoid(gate(0)), keep = sigmoid(gate(1)),
+                    recalled = load(own + 2 * width + i);
+          const Vec fresh = tanh(load(x + 2 * width + i) + reset * recalled);
+          const Vec grad = dh * (1.0f - keep) * (1.0f - fresh * fresh);
+          set(0, grad * recalled * reset * (1.0f - reset));
+          set(1, dh * (load(before + i) - fresh) * keep * (1.0f - keep));
+          set(2, grad);
+          store(own + 2 * width + i, grad * reset);
+          dh *= keep;
+        } else {
+          const Vec h = load(after + i);
+          set(0, s.cell == Cell::kTanh ? dh * (1.0f - h * h) : h <= 0.0f ? Vec{} : dh);
+          dh = Vec{};
+        }
+        store(next_h + i, dh);
+        store(next_c + i, dc);
+      }
+      s.write_gates(x, width, dinput, row, units);
+      if (dhidden) s.write_gates(own, width, dhidden, row, units);
+      s.write_gates(own, width, passing(turn, b), 0, units);
     }
   });
 }

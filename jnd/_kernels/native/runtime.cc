@@ -4,8 +4,18 @@
 #include <atomic>
 #include <memory>
 #include <new>
-#include <string_view>
+#include <stdexcept>
+#include <string>
 #include <thread>
+#include <unordered_map>
+
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+#elif __has_include(<sys/mman.h>)
+#include <sched.h>
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
 
 #include "xla/ffi/api/ffi.h"
 
@@ -30,50 +40,161 @@ struct Slot {
   Index size = -1;
 };
 
+struct alignas(64) Counter {
+  std::atomic<Index> value{0};
+};
+
+// The core that this thread is on, or else a number of the thread's own.
+Index core() {
+#ifdef __linux__
+  if (const int found = sched_getcpu(); found >= 0) return found;
+#endif
+  static std::atomic<Index> threads{0};
+  thread_local const Index own = threads++;
+  return own;
+}
+
 // Scratch blocks nest, so each depth has a slot.
 thread_local std::vector<Slot> slots;
 thread_local size_t depth = 0;
 
-#define JND_KERNEL(name) {#name, name}
-constexpr std::pair<std::string_view, void (*)(const Call&)> kKernels[] = {
-    JND_KERNEL(attention),    JND_KERNEL(attention_backward),
-    JND_KERNEL(channel_norm), JND_KERNEL(channel_norm_backward),
-    JND_KERNEL(conv),         JND_KERNEL(conv_weights),
-    JND_KERNEL(max_pool),     JND_KERNEL(max_pool_backward),
-    JND_KERNEL(recurrence),   JND_KERNEL(recurrence_backward),
-    JND_KERNEL(row_norm),     JND_KERNEL(row_norm_backward),
-    JND_KERNEL(few_rows),     JND_KERNEL(resample),
-    JND_KERNEL(transposed),   JND_KERNEL(cache_attention),
-    JND_KERNEL(cache_write),
-};
+std::unordered_map<std::string_view, void (*)(const Call&)>& kernels() {
+  static std::unordered_map<std::string_view, void (*)(const Call&)> all;
+  return all;
+}
 
-Array as_array(const ffi::AnyBuffer& buffer) {
-  return {buffer.element_count() ? buffer.untyped_data() : nullptr, buffer.dimensions().begin(),
-          static_cast<Index>(buffer.dimensions().size()),
-          static_cast<Index>(ffi::ByteWidth(buffer.element_type()))};
+Type type_of(const ffi::AnyBuffer& buffer) {
+  constexpr ffi::DataType kKnown[] = {ffi::F32, ffi::BF16, ffi::F16, ffi::S32, ffi::PRED};
+  return Type(std::find(kKnown, std::end(kKnown), buffer.element_type()) - kKnown);
+}
+
+// XLA gets its scratch memory from the system anew for each call, and faulting that in 4 KiB at a
+// time can take longer than the arithmetic. NumPy gives the same advice for its large arrays.
+void ask_for_large_pages([[maybe_unused]] const Array& output) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t bytes = output.size() * output.element_bytes, at = uintptr_t(output.data);
+  const uintptr_t begin = at / kPage * kPage, end = (at + bytes + kPage - 1) / kPage * kPage;
+  if (bytes >= kPage / 4) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+// `names` has a word for each input and then each output. One that ends in "?" is absent.
+std::vector<Array> named(std::string_view names, ffi::RemainingArgs inputs,
+                         ffi::RemainingRets outputs) {
+  std::vector<Array> arrays;
+  arrays.reserve(16);
+  for (size_t begin = 0, end, i = 0; begin < names.size(); begin = end + 1) {
+    end = std::min(names.find(' ', begin), names.size());
+    const bool absent = names[end - 1] == '?';
+    Array& array = arrays.emplace_back(Array{names.substr(begin, end - begin - absent)});
+    if (absent) continue;
+    const ffi::AnyBuffer buffer = i < inputs.size()
+                                      ? *inputs.get<ffi::AnyBuffer>(i)
+                                      : **outputs.get<ffi::AnyBuffer>(i - inputs.size());
+    array.data = buffer.element_count() ? buffer.untyped_data() : nullptr;
+    array.type = type_of(buffer);
+    array.shape = buffer.dimensions().begin();
+    array.rank = buffer.dimensions().size();
+    array.element_bytes = ffi::ByteWidth(buffer.element_type());
+    if (i++ >= inputs.size()) ask_for_large_pages(array);
+  }
+  return arrays;
 }
 
 ffi::Error enter(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
-                 std::string_view name, ffi::Span<const int64_t> ints,
-                 ffi::Span<const float> reals) try {
-  Call call{{}, {}, ints.begin(), reals.begin(), {&pool, std::max<Index>(pool.num_threads(), 1)}};
-  for (size_t i = 0; i < inputs.size(); i++) {
-    call.inputs.push_back(as_array(*inputs.get<ffi::AnyBuffer>(i)));
-  }
-  for (size_t i = 0; i < outputs.size(); i++) {
-    call.outputs.push_back(as_array(**outputs.get<ffi::AnyBuffer>(i)));
-  }
-  for (const auto& [known, kernel] : kKernels) {
-    if (known != name) continue;
-    kernel(call);
-    return ffi::Error::Success();
-  }
-  return ffi::Error::InvalidArgument("jnd has no native kernel of this name");
+                 ffi::Dictionary settings) try {
+  const Call call(named(*settings.get<std::string_view>("arrays"), inputs, outputs), &settings,
+                  {&pool, std::max<Index>(pool.num_threads(), 1)});
+  const auto found = kernels().find(call.text("kernel"));
+  if (found == kernels().end()) fail("has no kernel", call.text("kernel"));
+  found->second(call);
+  call.check_all_read();
+  return ffi::Error::Success();
+} catch (const std::invalid_argument& error) {
+  return ffi::Error::InvalidArgument(error.what());
 } catch (const std::bad_alloc&) {
   return {ffi::ErrorCode::kResourceExhausted, "a jnd kernel is out of memory"};
 }
 
+// The bytes of a cache, or a size that most processors have if the system does not say.
+Index cache_bytes(int level) {
+  int64_t bytes = 0;
+#if defined(__APPLE__)
+  size_t size = sizeof bytes;
+  sysctlbyname(level == 1 ? "hw.l1dcachesize" : "hw.l2cachesize", &bytes, &size, nullptr, 0);
+#elif defined(_SC_LEVEL1_DCACHE_SIZE)
+  bytes = sysconf(level == 1 ? _SC_LEVEL1_DCACHE_SIZE : _SC_LEVEL2_CACHE_SIZE);
+#endif
+  const Index usual = level == 1 ? 32 << 10 : 512 << 10;
+  return bytes > 0 ? std::clamp<Index>(bytes, usual / 2, 4 * usual) : usual;
+}
+
 }  // namespace
+
+void fail(std::string_view problem, std::string_view name) {
+  throw std::invalid_argument("a native call " + std::string(problem) + " " + std::string(name));
+}
+
+bool add_kernel(std::string_view name, void (*kernel)(const Call&)) {
+  return kernels().emplace(name, kernel).second;
+}
+
+const Array& Call::array(std::string_view name) const {
+  for (size_t i = 0; i < arrays_.size(); i++) {
+    if (arrays_[i].name != name) continue;
+    arrays_read_ |= uint64_t{1} << i;
+    return arrays_[i];
+  }
+  fail("lacks the array", name);
+}
+
+template <class T>
+T Call::setting(std::string_view name) const {
+  const auto value = static_cast<const ffi::Dictionary*>(settings_)->get<T>(name);
+  if (!value.has_value()) fail("lacks, or has the wrong type for, the setting", name);
+  if (!std::count(settings_read_.begin(), settings_read_.end(), name))
+    settings_read_.push_back(name);
+  return *value;
+}
+
+Index Call::integer(std::string_view name) const { return setting<Index>(name); }
+float Call::real(std::string_view name) const { return setting<float>(name); }
+std::string_view Call::text(std::string_view name) const { return setting<std::string_view>(name); }
+const Index* Call::integers(std::string_view name) const {
+  return setting<ffi::Span<const Index>>(name).begin();
+}
+
+Index Call::choice(std::string_view name, std::initializer_list<std::string_view> options) const {
+  const auto found = std::find(options.begin(), options.end(), text(name));
+  if (found == options.end()) fail("has an unknown value for", name);
+  return found - options.begin();
+}
+
+void Call::check_all_read() const {
+  for (size_t i = 0; i < arrays_.size(); i++) {
+    if (!(arrays_read_ >> i & 1)) fail("has the unread array", arrays_[i].name);
+  }
+  // The one that names the arrays has been read by `enter`.
+  if (settings_read_.size() + 1 != static_cast<const ffi::Dictionary*>(settings_)->size())
+    fail("has a setting that is unread by", text("kernel"));
+}
+
+Index cache_floats(int level) {
+  static const Index bytes[] = {cache_bytes(1), cache_bytes(2)};
+  return bytes[level - 1] / 4;
+}
+
+void add_shares(const Threads& threads, Floats to, float* shares, Index count, Index size) {
+  threads.run_range(size, count, [&](Index begin, Index end) {
+    for (Index share = 1; share < count; share++) {
+      sweep(end - begin, [sums = shares + begin, apart = share * size](Index i, auto lanes) {
+        lanes.store(sums + i, lanes.load(sums + i) + lanes.load(sums + apart + i));
+      });
+    }
+    (to + begin).keep(shares + begin, end - begin);
+  });
+}
 
 Scratch::Scratch(Index size) {
   if (depth == slots.size()) slots.emplace_back();
@@ -91,24 +212,34 @@ Scratch::~Scratch() {
   if (slots[--depth].size > kMostKept) slots[depth] = Slot();
 }
 
+// The jobs are cut into a run for each core, which takes its own first. So from one kernel to the
+// next, a core meets the rows or samples that it has just written, in its own caches.
+//
 // The caller works too, and waits only for jobs that have begun. So it cannot deadlock, even when
 // every thread of the pool is itself a caller.
-void Threads::run(Index jobs, void (*call)(const void*, Index), const void* job) const {
+void Threads::run(Index jobs, Job call, const void* job) const {
+  if (jobs == 1) return call(job, 0);
   struct Progress {
-    std::atomic<Index> next{0}, done{0};
+    std::vector<Counter> begun;
+    std::atomic<Index> done{0};
     std::atomic<bool> out_of_memory{false};
   };
-  const auto progress = std::make_shared<Progress>();
+  const Index runs = std::min(jobs, count_);
+  const std::shared_ptr<Progress> progress(new Progress{std::vector<Counter>(runs)});
   const auto work = [=] {
-    for (Index i; (i = progress->next++) < jobs; progress->done++) {
-      try {
-        call(job, i);
-      } catch (const std::bad_alloc&) {
-        progress->out_of_memory = true;
+    for (Index turn = 0, home = core(); turn < runs; turn++) {
+      const Range run(jobs, runs, (home + turn) % runs);
+      auto& begun = progress->begun[(home + turn) % runs].value;
+      for (Index i; begun < run.size && (i = begun++) < run.size; progress->done++) {
+        try {
+          call(job, run.begin + i);
+        } catch (const std::bad_alloc&) {
+          progress->out_of_memory = true;
+        }
       }
     }
   };
-  for (Index i = 1; i < std::min(jobs, count_); i++) {
+  for (Index i = 1; i < runs; i++) {
     static_cast<ffi::ThreadPool*>(pool_)->Schedule([work] { work(); });
   }
   work();
@@ -116,15 +247,39 @@ void Threads::run(Index jobs, void (*call)(const void*, Index), const void* job)
   if (progress->out_of_memory) throw std::bad_alloc();
 }
 
+// A thread takes its own part first, and then any that is left. So here too, it waits only for jobs
+// that have begun.
+void Threads::run_steps(Index steps, Index parts, Job call, const void* job) const {
+  std::vector<Counter> begun(parts);
+  std::atomic<Index> done{0};
+  std::atomic<bool> out_of_memory{false};
+  run(parts, [&](Index own) {
+    for (Index step; (step = done / parts) < steps;) {
+      for (Index i = 0; i < parts; i++) {
+        const Index part = (own + i) % parts;
+        Index expected = step;
+        if (begun[part].value != step ||
+            !begun[part].value.compare_exchange_strong(expected, step + 1))
+          continue;
+        try {
+          call(job, step * parts + part);
+        } catch (const std::bad_alloc&) {
+          out_of_memory = true;
+        }
+        done++;
+      }
+      for (int spins = 0; done < (step + 1) * parts; spins++) {
+        if (spins > 4096) std::this_thread::yield();
+      }
+    }
+  });
+  if (out_of_memory) throw std::bad_alloc();
+}
+
 }  // namespace jnd
 
 #pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jnd_kernel, jnd::enter,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
-                                  .RemainingArgs()
-                                  .RemainingRets()
-                                  .Attr<std::string_view>("name")
-                                  .Attr<ffi::Span<const int64_t>>("ints")
-                                  .Attr<ffi::Span<const float>>("reals"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jnd_kernel, jnd::enter,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
 #pragma GCC visibility pop

@@ -5,6 +5,10 @@
 #include <cstring>
 #include <utility>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #ifndef JND_LANES
 #if defined(__AVX512F__)
 #define JND_LANES 16
@@ -110,38 +114,6 @@ JND_INLINE Vec reduce_each(Vec* v, F combine) {
     }
     return reduce_each<Size / 2>(v, combine);
   }
-}
-
-// The last piece of a row may fill only part of a vector. Its other lanes read as zero.
-struct Whole {
-  JND_INLINE Vec load(const float* p) const { return jnd::load(p); }
-  JND_INLINE void store(float* p, Vec v) const { jnd::store(p, v); }
-  JND_INLINE Vec keep(Vec v) const { return v; }
-};
-
-struct Part {
-  Index count;
-  JND_INLINE Vec load(const float* p) const {
-    Vec v{};
-    JND_UNROLL
-    for (int i = 0; i < kLanes - 1; i++) v[i] = i < count ? p[i] : 0;
-    return v;
-  }
-  JND_INLINE void store(float* p, Vec v) const {
-    JND_UNROLL
-    for (int i = 0; i < kLanes - 1; i++) {
-      if (i < count) p[i] = v[i];
-    }
-  }
-  JND_INLINE Vec keep(Vec v) const { return lane_numbers() < int32_t(count) ? v : Vec{}; }
-};
-
-// Calls f(position, Whole or Part) for each vector of a row.
-template <class F>
-JND_INLINE void sweep(Index length, F f) {
-  Index i = 0;
-  for (; i + kLanes <= length; i += kLanes) f(i, Whole{});
-  if (i < length) f(i, Part{length - i});
 }
 
 }  // namespace jnd

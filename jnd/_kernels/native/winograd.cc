@@ -10,13 +10,12 @@
 
 #include "conv.h"
 #include "functions.h"
-#include "gemm.h"
 
 namespace jnd::winograd {
 namespace {
 
 // The output channels that are worked on together, and the inputs whose filters are.
-constexpr Index kPanel = std::max<Index>(32, kTileColumns), kChunk = 64;
+constexpr Index kWidth = std::max<Index>(32, kTileColumns), kChunk = 64;
 // Transformed filters of up to this many floats are made once, and shared by all jobs.
 constexpr Index kMostShared = 1 << 20;
 
@@ -113,6 +112,9 @@ JND_INLINE void transform(Square from, Square to) {
     for (int j = 0; j < T::kTo; j++) store(to.data + j * to.column_step, y[j]);
   }
 }
+
+// A limit for `doubtful` that ordinary results pass about once in 10^8 times.
+constexpr float kNoChance = 0x1p-30f;
 
 // One bit for each vector that T made, set where its rounding errors may be large beside it.
 //
@@ -222,14 +224,13 @@ void transform_filters(const Convolution& conv, const float* weights, Index z, I
   }
 }
 
-// The plain sums at one position, for up to kLanes output channels. False if it is past the edge.
-bool sum_directly(const Convolution& conv, const Extents& at, const float* filters, Index outputs,
+// The plain sums at one position, for up to kLanes output channels.
+void sum_directly(const Convolution& conv, const Extents& at, const float* filters, Index outputs,
                   float* to) {
   const Geometry& g = conv.geometry;
   const auto& [slices, down, across] = g.axes;
-  if (at[2] >= down.target || at[3] >= across.target) return false;
   const Index length = conv.inputs() * g.taps;
-  const Scratch window(length);
+  const Scratch window(length), channels(conv.inputs());
   fill(window, length, 0);
   for (Index tap = 0; tap < g.taps; tap++) {
     const uint64_t z = at[1] * slices.read_step + slices.phases[0][tap / 9].offset;
@@ -237,9 +238,10 @@ bool sum_directly(const Convolution& conv, const Extents& at, const float* filte
     const uint64_t x = at[3] + across.phases[0][tap % 3].offset;
     if (z >= uint64_t(slices.source) || y >= uint64_t(down.source) || x >= uint64_t(across.source))
       continue;
-    const float* from = conv.source + at[0] * g.source_channels * g.source_size +
-                        (z * down.source + y) * across.source + x;
-    for (Index c = 0; c < conv.inputs(); c++) window[c * g.taps + tap] = from[c * g.source_size];
+    const Index first =
+        at[0] * g.source_channels * g.source_size + (z * down.source + y) * across.source + x;
+    (conv.source + first).read(channels, conv.inputs(), g.source_size);
+    scatter(window + tap, g.taps, channels, conv.inputs());
   }
   Vec sums[kLanes] = {};
   sweep(length, [&](Index k, auto lanes) {
@@ -250,7 +252,6 @@ bool sum_directly(const Convolution& conv, const Extents& at, const float* filte
     }
   });
   store(to, reduce_each(sums, [](Vec a, Vec b) { return a + b; }));
-  return true;
 }
 
 // Turns matrices of tiles by output channels into those channels of the target. Returns how many
@@ -260,7 +261,21 @@ Index write_results(const Convolution& conv, const float* weights, const Block& 
                     float* from, const Matrices& layout, const Output& output) {
   const Index count = block.count(), pitch = row_pitch(count);
   const Extents steps = block.steps();
-  const Scratch by_position(count * kLanes), rows((kLanes + 1) * pitch);
+  const Scratch by_position(count * kLanes), rows((kLanes + 2) * pitch);
+  const auto coordinates = [&](Index position) {
+    Extents at;
+    for (int a = 0; a < 4; a++) at[a] = block.start[a] + position / steps[a] % block.size[a];
+    return at;
+  };
+  // A bit for each position of a tile that is not past the edge.
+  std::vector<uint32_t> inside;
+  for (Index corner : tiles) {
+    const Extents at = coordinates(corner), ends = conv.geometry.positions();
+    const auto ones = [&](int a, int each) {
+      return (1u << each * std::min<Index>(4, ends[a] - at[a])) - 1;
+    };
+    inside.push_back(ones(3, 1) * 0x1111 & ones(2, 4));
+  }
   Index repeated = 0;
   for (Index o = 0; o < outputs.size; o += kLanes) {
     const Index first = outputs.begin + o, channels = std::min(kLanes, outputs.size - o);
@@ -269,13 +284,14 @@ Index write_results(const Convolution& conv, const float* weights, const Block& 
       const Square results{by_position + tiles[t] * kLanes, steps[2] * kLanes, kLanes};
       transform<Result>(terms, results);
       // One lane alone passes this limit at 2^-20 of its terms, which is above any rounding.
-      for (uint32_t bits = doubtful<Result>(terms, results, kLanes / 4096.0f); bits;
-           bits &= bits - 1) {
+      uint32_t bits = doubtful<Result>(terms, results, kLanes / 4096.0f) & inside[t];
+      // Where chance cannot be the cause, the tile has an outlier, which spoils all of it a little.
+      if (bits && doubtful<Result>(terms, results, kNoChance) & inside[t]) bits = inside[t];
+      for (; bits; bits &= bits - 1, repeated++) {
         const Index i = __builtin_ctz(bits), position = tiles[t] + i / 4 * steps[2] + i % 4;
-        Extents at;
-        for (int a = 0; a < 4; a++) at[a] = block.start[a] + position / steps[a] % block.size[a];
-        repeated += sum_directly(conv, at, weights + first * conv.inputs() * conv.geometry.taps,
-                                 channels, by_position + position * kLanes);
+        sum_directly(conv, coordinates(position),
+                     weights + first * conv.inputs() * conv.geometry.taps, channels,
+                     by_position + position * kLanes);
       }
     }
     transpose(rows, pitch, by_position, kLanes, count, kLanes);
@@ -294,7 +310,10 @@ Blocks blocks(const Geometry& geometry, Index tiles) {
 
 bool suits(const Convolution& conv) {
   const Geometry& g = conv.geometry;
-  if (conv.groups > 1 || g.phases() > 1) return false;
+  if (conv.groups > 1 || g.phases() > 1 || conv.precision == Precision::kWhole) return false;
+  // Tiles of bfloat16 are quicker than this, and would round its transformed values too coarsely.
+  if (conv.precision == Precision::kHalf && conv.has_matrix_unit() && with_amx(Format::kPairs))
+    return false;
   for (const Axis* axis : {&g.axes[1], &g.axes[2]}) {
     const auto& taps = axis->phases[0];
     if (axis->read_step > 1 || taps.size() != 3 || taps[2].offset - taps[0].offset > 2)
@@ -312,10 +331,10 @@ bool suits(const Convolution& conv) {
 bool forward(const Convolution& conv, const float* weights, const Output& output) {
   const Geometry& g = conv.geometry;
   const Index inputs = conv.inputs(), slices = g.taps / 9;
-  const Index panels = ceil_div(conv.outputs(), kPanel);
-  const auto panel = [&](Index p) { return Range(conv.outputs(), panels, p, kPanel); };
+  const Index panels = ceil_div(conv.outputs(), kWidth);
+  const auto panel = [&](Index p) { return Range(conv.outputs(), panels, p, kWidth); };
 
-  const Matrices whole(slices * inputs, kPanel);
+  const Matrices whole(slices * inputs, kWidth);
   const bool shares = panels * whole.room() <= kMostShared && blocks(g, 64).count() > 1;
   const Scratch shared(shares ? panels * whole.room() : 0);
   if (shares) {
@@ -323,7 +342,7 @@ bool forward(const Convolution& conv, const float* weights, const Output& output
     conv.threads.run(panels * slices * chunks, [&](Index job) {
       const Index p = job / chunks / slices, z = job / chunks % slices;
       const Range chunk(inputs, chunks, job % chunks);
-      float* to = shared + p * whole.room() + (z * inputs + chunk.begin) * kPanel;
+      float* to = shared + p * whole.room() + (z * inputs + chunk.begin) * kWidth;
       transform_filters(conv, weights, z, chunk.begin, chunk.size, panel(p), to, whole);
     });
   }
@@ -338,8 +357,8 @@ bool forward(const Convolution& conv, const float* weights, const Output& output
     const Placement placement(g, block, block.steps());
     const std::vector<Index> tiles = corners(block, block.steps());
     const Index count = tiles.size(), chunk = shares ? inputs : kChunk;
-    const Matrices left(count, input_pitch(g, inputs)), sums(count, kPanel);
-    const Matrices right = shares ? whole : Matrices(kChunk, kPanel);
+    const Matrices left(count, input_pitch(g, inputs)), sums(count, kWidth);
+    const Matrices right = shares ? whole : Matrices(kChunk, kWidth);
     const Scratch transformed(left.room()), own(shares ? 0 : right.room()), products(sums.room());
     transform_inputs(conv, block, Range(inputs, 1, 0), transformed, left);
     const Range mine(panels, parts, job % parts);
@@ -349,18 +368,18 @@ bool forward(const Convolution& conv, const float* weights, const Output& output
         for (Index c = 0; c < inputs; c += chunk) {
           const Index depth = std::min(chunk, inputs - c);
           if (!shares) transform_filters(conv, weights, z, c, depth, outputs, own, right);
-          const float* filters = shares ? shared + p * whole.room() + z * inputs * kPanel : own;
+          const float* filters = shares ? shared + p * whole.room() + z * inputs * kWidth : own;
           const float* data = transformed + z * round_up(inputs, kLanes) + c;
           // Each product overlaps with fetching some filters of the next chunk.
           const Index next = c + depth,
                       ahead = shares ? 0 : std::min(chunk, inputs - next) * g.taps;
           for (Index q = 0; q < 36; q++) {
             for (Index o = outputs.begin + q; ahead && o < outputs.end(); o += 36) {
-              prefetch(weights + (o * inputs + next) * g.taps, ahead);
+              prefetch(weights + (o * inputs + next) * g.taps, 4 * ahead);
             }
-            gemm({count, outputs.size, depth}, Strided{data + q * left.step, left.pitch},
-                 Strided{filters + q * right.step, kPanel},
-                 {products + q * sums.step, kPanel, z || c});
+            gemm_in_place({count, outputs.size, depth}, {data + q * left.step, left.pitch},
+                          {filters + q * right.step, kWidth},
+                          Target{products + q * sums.step, kWidth, z || c});
           }
         }
       }
@@ -372,7 +391,7 @@ bool forward(const Convolution& conv, const float* weights, const Output& output
 }
 
 bool weight_gradient(const Convolution& conv, const Blocks& blocks, const Share& share,
-                     const float* gradient, float* result) {
+                     Floats gradient, float* result) {
   const Geometry& g = conv.geometry;
   const Index inputs = share.inputs.size, slices = g.taps / 9, outputs = share.outputs.size;
   const Index pitch = round_up(outputs, kLanes);
@@ -384,7 +403,7 @@ bool weight_gradient(const Convolution& conv, const Blocks& blocks, const Share&
     const std::vector<Index> tiles = corners(block, block.steps());
     const Index count = tiles.size();
     const Matrices left(count, input_pitch(g, inputs)), right(count, pitch);
-    const Scratch transformed(left.room()), slopes(right.room());
+    const Scratch transformed(left.room()), gradients(right.room());
     transform_inputs(conv, block, share.inputs, transformed, left);
     const Scratch by_position(block.count() * kLanes);
     for (Index o = 0; o < outputs; o += kLanes) {
@@ -394,15 +413,16 @@ bool weight_gradient(const Convolution& conv, const Blocks& blocks, const Share&
       for (Index t = 0; t < count; t++) {
         transform<ResultTransposed>(
             {by_position + tiles[t] * kLanes, block.size[3] * kLanes, kLanes},
-            right.at(slopes, t, o));
+            right.at(gradients, t, o));
       }
     }
     for (Index q = 0; q < 36; q++) {
       for (Index z = 0; z < slices; z++) {
-        gemm({inputs, outputs, count},
-             Strided{transformed + q * left.step + z * round_up(inputs, kLanes), 1, left.pitch},
-             Strided{slopes + q * right.step, pitch},
-             {products + q * sums.step + z * inputs * pitch, pitch, b > share.blocks.begin});
+        gemm_in_place(
+            {inputs, outputs, count},
+            {transformed + q * left.step + z * round_up(inputs, kLanes), left.pitch, true},
+            {gradients + q * right.step, pitch},
+            Target{products + q * sums.step + z * inputs * pitch, pitch, b > share.blocks.begin});
       }
     }
   }
@@ -414,8 +434,8 @@ bool weight_gradient(const Convolution& conv, const Blocks& blocks, const Share&
         const Square terms = sums.at(products, z * inputs + c, o);
         const Square results{by_tap + (c * g.taps + 9 * z) * kLanes, 3 * kLanes, kLanes};
         transform<FilterTransposed>(terms, results);
-        // These sums are too long to repeat one by one, so chance must almost never pass the limit.
-        if (doubtful<FilterTransposed>(terms, results, 0x1p-30f)) return false;
+        // These sums are too long to repeat one by one.
+        if (doubtful<FilterTransposed>(terms, results, kNoChance)) return false;
       }
     }
     transpose(result + (share.outputs.begin + o) * length + share.inputs.begin * g.taps, length,

@@ -36,6 +36,10 @@ class Program(abc.ABC):
     def __deepcopy__(self, memo: Any) -> "Program":
         return self
 
+    def linear_weights(self) -> list[str]:
+        """The keys of the weights of linear layers, as far as the code shows them."""
+        return []
+
     @abc.abstractmethod
     def __call__(self, run: Run, state: State, args: Any, kwargs: dict[str, Any]) -> Any:
         """The outputs, for inputs whose arrays are `Tensor`s."""
@@ -75,6 +79,9 @@ class SavedModel(Module):
             )
             vars(self).clear()
             vars(self).update(vars(with_tied_keys(plain, keys)))
+
+    def _linear_weights(self) -> list[Route]:
+        return [tuple(key.split(".")) for key in self._program.linear_weights()]
 
     def __call__(self, /, *args: Any, ctx: Context | None = None, **kwargs: Any) -> Any:
         state = State(self, ctx)

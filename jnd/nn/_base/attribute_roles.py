@@ -53,5 +53,5 @@ class Structure:
         snapshots = {name: snapshot(value) for name, value in state["static"].items()}
         # Older pickles list the further names of layers apart.
         aliases = {(name,): (first,) for name, first in state.pop("aliases", {}).items()}
-        own = Structure(**state | {"snapshots": snapshots})
+        own = Structure(**state, snapshots=snapshots)
         vars(self).update(vars(own.tying(own.ties | aliases)))

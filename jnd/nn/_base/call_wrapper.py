@@ -10,19 +10,17 @@ import numpy as np
 
 from jnd._core.errors import has_plain_message
 from jnd.nn._base.call_arguments import respeller
+from jnd.nn._base.context import Context
+from jnd.nn._base.fusion import fused, observer
 from jnd.nn._base.pytree import Node, join, walk
 from jnd.nn._base.static_values import is_from_library
 
-# While it is set, every call of a layer goes through it.
-observer: ContextVar[Callable[[Any, Callable[[], Any]], Any] | None] = ContextVar(
-    "observer", default=None
-)
 _inside_call = ContextVar("inside_call", default=False)
 
 
 def surrounded(call: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a `__call__`."""
-    respell = respeller(call)
+    respell, joined = respeller(call), fusing(call)
     may_bypass_ops = not is_from_library(call.__module__)  # jnd's ops copy host arrays themselves.
 
     @functools.wraps(call)
@@ -39,7 +37,7 @@ def surrounded(call: Callable[..., Any]) -> Callable[..., Any]:
         try:
             with jax.named_scope(type(self).__name__):
                 if (observe := observer.get()) is None:
-                    return call(self, *args, **kwargs)
+                    return joined(self, *args, **kwargs)
                 return observe(self, lambda: call(self, *args, **kwargs))
         except Exception as error:
             if has_plain_message(error):
@@ -48,6 +46,19 @@ def surrounded(call: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             if outermost:
                 _inside_call.reset(token)
+
+    return wrapper
+
+
+def fusing(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method that runs a layer, so that its products get their epilogues."""
+
+    @functools.wraps(method)
+    def wrapper(self: Node, /, *args: Any, **kwargs: Any) -> Any:
+        given = (*args, *kwargs.values())
+        if any(isinstance(x, Context) and x.stateful for x in given):  # `nn.run` fuses the whole.
+            return method(self, *args, **kwargs)
+        return fused(functools.partial(method, self), args, kwargs)
 
     return wrapper
 

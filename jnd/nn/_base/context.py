@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
 from jnd._core.tracing import trace_state
+from jnd.nn._base.fusion import fused, unfused
 from jnd.nn._base.pytree import N, Node, children, walk, with_children
 
 _inside_train = contextvars.ContextVar("inside_train", default=False)
@@ -172,6 +173,23 @@ def train_from(
     training: bool = True,
 ) -> tuple[Any, N, Any]:
     """`train`, or else `run`, after `draws` keys were handed out. It also returns the new count."""
+
+    def run(*args: Any, **kwargs: Any) -> tuple[Any, N, Any]:
+        with unfused():
+            return _stateful(model, args, kwargs, key, draws, training)
+
+    # Differentiation would only take the fused steps apart again.
+    return run(*args, **kwargs) if training else fused(run, args, kwargs)
+
+
+def _stateful(
+    model: N,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    key: jax.Array | None,
+    draws: Any,
+    training: bool,
+) -> tuple[Any, N, Any]:
     ctx = Context()
     ctx.training, ctx.stateful = training, True
     ctx._key, ctx._draws, ctx._trace = key, draws, trace_state()

@@ -35,10 +35,10 @@ class _Outline:
     """A stand-in for an attribute. Treescope would call a real layer's `_repr_html_` for ever."""
 
     def __init__(self, value: Any) -> None:
-        self.value = value.data if isinstance(value, NDArray) else value
+        self.value = value.data if type(value) is NDArray else value
 
     def __repr__(self) -> str:
-        if isinstance(self.value, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        if isinstance(self.value, NDArray | jax.Array | np.ndarray | jax.ShapeDtypeStruct):
             return f"{self.value.dtype}[{', '.join(map(str, self.value.shape))}]"
         return str(self.value.__name__) if inspect.isfunction(self.value) else repr(self.value)
 

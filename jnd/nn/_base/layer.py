@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from jnd._core.serialization import tell_flax
 from jnd.nn._base import ownership, sharing, static_values
 from jnd.nn._base.attribute_roles import Structure
-from jnd.nn._base.call_wrapper import is_asked_for_labels, surrounded
+from jnd.nn._base.call_wrapper import fusing, is_asked_for_labels, surrounded
 from jnd.nn._base.context import Context, call
 from jnd.nn._base.display import layer_html, layer_repr
 from jnd.nn._base.pytree import Node, attributes, register, walk
@@ -58,6 +58,9 @@ class Layer(Node, metaclass=_LayerType):
         register(cls)
         if inspect.isfunction(method := vars(cls).get("__call__")):
             cls.__call__ = surrounded(method)  # type: ignore[method-assign]
+        for name in ("features", "encode", "decode"):  # The other ways in which models are run.
+            if inspect.isfunction(method := vars(cls).get(name)):
+                setattr(cls, name, fusing(method))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the layer. One that takes a `ctx` argument is handed it by `nn.train`."""

@@ -20,6 +20,10 @@ class Node:
     _wrapped: ClassVar[str | None] = None
     _can_untie: ClassVar[bool] = True
 
+    def _linear_weights(self) -> list[Route]:
+        """The arrays that the layer's own code hands to `F.linear` as weights."""
+        return []
+
 
 N = TypeVar("N", bound=Node)
 

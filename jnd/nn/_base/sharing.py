@@ -52,7 +52,9 @@ def _holds(old: Node, new: Node, place: Route) -> bool:
     before, shown, origin = follow(old, source), follow(new, place), follow(new, source)
     if shown is None or origin is None:
         return shown is origin is before
-    shapes = [getattr(getattr(x, "data", x), "shape", None) for x in (shown, origin)]
+    shapes = [
+        [getattr(leaf, "shape", None) for leaf in jax.tree.leaves(x)] for x in (shown, origin)
+    ]
     if shown is before or shown is origin or (origin is not before and shapes[0] == shapes[1]):
         return True
     names = path_of(old, place), path_of(old, source)
@@ -69,7 +71,7 @@ def _twins(layer: Node) -> Iterator[tuple[Route, Route]]:
     """
     earlier: dict[tuple[int, bool], list[tuple[Route, Any]]] = {}
     for route, array in arrays(layer):
-        roles, data = follow(layer, route[:-1])._structure, getattr(array, "data", array)
+        roles, data = follow(layer, route[:-1])._structure, next(iter(jax.tree.leaves(array)), None)
         if route[-1] in roles.buffers or not isinstance(data, jax.Array):
             continue
         alike = earlier.setdefault((id(data), route[-1] in roles.fixed), [])

@@ -9,8 +9,8 @@ from jnd._core.array import ArrayLike, NDArray, Rank4, raw, wrap
 from jnd._core.bounds import check_concrete, in_range
 from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import as_int, check_rank
-from jnd._kernels.cache import CacheAttention, CacheWrite
-from jnd.nn import functional as F
+from jnd._kernels.attention import Attention
+from jnd._kernels.cache import CacheWrite
 from jnd.nn._base import fresh_weights
 from jnd.nn._base.layer import Layer
 from jnd.nn._base.pytree import with_children
@@ -106,20 +106,14 @@ class KVCache(Layer):
                 f"query must have a multiple of {groups} heads, of width {width}, to fit a cache "
                 f"of shape {self.keys.shape}, got {q.shape}"
             )
-        if q.shape[2] == 1:
-            # The query heads of a group are treated as extra queries, so the cache is read once per
-            # group.
-            factor = jnp.asarray(width**-0.5 if scale is None else scale, widened(q).dtype)
-            grouped, stored = (
-                q.reshape(batch, groups, -1, width),
-                (raw(self.keys), raw(self.values)),
-            )
-            y = CacheAttention(False)(grouped, *stored, factor, seen)[0].astype(q.dtype)
-            y = y.reshape(q.shape)
-        else:
-            y = F.scaled_dot_product_attention(
-                q, self.keys, self.values, seen, scale=scale, enable_gqa=True
-            ).data
+        factor = jnp.asarray(width**-0.5 if scale is None else scale, widened(q).dtype)
+        stored = raw(self.keys), raw(self.values)
+        if q.shape[2] > 1:  # cuDNN takes one dtype, and one token is not worth a copy of the cache.
+            stored = stored[0].astype(q.dtype), stored[1].astype(q.dtype)
+        # One token's heads are the queries of their group, so the cache is read once for each.
+        grouped = q.reshape(batch, groups, -1, width) if q.shape[2] == 1 else q
+        y = Attention(False, stored=True)(grouped, *stored, factor, seen)[0]
+        y = y.astype(q.dtype).reshape(q.shape)
         return wrap(jnp.where(in_range("position", at, 0, length)[:, None, :, None], y, jnp.nan))
 
     def _positions(self, positions: ArrayLike, name: str, x: jax.Array) -> jax.Array:

@@ -53,6 +53,10 @@ class Linear(Layer):
     def __call__(self, x: Like[R], ctx: Context | None = None) -> NDArray[R]:
         return F.linear(x, self.weight, self.bias)
 
+    def _linear_weights(self) -> list[tuple[str, ...]]:
+        is_plain = type(self).__call__ is Linear.__call__  # A subclass may change its weight first.
+        return [("weight",)] if is_plain else []
+
 
 @documented(fresh_weights.ARGUMENTS, like=F.bilinear)
 class Bilinear(Layer):

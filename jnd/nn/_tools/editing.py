@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
+from jnd._kernels.packed import PackedWeight
 from jnd.nn._base.attribute_roles import Route
 from jnd.nn._base.layer import L, Layer
 from jnd.nn._base.parameters import parameters
@@ -106,6 +107,9 @@ def set_trainable(model: L, trainable: bool, *paths: str, buffers: bool = True) 
         names = {k for k in layer._structure.slots if own_place(model, (*route, k)) in chosen}
         names -= set() if buffers else layer._structure.buffers
         fixed = layer._structure.fixed
+        for name in names if trainable else ():  # An optimiser needs a packed weight's true shape.
+            if isinstance(weight := vars(layer)[name], PackedWeight):
+                inner[name] = wrap(weight.data)
         return with_children(layer, inner, fixed=fixed - names if trainable else fixed | names)
 
     marked: L = mark(model, ())

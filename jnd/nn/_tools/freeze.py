@@ -1,13 +1,16 @@
 """Copies of models for inference alone."""
 
-import functools
+from collections.abc import Iterator
 from typing import Any
 
-from jnd.nn._base.call_wrapper import observer
+from jnd._core.array import NDArray
+from jnd._kernels.packed import packed
+from jnd.nn._base.attribute_roles import Route
 from jnd.nn._base.context import Context, call
 from jnd.nn._base.layer import Layer
+from jnd.nn._base.pytree import children, follow, with_child_at
 from jnd.nn._tools.editing import set_trainable
-from jnd.nn._tools.fusion import with_fused_convolutions
+from jnd.nn._tools.paths import own_place
 
 
 class Frozen(Layer):
@@ -24,9 +27,7 @@ class Frozen(Layer):
                 "a model from nn.freeze is for inference only. Train the original, in which "
                 "nn.set_trainable can hold parts fixed; or call this one with ctx.inference()"
             )
-        run = functools.partial(call, self.model, args, kwargs, ctx or Context.inference())
-        # Fusion is skipped when `nn.capture` needs each layer's output, or when state is updated.
-        return run() if observer.get() or (ctx and ctx.stateful) else with_fused_convolutions(run)
+        return call(self.model, args, kwargs, ctx or Context.inference())
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "model" not in vars(self):
@@ -37,9 +38,9 @@ class Frozen(Layer):
 def freeze(model: Layer) -> Layer:
     """`model` for inference alone, which `nn.train` refuses. Call it under `jit`.
 
-    On a CPU, each convolution then applies the batch norm, the residual sum and the activation that
-    follow it as it writes its output. That holds in your own layers and in loaded models too. The
-    weights are those of `model`, not copies. On other devices the program is that of `model`.
+    On a CPU, the weights of its linear layers are packed once, into the layout that the product
+    reads, which is otherwise done in every call. They take the place of the plain ones, and act as
+    those in the state dict and in all other code. On other devices the program is that of `model`.
 
     Args:
         model: The model. To stop training a part of one, see `set_trainable` instead.
@@ -52,4 +53,15 @@ def freeze(model: Layer) -> Layer:
         raise TypeError(f"nn.freeze: model must be an nn.Layer, got {type(model).__name__}")
     if isinstance(model, Frozen):
         model = model.model
-    return Frozen(set_trainable(model, False))
+    model = set_trainable(model, False)
+    for route in dict.fromkeys(own_place(model, route) for route in _linear_weights(model, ())):
+        if isinstance(weight := follow(model, route), NDArray):
+            model = with_child_at(model, route, packed(weight))
+    return Frozen(model)
+
+
+def _linear_weights(layer: Layer, route: Route) -> Iterator[Route]:
+    yield from ((*route, *rest) for rest in layer._linear_weights())
+    for name, child in children(layer).items():
+        if isinstance(child, Layer):
+            yield from _linear_weights(child, (*route, name))

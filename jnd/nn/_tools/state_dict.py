@@ -13,6 +13,7 @@ from jnd._core.array import NDArray, wrap
 from jnd._core.dtypes import as_keys, cast_exactly
 from jnd._core.errors import printable
 from jnd._core.host import to_numpy
+from jnd._kernels.packed import PackedWeight, packed
 from jnd.nn._base.layer import L, Layer
 from jnd.nn._base.pytree import children, join, path_of, segment, with_children
 
@@ -119,7 +120,8 @@ def _filled(layer: L, prefix: str, loaded: dict[str, Any]) -> L:
         if isinstance(child, Layer):
             changes[name] = _filled(child, key, loaded)
         elif key in loaded:
-            changes[name] = wrap(loaded[key]) if isinstance(child, NDArray) else loaded[key]
+            new = wrap(loaded[key]) if isinstance(child, NDArray) else loaded[key]
+            changes[name] = packed(new) if isinstance(child, PackedWeight) else new
     return with_children(layer, changes)
 
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jnd.nn._base.call_wrapper import observer
+from jnd.nn._base.fusion import observer
 from jnd.nn._base.layer import Layer, named_layers
 
 # It gets a layer's path, the layer, and a function that runs the call and returns its output.

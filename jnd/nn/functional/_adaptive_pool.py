@@ -1,5 +1,6 @@
 """Pooling to a given output size."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -14,6 +15,7 @@ from jnd._core.docstrings import documented
 from jnd._core.errors import as_ints
 from jnd._core.op import op
 from jnd._kernels import pool as kernels
+from jnd._kernels.resample import largest_over, spans, sums_over
 from jnd.nn.functional._arguments import (
     Ints,
     R1d,
@@ -164,13 +166,10 @@ def adaptive_avg_pool(dims: int, input: ArrayLike, output_size: OutputSize) -> N
     if all(m and n % m == 0 for n, m in zip(x.shape[2:], sizes, strict=True)):
         split = [k for n, m in zip(x.shape[2:], sizes, strict=True) for k in (m, n // m)]
         x = x.reshape(*x.shape[:2], *split).mean(range(3, 2 + len(split), 2))
-    for axis, m in enumerate(sizes, 2):
-        if m != x.shape[axis]:
-            index, lengths = _windows(x.shape[axis], m)
-            others = [a for a in range(x.ndim + 1) if a not in (axis, axis + 1)]
-            inside = np.expand_dims(np.arange(index.shape[1]) < lengths[:, None], others)
-            total = jnp.where(inside, x.take(index, axis), 0).sum(axis + 1)
-            x = total / inside.sum(axis + 1).astype(x.dtype)
+    else:
+        bounds = [_bounds(n, m) for n, m in zip(x.shape[2:], sizes, strict=True)]
+        counts = functools.reduce(np.multiply.outer, [stop - start for start, stop in bounds])
+        x = sums_over(x, [spans(*each) for each in bounds]) / counts[None, None].astype(x.dtype)
     return wrap(as_given(x, given).astype(given.dtype))
 
 
@@ -180,7 +179,10 @@ def _adaptive_max_pool(
     given = floating("input", input)
     x = batched(given, dims)
     sizes = _output_sizes(x, output_size)
-    windows = [_windows(n, m)[0][None, None] for n, m in zip(x.shape[2:], sizes, strict=True)]
+    tables = [spans(*_bounds(n, m)) for n, m in zip(x.shape[2:], sizes, strict=True)]
+    if not return_indices:
+        return wrap(as_given(largest_over(x, tables), given))
+    windows = [jnp.where(index < 0, index[:, :1], index)[None, None] for index in tables]
     return _largest(x, windows, given, return_indices)
 
 
@@ -238,12 +240,10 @@ def _output_sizes(x: jax.Array, output_size: OutputSize) -> tuple[int, ...]:
     return as_ints("output_size", kept, len(lengths), 0)
 
 
-def _windows(n: int, m: int) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]:
-    """The positions in each of `m` windows, short ones repeating their last, and their lengths."""
+def _bounds(n: int, m: int) -> tuple[npt.NDArray[Any], npt.NDArray[Any]]:
+    """Where each of `m` windows starts and stops."""
     i = np.arange(m)
-    start, stop = i * n // max(m, 1), -(-(i + 1) * n // max(m, 1))
-    index = np.minimum(start[:, None] + np.arange((stop - start).max(initial=1)), stop[:, None] - 1)
-    return index.astype(np.int32), (stop - start).astype(np.int32)
+    return i * n // max(m, 1), -(-(i + 1) * n // max(m, 1))
 
 
 def _largest(x: jax.Array, windows: Sequence[Any], given: jax.Array, return_indices: bool) -> Any:

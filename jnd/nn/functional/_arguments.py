@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, raw
 from jnd._core.errors import check_floating, check_rank
+from jnd._kernels.native import FLOATS
 from jnd._ops.numerics import widened as widened
 from jnd._ops.shaping import Ints as Ints
 
@@ -47,17 +48,29 @@ def integers(name: str, value: ArrayLike, hint: str = "") -> jax.Array:
 
 def weights(name: str, value: ArrayLike, x: jax.Array) -> jax.Array:
     """The argument `name` in the dtype of `x`: the input's dtype is the one computed in."""
+    return stored_weights(name, value, x).astype(x.dtype)
+
+
+def stored_weights(
+    name: str, value: ArrayLike, x: jax.Array, shape: tuple[int, ...] | None = None
+) -> jax.Array:
+    """`weights` for a kernel, of this shape if one is given."""
     w = inexact(name, value)
     if jnp.iscomplexobj(w) and not jnp.iscomplexobj(x):
         raise TypeError(f"{name} has dtype {w.dtype}, but the input has {x.dtype}")
-    return w.astype(x.dtype)
+    if shape is not None:
+        check_shape(name, w, shape)
+    return as_stored(w, x)
+
+
+def as_stored(w: jax.Array, x: jax.Array) -> jax.Array:
+    """`w` for a kernel whose input is `x`. Kernels read the usual floats without a cast."""
+    return w if w.dtype in FLOATS and x.dtype in FLOATS else w.astype(x.dtype)
 
 
 def shaped_weights(name: str, value: ArrayLike, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """`weights`, which must have this shape."""
-    w = weights(name, value, x)
-    check_shape(name, w, shape)
-    return w
+    return stored_weights(name, value, x, shape).astype(x.dtype)
 
 
 def batched(x: jax.Array, dims: int) -> jax.Array:
@@ -68,7 +81,7 @@ def batched(x: jax.Array, dims: int) -> jax.Array:
 
 def as_given(y: jax.Array, x: jax.Array) -> jax.Array:
     """Undo `batched`: `y` without its batch axis if the input `x` had none."""
-    return y if y.ndim == x.ndim else y[0]
+    return y if y.ndim == x.ndim else y.squeeze(0)
 
 
 def check_shape(name: str, x: jax.Array, shape: tuple[int, ...]) -> None:

@@ -1,5 +1,6 @@
 """Losses over classes."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -119,7 +120,7 @@ def cross_entropy(
     axis = min(1, x.ndim - 1)
     log_probs, t = log_softmax(x, axis).data, raw(target)
     if t.shape != x.shape or not is_floating(t.dtype):
-        return _of_labels(log_probs, t, weight, ignore_index, reduction, label_smoothing)
+        return _of_labels(log_probs, t, weight, ignore_index, reduction, label_smoothing, x)
     if ignore_index >= 0:
         raise ValueError(f"ignore_index={ignore_index} has no meaning for probabilities")
     t = t.astype(x.dtype) * (1 - label_smoothing) + label_smoothing / max(x.shape[axis], 1)
@@ -347,6 +348,7 @@ def _of_labels(
     ignore_index: int,
     reduction: str,
     smoothing: float,
+    logits: jax.Array | None = None,
 ) -> Loss:
     check_min_rank("input", log_probs, 1)
     axis = min(1, log_probs.ndim - 1)
@@ -374,12 +376,36 @@ def _of_labels(
         share *= jnp.take_along_axis(
             jnp.broadcast_to(weights, log_probs.shape), labels, axis, mode="clip"
         )
-    picked = jnp.take_along_axis(log_probs, labels, axis, mode="clip")
+    if logits is None:
+        picked = jnp.take_along_axis(log_probs, labels, axis, mode="clip")
+    else:
+        picked = _log_probability(axis, logits, labels)
     losses = -jnp.where(ignored, 0, picked) * share
     if smoothing:
         everything = -(log_probs * weights).sum(axis, keepdims=True)
         losses = (1 - smoothing) * losses + jnp.where(ignored, 0, everything) * smoothing / classes
     return _over(share.sum(), jnp.where(valid, losses, jnp.nan).squeeze(axis), reduction)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _log_probability(axis: int, x: jax.Array, labels: jax.Array) -> jax.Array:
+    """Each label's log-softmax. Autodiff would hold three more arrays as large as the logits."""
+    top, rest = _log_total(axis, x)
+    return jnp.take_along_axis(x, labels, axis, mode="clip") - top - rest
+
+
+@_log_probability.defjvp
+def _log_probability_jvp(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    x, labels = primals
+    top, rest = _log_total(axis, x)
+    is_label = jax.lax.broadcasted_iota(jnp.int32, x.shape, axis) == labels.astype(jnp.int32)
+    change = (is_label.astype(x.dtype) - jnp.exp(x - top - rest)) * tangents[0]
+    return _log_probability(axis, x, labels), change.sum(axis, keepdims=True)
+
+
+def _log_total(axis: int, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    top = jax.lax.stop_gradient(x).max(axis, keepdims=True, initial=-jnp.inf)
+    return top, jnp.log(jnp.exp(x - top).sum(axis, keepdims=True))
 
 
 def _over(total: jax.Array, losses: jax.Array, reduction: str) -> Loss:

@@ -20,8 +20,7 @@ from jnd.nn.functional._arguments import (
     batched,
     check_channels,
     inexact,
-    shaped_weights,
-    weights,
+    stored_weights,
 )
 
 _CONV = """
@@ -74,7 +73,7 @@ Bias = Like[Literal[1]] | None
 
 
 @documented(_CONV, dims=1)
-@op
+@op(inline=True)
 def conv1d(
     input: Like[R1d],
     weight: Like[Literal[3]],
@@ -89,7 +88,7 @@ def conv1d(
 
 
 @documented(_CONV, dims=2)
-@op
+@op(inline=True)
 def conv2d(
     input: Like[R2d],
     weight: Like[Literal[4]],
@@ -104,7 +103,7 @@ def conv2d(
 
 
 @documented(_CONV, dims=3)
-@op
+@op(inline=True)
 def conv3d(
     input: Like[R3d],
     weight: Like[Literal[5]],
@@ -119,7 +118,7 @@ def conv3d(
 
 
 @documented(_TRANSPOSED, dims=1)
-@op
+@op(inline=True)
 def conv_transpose1d(
     input: Like[R1d],
     weight: Like[Literal[3]],
@@ -135,7 +134,7 @@ def conv_transpose1d(
 
 
 @documented(_TRANSPOSED, dims=2)
-@op
+@op(inline=True)
 def conv_transpose2d(
     input: Like[R2d],
     weight: Like[Literal[4]],
@@ -151,7 +150,7 @@ def conv_transpose2d(
 
 
 @documented(_TRANSPOSED, dims=3)
-@op
+@op(inline=True)
 def conv_transpose3d(
     input: Like[R3d],
     weight: Like[Literal[5]],
@@ -209,11 +208,11 @@ def _conv(
     groups: int,
 ) -> NDArray:
     given = inexact("input", input)
-    w = weights("weight", weight, given)
+    w = stored_weights("weight", weight, given)
     _check_groups(w, groups)
     window = conv_window(w.shape[2:], stride, padding, dilation)
     x = conv_input(given, w.shape[1] * groups, window)
-    b = [] if bias is None else [shaped_weights("bias", bias, x, w.shape[:1])]
+    b = [] if bias is None else [stored_weights("bias", bias, x, w.shape[:1])]
     return wrap(as_given(Conv(window, groups, x.shape[2:])(x, w, *b)[0], given))
 
 
@@ -229,7 +228,7 @@ def _transposed(
     dilation: Ints,
 ) -> NDArray:
     given = inexact("input", input)
-    x, w = batched(given, dims), weights("weight", weight, given)
+    x, w = batched(given, dims), stored_weights("weight", weight, given)
     _check_groups(w, groups)
     check_channels(given.shape, given.ndim - dims - 1, w.shape[0])
     window = conv_window(w.shape[2:], stride, as_ints("padding", padding, dims, 0), dilation)
@@ -244,7 +243,7 @@ def _transposed(
     # The convolution that this transposes crops the extra outputs, however many they are.
     ends = tuple((lo, hi - e) for (lo, hi), e in zip(window.padding, extra, strict=True))
     kernel = InputGradient(window._replace(padding=ends), groups, sizes)
-    b = [] if bias is None else [shaped_weights("bias", bias, x, (w.shape[1] * groups,))]
+    b = [] if bias is None else [stored_weights("bias", bias, x, (w.shape[1] * groups,))]
     return wrap(as_given(kernel(x, w, *b)[0], given))
 
 

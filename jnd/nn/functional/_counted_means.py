@@ -61,7 +61,7 @@ def tallied(f: Callable[[], T], probes: jax.Array, rows: int | None) -> tuple[T,
         # A value cannot leave an inner transform, but it can be fetched from the traced program.
         if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             jaxpr, shapes = jax.make_jaxpr(lambda: f(), return_shape=True)()
-            if _has_inner_marks(jaxpr.eqns):
+            if any(each.primitive is _mark_p for each in all_equations(jaxpr.eqns)):
                 replay = Replay({_mark_p: functools.partial(_fetched, probes, rows)})
                 outputs, means = replay.run(*opened(jaxpr), [])
                 return jax.tree.unflatten(jax.tree.structure(shapes), outputs), means
@@ -124,12 +124,6 @@ def _by_rows(mean: jax.Array, total: jax.Array, size: int) -> jax.Array:
     """A mean that will be weighed by the batch's rows, which is right only if all labels count."""
     is_even = required((total == size).all(), jnp.int32(0), ValueError, _UNEVEN)
     return depending_on(is_even, mean)
-
-
-def _has_inner_marks(equations: list[JaxprEqn]) -> bool:
-    outer = set(map(id, equations))
-    marks = (each for each in all_equations(equations) if each.primitive is _mark_p)
-    return any(id(mark) not in outer or mark.outvars[0].aval.shape for mark in marks)  # type: ignore[attr-defined]
 
 
 def _fetched(

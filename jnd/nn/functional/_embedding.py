@@ -1,6 +1,6 @@
 """Looking up rows by index."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jnd._core.docstrings import documented
 from jnd._core.errors import as_int, check_choice
 from jnd._core.faults import depending_on, required
 from jnd._core.op import op
+from jnd._kernels.packed import PackedWeight
 from jnd._ops.numerics import p_norm, wide_gradients, widened
 from jnd.nn.functional._arguments import floating, integers, shaped_weights
 
@@ -27,7 +28,11 @@ Args:
 
 
 def _check_rows(input: ArrayLike, weight: ArrayLike) -> None:
-    if shape := jnp.shape(operand(weight, copy=False)):
+    if (
+        shape := weight.shape
+        if isinstance(weight, NDArray)
+        else jnp.shape(operand(weight, copy=False))
+    ):
         check_concrete("index", input, 0, shape[0])
 
 
@@ -63,16 +68,26 @@ def embedding(
     >>> F.embedding(jnd.array([2, 0]), jnd.iota((3, 2))).tolist()
     [[4.0, 5.0], [0.0, 1.0]]
     """
-    table = floating("weight", weight)
+    table = _table(weight)
     rows = _rows(
         integers("input", input), table, padding_idx, max_norm, norm_type, scale_grad_by_freq
     )
     return wrap(rows.astype(table.dtype))
 
 
+def _table(weight: ArrayLike) -> Any:
+    return weight if isinstance(weight, PackedWeight) else floating("weight", weight)
+
+
+def _read(table: Any, index: jax.Array) -> jax.Array:
+    return (
+        table.rows(index) if isinstance(table, PackedWeight) else table.at[index].get(mode="clip")
+    )
+
+
 def _rows(
     index: jax.Array,
-    table: jax.Array,
+    table: Any,
     padding_idx: int | None,
     max_norm: float | None,
     norm_type: float,
@@ -80,7 +95,7 @@ def _rows(
 ) -> jax.Array:
     """`embedding`, in at least float32."""
     valid = in_range("index", index, 0, len(table))[..., None]
-    rows = widened(wide_gradients(lambda x, i: x.at[i].get(mode="clip"))(table, index))
+    rows = widened(wide_gradients(_read)(table, index))
     scale = jnp.ones(index.shape, rows.dtype)
     if scale_grad_by_freq:
         scale /= jnp.zeros(len(table), jnp.int32).at[index].add(1)[index].astype(rows.dtype)
@@ -141,7 +156,7 @@ def embedding_bag(
         starts = depending_on(valid & required(is_sorted, starts, ValueError, message), starts)
         bags = len(starts) - include_last_offset
         bag = jnp.searchsorted(starts, jnp.arange(len(index)), side="right") - 1
-    flat, table = index.ravel(), floating("weight", weight)
+    flat, table = index.ravel(), _table(weight)
     rows = _rows(flat, table, None, max_norm, norm_type, scale_grad_by_freq)
     if per_sample_weights is not None:
         if mode != "sum":

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -14,6 +13,7 @@ import numpy as np
 from jnd._core.array import Like, NDArray, R, wrap
 from jnd._core.errors import as_ints, check_choice, check_rank
 from jnd._core.op import op
+from jnd._kernels.resample import Sample
 from jnd.nn.functional._arguments import check_shape, floating, widened
 from jnd.nn.functional._interpolate import cubic_weights
 
@@ -57,21 +57,21 @@ def grid_sample(
         raise ValueError(f"input has an empty spatial axis: its shape is {given.shape}")
     lengths, count = given.shape[2:], math.prod(points.shape[1:-1])
     x = widened(given).reshape(*given.shape[:2], math.prod(lengths))
-    flat = points.reshape(points.shape[0], 1, count, dims).astype(x.dtype)
+    flat = points.reshape(points.shape[0], count, dims).astype(x.dtype)
     taps = [
         _taps(flat[..., dims - 1 - axis], n, mode, padding_mode, bool(align_corners))
         for axis, n in enumerate(lengths)
     ]
-    terms = []
+    indices, weights = [], []
     for corner in itertools.product(*taps):
         index: Any = 0
         inside: Any = True
         for (position, _), n in zip(corner, lengths, strict=True):
             inside &= (position >= 0) & (position < n)
             index = index * n + jnp.clip(position, 0, n - 1).astype(jnp.int32)
-        values = jnp.where(inside, jnp.take_along_axis(x, index, 2, mode="clip"), 0)
-        terms.append(values * math.prod(weight for _, weight in corner))
-    y = functools.reduce(operator.add, terms)
+        indices.append(jnp.where(inside, index, -1))
+        weights.append(jnp.full(index.shape, math.prod(weight for _, weight in corner), x.dtype))
+    (y,) = Sample()(x, jnp.stack(indices, 1), jnp.stack(weights, 1))
     return wrap(y.reshape(*given.shape[:2], *points.shape[1:-1]).astype(given.dtype))
 
 

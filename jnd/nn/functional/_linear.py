@@ -1,18 +1,25 @@
 """Linear and bilinear maps."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
 from jnd._core.op import op
-from jnd._kernels import linear as kernels
-from jnd.nn.functional._arguments import check_min_rank, inexact, shaped_weights, weights, widened
+from jnd._kernels import product
+from jnd._kernels.packed import PackedWeight
+from jnd._ops.elementwise import add
+from jnd.nn.functional._arguments import (
+    check_min_rank,
+    inexact,
+    shaped_weights,
+    stored_weights,
+    weights,
+)
 
 
-@op
+@op(inline=True)
 def linear(input: ArrayLike, weight: Like[Literal[1, 2]], bias: ArrayLike | None = None) -> NDArray:
     """`input @ weight.T + bias`, over the last axis and in the input's dtype.
 
@@ -28,14 +35,13 @@ def linear(input: ArrayLike, weight: Like[Literal[1, 2]], bias: ArrayLike | None
     [3.0, -1.0]
     """
     x = inexact("input", input)
-    w = weights("weight", weight, x)
+    is_packed = isinstance(weight, PackedWeight)
+    w: Any = weight if is_packed else stored_weights("weight", weight, x)
     _check_features("input", x, w.shape[-1])
-    # The uncast weight is passed, since bfloat16 is quicker to read.
-    y = kernels.linear(x, raw(weight))
+    b = None
     if bias is not None:
-        shape = () if raw(bias).ndim == 0 else w.shape[:-1]
-        y = _biased(y, bias, shape)
-    return wrap(y)
+        b = stored_weights("bias", bias, x, () if raw(bias).ndim == 0 else w.shape[:-1])
+    return wrap(w.linear(x, b) if is_packed else product.linear(x, w, b))
 
 
 @op
@@ -67,14 +73,8 @@ def bilinear(
         raise ValueError(f"the inputs' batch axes differ: shapes {a.shape} and {b.shape}")
     y = jnp.einsum("...i,oij,...j->...o", a, w, b)
     if bias is not None:
-        y = _biased(y, bias, w.shape[:1])
+        return add(y, shaped_weights("bias", bias, a, w.shape[:1]))
     return wrap(y)
-
-
-def _biased(y: jax.Array, bias: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
-    wide = widened(y)  # The bias's gradient is a sum over the batch.
-    term = lax.broadcast_to_rank(shaped_weights("bias", bias, wide, shape), y.ndim)
-    return (wide + term).astype(y.dtype)
 
 
 def _check_features(name: str, x: jax.Array, expected: int) -> None:

@@ -16,10 +16,11 @@ from jnd._core.op import op
 from jnd._kernels.norm import ChannelNorm, RowNorm, StoredNorm
 from jnd.nn.functional._arguments import (
     Ints,
+    as_stored,
     check_channels,
     check_min_rank,
     floating,
-    shaped_weights,
+    stored_weights,
     widened,
 )
 
@@ -46,7 +47,7 @@ PerChannel = Like[Literal[1]] | None
 
 
 @documented(_AFFINE)
-@op(static_argnames="eps")
+@op(static_argnames="eps", inline=True)
 def batch_norm(
     input: ArrayLike,
     running_mean: PerChannel,
@@ -75,9 +76,9 @@ def batch_norm(
     >>> mean.item(), var.item()
     (1.0, 1.5)
     """
-    given, x, scale, shift = _per_channel(input, weight, bias, running_mean, running_var)
+    x, scale, shift = _per_channel(input, weight, bias, running_mean, running_var)
     if not training:
-        return _by_running(x, running_mean, running_var, scale, shift, eps, given)
+        return _by_running(x, running_mean, running_var, scale, shift, eps)
     count = x.size // x.shape[1] if x.shape[1] else 0
     if count == 1:
         raise ValueError(
@@ -85,14 +86,14 @@ def batch_norm(
             "Use a larger batch, or drop a last batch of one"
         )
     if count == 0:
-        return wrap(given), running_mean, running_var
+        return wrap(x), running_mean, running_var
     y, mean, var = ChannelNorm(0, eps)(x, scale, shift)
     moved = _moved(running_mean, mean, momentum)
-    return wrap(y.astype(given.dtype)), moved, _moved(running_var, _unbiased(var, count), momentum)
+    return wrap(y), moved, _moved(running_var, _unbiased(var, count), momentum)
 
 
 @documented(_AFFINE)
-@op(static_argnames="eps")
+@op(static_argnames="eps", inline=True)
 def instance_norm(
     input: ArrayLike,
     running_mean: PerChannel = None,
@@ -116,14 +117,14 @@ def instance_norm(
     >>> F.instance_norm(jnd.array([[[1.0, 3.0], [10.0, 30.0]]])).round().tolist()
     [[[-1.0, 1.0], [-1.0, 1.0]]]
     """
-    given, x, scale, shift = _per_channel(input, weight, bias, running_mean, running_var)
+    x, scale, shift = _per_channel(input, weight, bias, running_mean, running_var)
     if not use_input_stats:
-        return _by_running(x, running_mean, running_var, scale, shift, eps, given)
+        return _by_running(x, running_mean, running_var, scale, shift, eps)
     count = math.prod(x.shape[2:])
     if count == 1:
         raise ValueError(f"needs more than one spatial element, got input of shape {x.shape}")
     y, mean, var = ChannelNorm(max(x.shape[1], 1), eps)(x, scale, shift)
-    output = wrap(y.astype(given.dtype))
+    output = wrap(y)
     if running_mean is None:
         return output
     mean, var = (s.mean(0)[: x.shape[1]] for s in (mean, _unbiased(var, count)))
@@ -131,7 +132,7 @@ def instance_norm(
 
 
 @documented(_AFFINE)
-@op(static_argnames="eps")
+@op(static_argnames="eps", inline=True)
 def group_norm(
     input: Like[R],
     num_groups: int,
@@ -150,14 +151,14 @@ def group_norm(
     >>> F.group_norm(jnd.array([[1.0, 3.0, 10.0, 30.0]]), 2).round().tolist()
     [[-1.0, 1.0, -1.0, 1.0]]
     """
-    given, x, scale, shift = _per_channel(input, weight, bias, None, None)
+    x, scale, shift = _per_channel(input, weight, bias, None, None)
     if x.shape[1] % as_int("num_groups", num_groups, 1):
         raise ValueError(f"num_groups={num_groups} must divide the channels of shape {x.shape}")
-    return wrap(ChannelNorm(num_groups, eps)(x, scale, shift)[0].astype(given.dtype))
+    return wrap(ChannelNorm(num_groups, eps)(x, scale, shift)[0])
 
 
 @documented(_LAST_AXES, _AFFINE)
-@op(static_argnames="eps")
+@op(static_argnames="eps", inline=True)
 def layer_norm(
     input: Like[R],
     normalized_shape: Ints,
@@ -174,7 +175,7 @@ def layer_norm(
 
 
 @documented(_LAST_AXES, _AFFINE)
-@op(static_argnames="eps")
+@op(static_argnames="eps", inline=True)
 def rms_norm(
     input: Like[R],
     normalized_shape: Ints,
@@ -223,8 +224,8 @@ def _per_channel(
     bias: ArrayLike | None,
     running_mean: ArrayLike | None,
     running_var: ArrayLike | None,
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """The input as given and widened, and a scale and a shift for each channel."""
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The input, and a scale and a shift for each channel."""
     given = floating("input", input)
     check_min_rank("input", given, 2)
     if (running_mean is None) != (running_var is None):
@@ -232,8 +233,7 @@ def _per_channel(
     for vector in (running_mean, running_var, weight, bias):
         if vector is not None:
             check_channels(given.shape, 1, len(raw(vector)))
-    x = widened(given)
-    return given, x, *_affine(x, x.shape[1:2], weight, bias)
+    return given, *_affine(given, given.shape[1:2], weight, bias)
 
 
 def _by_running(
@@ -243,13 +243,12 @@ def _by_running(
     scale: jax.Array,
     shift: jax.Array,
     eps: float,
-    given: jax.Array,
 ) -> NDArray:
     if mean is None or var is None:
         raise ValueError("outside training, running_mean and running_var are needed; got None")
-    statistics = (raw(mean).astype(x.dtype), raw(var).astype(x.dtype))
+    statistics = (as_stored(raw(each), x) for each in (mean, var))
     (y,) = StoredNorm(eps)(x, *statistics, scale, shift)
-    return wrap(y.astype(given.dtype))
+    return wrap(y)
 
 
 def _unbiased(var: jax.Array, count: int) -> jax.Array:
@@ -277,8 +276,7 @@ def _by_rows(
     )
     if not shape or given.shape[-len(shape) :] != shape:
         raise ValueError(f"input must end in normalized_shape={shape}, got shape {given.shape}")
-    x = widened(given)
-    return wrap(kernel(x, *_affine(x, shape, weight, bias))[0].astype(given.dtype))
+    return wrap(kernel(given, *_affine(given, shape, weight, bias))[0])
 
 
 def _affine(
@@ -286,6 +284,6 @@ def _affine(
 ) -> tuple[jax.Array, jax.Array]:
     """The weight and the bias, or ones and zeros in their place."""
     return (
-        jnp.ones(shape, x.dtype) if weight is None else shaped_weights("weight", weight, x, shape),
-        jnp.zeros(shape, x.dtype) if bias is None else shaped_weights("bias", bias, x, shape),
+        jnp.ones(shape, x.dtype) if weight is None else stored_weights("weight", weight, x, shape),
+        jnp.zeros(shape, x.dtype) if bias is None else stored_weights("bias", bias, x, shape),
     )

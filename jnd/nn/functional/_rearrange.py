@@ -97,7 +97,9 @@ def unfold(
     x = raw(input)
     window, index = _patches(x.shape[-2:], kernel_size, dilation, padding, stride)
     x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + list(window.padding))
-    patches = x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])[..., index]
+    # XLA scatters slowly unless it moves whole rows, so the planes go last.
+    pixels = jnp.moveaxis(x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1]), -1, 0)
+    patches = jnp.moveaxis(pixels[index], (0, 1), (-2, -1))
     return wrap(patches.reshape(*x.shape[:-3], x.shape[-3] * len(index), index.shape[1]))
 
 
@@ -134,8 +136,9 @@ def fold(
     planes = (*x.shape[:-2], x.shape[-2] // taps)
     (top, _), (left, _) = window.padding
     height, width = sizes[0] + 2 * top, sizes[1] + 2 * left
-    y = jnp.zeros((*planes, height * width), jnp.float32 if is_half(x.dtype) else x.dtype)
-    y = y.at[..., index].add(x.reshape(*planes, taps, positions)).reshape(*planes, height, width)
+    y = jnp.zeros((height * width, *planes), jnp.float32 if is_half(x.dtype) else x.dtype)
+    y = y.at[index].add(jnp.moveaxis(x.reshape(*planes, taps, positions), (-2, -1), (0, 1)))
+    y = jnp.moveaxis(y, 0, -1).reshape(*planes, height, width)
     return wrap(y[..., top : height - top, left : width - left].astype(x.dtype))
 
 

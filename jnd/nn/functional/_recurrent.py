@@ -101,7 +101,7 @@ def _one_way(
     kernel = Recurrence(kind, reverse)
     # With a projection, autodiff adds up the weights' gradients step by step.
     run = wide_gradients(kernel.__call__) if projection else kernel
-    *states, _ = run(from_input, h, c, weight, bias, steps, *projection)
+    states = run(from_input, h, c, weight, bias, steps, *projection)
     final = (
         tuple(s[0 if reverse else -1] for s in states[: len(start)]) if x.shape[0] != 0 else start
     )

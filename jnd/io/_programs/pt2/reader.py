@@ -59,6 +59,11 @@ class Exported(Program):
         weights.note(self.graph, self.signature, module["signature"])
         super().__init__(weights.digest(), weights.source.limits)
 
+    def linear_weights(self) -> list[str]:
+        read = {node.args[1] for node in self.graph.nodes if node.op == "aten::linear"}
+        slots = zip(self.graph.inputs, self.slots, strict=True)
+        return [slot.key for name, slot in slots if slot and slot.static is None and name in read]
+
     def __call__(self, run: Run, state: State, args: Any, kwargs: dict[str, Any]) -> Any:
         given = iter(self.signature.flatten(args, kwargs))
         inputs = [next(given) if slot is None else state[slot] for slot in self.slots]

@@ -1,0 +1,49 @@
+// What becomes of a product's sums on their way to the result.
+#pragma once
+
+#include "runtime.h"
+
+namespace jnd {
+
+enum class Activation { kNone, kRelu, kRelu6, kLeakyRelu, kSilu, kGelu, kGeluTanh, kHardswish };
+
+// The same number for each element of a row, or a row of numbers.
+struct Term {
+  float value;
+  const float* row = nullptr;
+};
+
+// result = activation(sum * scale + shift + residual) * gate. A late residual is added last
+// instead. The gate and the residual are laid out like the result, or null.
+struct Epilogue {
+  Floats result, gate, residual;
+  Activation activation = Activation::kNone;
+  float leak = 0;
+  bool late_residual = false;
+
+  explicit Epilogue(Floats result) : result(result) {}
+  explicit Epilogue(const Call& call);
+
+  // The same, for arrays that begin this many elements in.
+  Epilogue operator+(Index count) const {
+    Epilogue moved = *this;
+    moved.result = result + count, moved.gate = gate + count, moved.residual = residual + count;
+    return moved;
+  }
+
+  bool is_plain() const { return activation == Activation::kNone && !gate && !residual; }
+  // Whether it only adds any residual, clamps to `low()` and `high()`, and stores float32.
+  bool clamps() const {
+    return activation <= Activation::kRelu6 && !gate && !late_residual && !result.is_half();
+  }
+  float low() const { return activation == Activation::kNone ? -kInfinity : 0; }
+  float high() const { return activation == Activation::kRelu6 ? 6 : kInfinity; }
+
+  // The arithmetic, on rows of float32. `to` may be `sums`.
+  void apply(float* to, const float* sums, Index length, Term scale, Term shift, const float* gate,
+             const float* residual) const;
+  // Writes the first `length` results. It may overwrite `sums`, and twice as much of `spare`.
+  void write(float* sums, Index length, Term scale, Term shift, float* spare) const;
+};
+
+}  // namespace jnd

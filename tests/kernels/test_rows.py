@@ -1,0 +1,32 @@
+"""Sorting and running sums against NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jnd
+
+SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-30, -1e-30, 3e38, 1, 1, -2]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("length", [1, 31, 300])
+def test_nan_is_the_largest_and_ties_keep_their_order(form, dtype, length):
+    rng = np.random.default_rng(length)
+    x = np.where(
+        rng.random((5, length)) < 0.5, rng.choice(SPECIAL, (5, length)), rng.normal(size=length)
+    ).astype(dtype)
+    wide = x.astype("f")
+    falling = length - 1 - np.argsort(wide[:, ::-1], kind="stable")[:, ::-1]
+    np.testing.assert_array_equal(jnd.argsort(x), np.argsort(wide, kind="stable"))
+    np.testing.assert_array_equal(jnd.argsort(x.T, 0, descending=True), falling.T)
+    for k in {0, 1, min(length, 7), length}:
+        np.testing.assert_array_equal(jnd.topk(x, k).indices, falling[:, :k])
+
+
+def test_running_sums_under_transforms(form):
+    x = np.random.default_rng(0).standard_normal((3, 40, 7), "f")
+    np.testing.assert_allclose(jax.vmap(lambda x: jnd.cumsum(x, 0))(x), x.cumsum(1), atol=1e-5)
+    gradient = jax.grad(lambda y: (jnd.cumsum(y, 1) * x).sum().data)(x)
+    np.testing.assert_allclose(gradient, x[:, ::-1].cumsum(1)[:, ::-1], atol=1e-5)
