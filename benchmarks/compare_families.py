@@ -13,6 +13,7 @@ import jnd.nn.functional as F
 from benchmarks.contenders import with_runtimes, with_torch
 from benchmarks.families import FAMILIES, Steps
 from benchmarks.measure import interleaved
+from jnd import nn
 from jnd.nn.functional._recurrent import CellWeights, recurrence
 
 
@@ -59,56 +60,70 @@ class TorchNetwork(torch.nn.Module):
         return self.family.network(torch_steps(in_turn(self.weights), self.training), x)
 
 
-def jnd_function(family, training):
-    def forward(weights, x):
-        return family.network(jnd_steps(in_turn(weights), training), jnd.asarray(x)).data
+class Network(nn.Layer):
+    def __init__(self, family, weights, training):
+        self.network, self.weights, self.training = family.network, weights, training
 
-    return jax.jit(jax.grad(lambda *args: (forward(*args) ** 2).mean()) if training else forward)
+    def __call__(self, x):
+        return self.network(jnd_steps(in_turn(self.weights), self.training), jnd.asarray(x)).data
 
 
-def torch_form(family, x, weights, training, channels_last):
+def jnd_form(family, x, weights, training, dtype):
+    def loss(model, x):
+        return (nn.train(model, x)[0].astype("float32") ** 2).mean()
+
+    x, *weights = (jnp.asarray(each, dtype) for each in (x, *weights))
+    f, model = (
+        jax.jit(jax.grad(loss) if training else Network.__call__),
+        Network(family, weights, training),
+    )
+    return lambda: jax.block_until_ready(f(model, x))
+
+
+def torch_form(family, x, weights, training, dtype, channels_last):
     def placed(array):
         formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
         layout = formats.get(array.ndim, torch.contiguous_format)
-        return torch.tensor(array).to(with_torch.DEVICE, memory_format=layout)
+        return torch.tensor(array).to(
+            with_torch.DEVICE, getattr(torch, dtype), memory_format=layout
+        )
 
     model, given = TorchNetwork(family, map(placed, weights), training), placed(x)
     if not training:
         return torch.no_grad()(lambda: [model(given).cpu()])
     return lambda: [
-        g.cpu() for g in torch.autograd.grad((model(given) ** 2).mean(), [*model.weights])
+        g.cpu() for g in torch.autograd.grad((model(given).float() ** 2).mean(), [*model.weights])
     ]
 
 
-def forms(family, training, libraries):
+def forms(family, training, dtype, libraries):
     x, weights = drawn(family, training)
-    f, arguments = jnd_function(family, training), jax.device_put((weights, x))
-    found = {"jnd": lambda: jax.block_until_ready(f(*arguments))}
+    found = {"jnd": jnd_form(family, x, weights, training, dtype)}
     if "torch" in libraries:
-        found["torch"] = torch_form(family, x, weights, training, False)
+        found["torch"] = torch_form(family, x, weights, training, dtype, False)
         if any(w.ndim > 3 for w in weights):
-            found["torch channels-last"] = torch_form(family, x, weights, training, True)
-    if "runtimes" in libraries and not training:
+            found["torch channels-last"] = torch_form(family, x, weights, training, dtype, True)
+    if "runtimes" in libraries and not training and dtype == "float32":
         found |= with_runtimes.forms(TorchNetwork(family, map(torch.tensor, weights)), x)
     return found
 
 
-def check_agreement(title, contenders):
+def check_agreement(title, dtype, contenders):
     results = {
-        name: np.concatenate(
-            [np.ravel(y) for y in jax.tree.leaves(f(), lambda y: hasattr(y, "shape"))]
-        )
+        name: np.concatenate([np.float32(jnd.asarray(y)).ravel() for y in jax.tree.leaves(f())])
         for name, f in contenders.items()
     }
     ours = results.pop("jnd")
     # An accelerator multiplies in less than float32 by default.
     tolerance = 5e-3 if jax.default_backend() == "cpu" else 5e-2
+    if dtype != "float32":  # Each rounds at other steps, and a ReLU that tips changes a gradient.
+        tolerance = 0.3
     for name, theirs in results.items():
         if not (error := jnp.linalg.norm(ours - theirs) / np.linalg.norm(theirs)) < tolerance:
             raise AssertionError(f"{title}: jnd and {name} differ by {error:.2g}")
 
 
-def run(tuned, names, libraries, rounds):
+def run(tuned, names, dtype, libraries, rounds):
     """Each contender's times, by the family's title and the kind of pass."""
     if tuned:
         jnd.tune_cpu()
@@ -117,7 +132,7 @@ def run(tuned, names, libraries, rounds):
     for family in map(FAMILIES.get, names):
         print(family.title, file=sys.stderr)
         for kind in ("forward", "gradient"):
-            contenders = forms(family, kind == "gradient", libraries)
-            check_agreement(family.title, contenders)
+            contenders = forms(family, kind == "gradient", dtype, libraries)
+            check_agreement(family.title, dtype, contenders)
             times[family.title, kind] = interleaved(contenders, rounds, seconds=0.2)
     return times

@@ -66,7 +66,6 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    jnd.tune_cpu()
     print("| Weights | jnd's tokens/s | transformers' | Ratio | Bandwidth used | Compiling |")
     print("|---|--:|--:|--:|--:|--:|")
     for dtype in ("float32", "bfloat16"):

@@ -1,4 +1,4 @@
-"""Single ops against plain JAX, and jnd's overheads."""
+"""jnd's overheads."""
 
 import argparse
 import functools
@@ -8,78 +8,11 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 import jnd
 import jnd.nn.functional as F
 from benchmarks import compare
 from benchmarks.measure import MB, interleaved, peak_memory, ratio
-
-RNG = np.random.default_rng(0)
-
-
-def normal(*shape):
-    return jnp.asarray(RNG.standard_normal(shape, np.float32))
-
-
-def race(ours, theirs, *args, rounds=5, seconds=0.03):
-    """The times of two functions, compiled, after a check that they agree."""
-    forms = {
-        name: lambda f=jax.jit(f): jax.block_until_ready(f(*args))  # noqa: B008
-        for name, f in {"jnd": ours, "lax": theirs}.items()
-    }
-    for a, b in zip(*(jax.tree.leaves(f()) for f in forms.values()), strict=True):
-        np.testing.assert_allclose(a, b, atol=1e-3 * float(jnp.abs(b).max()))
-    times = interleaved(forms, rounds, seconds)
-    return times["lax"], times["jnd"]
-
-
-def plain_conv(x, w, stride, padding, groups):
-    pairs = [(padding, padding)] * 2
-    return lax.conv_general_dilated(x, w, (stride, stride), pairs, feature_group_count=groups)
-
-
-def depthwise():
-    """Depthwise 3×3 forward, NCHW in and out."""
-    x, w = normal(8, 144, 28, 28), normal(144, 1, 3, 3)
-    ours = functools.partial(F.conv2d, padding=1, groups=144)
-    times = race(ours, lambda x, w: plain_conv(x, w, 1, 1, 144), x, w, rounds=7, seconds=0.3)
-    print(f"depthwise 3×3 on {x.shape}: {np.median(times[1]) * 1e3:.2f} ms, {ratio(*times)} lax")
-
-
-def sweep(cases=72):
-    """Convolutions and pools of seeded random shapes, alone, forward and with their gradients."""
-    rng, speeds = np.random.default_rng(6), []
-    for case in range(cases):
-        batch, side = int(rng.choice([1, 3, 8, 20])), int(rng.choice([5, 9, 15, 24, 40, 66]))
-        inputs, outputs = (int(n) for n in rng.choice([3, 12, 24, 48, 80, 160, 300], 2))
-        size, stride = int(rng.choice([1, 3, 3, 3, 5])), int(rng.choice([1, 1, 2]))
-        groups = inputs if case % 6 == 4 else 1
-        x = normal(batch, inputs, side, side)
-        if case % 6 == 5:
-            size = int(rng.choice([2, 3]))
-            name, args = f"max pool {size}/2", (x,)
-            ours = functools.partial(F.max_pool2d, kernel_size=size, stride=2)
-            window = {"window_dimensions": (1, 1, size, size), "window_strides": (1, 1, 2, 2)}
-            theirs = functools.partial(
-                lax.reduce_window, init_value=-np.inf, computation=lax.max, **window
-            )
-        else:
-            w = normal(inputs if groups > 1 else outputs, inputs // groups, size, size)
-            name, args = f"conv {w.shape}/{stride}", (x, w)
-            geometry = {"stride": stride, "padding": size // 2, "groups": groups}
-            ours, theirs = (functools.partial(f, **geometry) for f in (F.conv2d, plain_conv))
-        gradients = (
-            jax.value_and_grad(lambda *a, f=f: (jnp.asarray(f(*a)) ** 2).mean(), range(len(args)))
-            for f in (ours, theirs)
-        )
-        forward, backward = race(ours, theirs, *args), race(*gradients, *args)
-        speeds += [np.median(lax / ours) for lax, ours in (forward, backward)]
-        print(f"{name} on {x.shape}: forward {ratio(*forward)}, gradient {ratio(*backward)}")
-    least, middle, slow = min(speeds), np.median(speeds), sum(speed < 0.9 for speed in speeds)
-    print(
-        f"of {len(speeds)} timings, {slow} are under 0.9×; least {least:.2f}, median {middle:.2f}"
-    )
 
 
 def eager():
@@ -130,17 +63,12 @@ def batch():
 
 
 def main():
-    parts = {
-        f.__name__.removesuffix("_time"): f for f in (depthwise, sweep, eager, import_time, batch)
-    }
+    parts = {f.__name__.removesuffix("_time"): f for f in (eager, import_time, batch)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ops", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
-    parser.add_argument("--default-allocator", action="store_true")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()!r}")
-    if not args.default_allocator:
-        jnd.tune_cpu()
     for name in args.parts or parts:
         parts[name]()
 
