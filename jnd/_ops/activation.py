@@ -491,6 +491,34 @@ def softmax(input: Like[R], dim: int | None = None, dtype: DTypeLike | None = No
     return _normalize(jax.nn.softmax, input, dim, dtype)
 
 
+@op
+def gumbel_softmax(
+    logits: Like[R], tau: float = 1.0, hard: bool = False, *, dim: int = -1, key: jax.Array
+) -> NDArray[R]:
+    """A draw of a class that has a gradient: `softmax((logits + gumbel noise) / tau)`.
+
+    Args:
+        logits: Unnormalised log-probabilities, of any shape.
+        tau: The temperature, which may be traced. The lower it is, the nearer to one-hot the draws.
+        hard: Whether to return one-hot draws, which have the gradient of the soft ones.
+        dim: The axis of the classes.
+        key: The source of the noise.
+
+    >>> F.gumbel_softmax(jnd.array([0.0, 99.0, 0.0]), hard=True, key=jax.random.key(0)).tolist()
+    [0.0, 1.0, 0.0]
+    """
+
+    def draw(x: jax.Array, axis: int) -> jax.Array:
+        noisy = x + jax.random.gumbel(key, x.shape, x.dtype)
+        soft = jax.nn.softmax(noisy / raw(tau), axis)
+        if not hard:
+            return soft
+        chosen = jax.nn.one_hot(noisy.argmax(axis), x.shape[axis], dtype=soft.dtype, axis=axis)
+        return chosen + (soft - jax.lax.stop_gradient(soft))
+
+    return _normalize(draw, logits, dim, None)
+
+
 @documented(_ALONG_AXIS)
 @op
 def softmin(input: Like[R], dim: int | None = None, dtype: DTypeLike | None = None) -> NDArray[R]:

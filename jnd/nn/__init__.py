@@ -5,7 +5,7 @@ import typing as _typing
 from jnd._core.naming import publish as _publish
 from jnd.nn import functional, init
 from jnd.nn._base.containers import Identity, ParameterDict, ParameterList, Sequential
-from jnd.nn._base.context import Context, run, train
+from jnd.nn._base.context import Context, run, train, train_with_losses
 from jnd.nn._base.layer import Layer, ModuleDict, ModuleList, named_layers
 from jnd.nn._base.parameters import apply_updates, merge, parameters, value_and_grad
 from jnd.nn._base.sealing import buffer
@@ -353,6 +353,7 @@ __all__ = [
     "tie",
     "to_nnx",
     "train",
+    "train_with_losses",
     "untie",
     "value_and_grad",
     "weight_norm",

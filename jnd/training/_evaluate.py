@@ -8,8 +8,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jnd import nn
+from jnd._core.array import ArrayLike
 from jnd._core.faults import check_fault, first_fault
 from jnd._core.programs import Program
+from jnd.nn._base.context import as_step
 from jnd.nn.functional import cross_entropy
 from jnd.training._data.batches import Data
 from jnd.training._data.feed import Feed, Needs, Start, feed, home_of
@@ -40,6 +42,7 @@ def evaluate(
     key: jax.Array | None = None,
     fsdp: bool = False,
     rules: Rules | None = None,
+    step: ArrayLike | None = None,
 ) -> dict[str, float]:
     """The mean loss and metrics of `model` over `data`, in inference.
 
@@ -56,6 +59,7 @@ def evaluate(
             validation of `fit`, so that two models are scored on the same noise.
         fsdp: Whether to split the model among the devices too, and gather a few weights at a time.
         rules: Partition specs for tensor parallelism, as in `fit`.
+        step: What `ctx.step` gives the objective, such as `state.step`.
 
     Returns:
         "loss" and each metric, by name.
@@ -70,7 +74,7 @@ def evaluate(
     goal, sharding = goal_of(loss, metrics, objective), Sharding.of(mesh, fsdp, rules)
     with sharding.active():
         evaluator = Evaluator(goal, data, batch_size, sharding, home_of(model), key)
-        return evaluator.scores(sharding.place_model(model))
+        return evaluator.scores(sharding.place_model(model), as_step(step))
 
 
 @users_frames_only
@@ -134,14 +138,15 @@ class Evaluator:
 
     def names(self, model: Any) -> list[str]:
         """The names of the scores, found by tracing, which raises any mistake in a shape."""
-        traced = self.program.traced(model, self.feed.sample(), self._key, np.int32(0))
+        traced = self.program.traced(model, self.feed.sample(), self._key, np.int32(0), np.int32(0))
         scores: Scores = traced.shapes[0]
         return scores.names
 
-    def scores(self, model: Any) -> dict[str, float]:
+    def scores(self, model: Any, step: Any) -> dict[str, float]:
         """The means over all the data."""
         means, batches = Means(), enumerate(self.feed.epoch(Start()))
-        results = (self.program(model, batch, self._key, np.int32(n)) for n, batch in batches)
+        step = None if step is None else np.int32(step)
+        results = (self.program(model, batch, self._key, np.int32(n), step) for n, batch in batches)
         for scores, fault in _one_behind(results):
             check_fault(fault)
             means.add(scores.terms, np.asarray(scores.table).tolist())

@@ -1,9 +1,9 @@
-"""`train` and `run`, and the context that hands out keys and collects buffer updates."""
+"""`train` and `run`, and the context that hands out keys and collects updates and losses."""
 
 import contextvars
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,7 @@ class Context:
     Attributes:
         training: True inside `nn.train`, and False otherwise.
         stateful: Whether `update` and `key` can be used: inside `nn.train` and `nn.run`.
+        step: The number of training steps taken so far, as an int32 array.
 
     >>> class Noise(nn.Layer):
     ...     def __call__(self, x, ctx=None):
@@ -43,6 +44,8 @@ class Context:
         self._key: jax.Array | None = None
         self._draws: Any = 0
         self._trace: object = None
+        self._step: jax.Array | None = None
+        self._losses: dict[str, jax.Array] = {}
         # By the layer's id; holding the layer keeps that id from being reused.
         self._updates: dict[int, tuple[Node, dict[str, Any]]] = {}
 
@@ -50,6 +53,32 @@ class Context:
     def inference() -> "Context":
         """A context under which layers act as they do outside `nn.train`."""
         return Context()
+
+    @property
+    def step(self) -> jax.Array:
+        if self._step is None:
+            raise RuntimeError(
+                "ctx.step is not known in this call. training.fit gives it, and elsewhere you do: "
+                "nn.train_with_losses(model, x, step=n) or training.evaluate(model, data, step=n)"
+            )
+        return self._step
+
+    def add_loss(self, name: str, value: ArrayLike) -> None:
+        """Add a scalar to the loss that `fit` minimises, and log it. Terms of one name add up.
+
+        `nn.train_with_losses` returns the terms. Outside training this does nothing.
+        """
+        if not isinstance(name, str) or name == "loss":
+            raise ValueError(f'ctx.add_loss: the name must be a string but "loss", got {name!r}')
+        if (term := raw(value)).ndim or jnp.iscomplexobj(term):
+            raise ValueError(
+                f"ctx.add_loss: {name!r} must be a real scalar, such as a mean over the batch, but "
+                f"is {term.dtype} of shape {term.shape}"
+            )
+        if self.training:
+            self._check_usable("add_loss")
+            term = term.astype(jnp.result_type(term, jnp.float32))
+            self._losses[name] = self._losses[name] + term if name in self._losses else term
 
     def key(self) -> jax.Array:
         """A random key, different on every call."""
@@ -61,7 +90,11 @@ class Context:
         return jax.random.fold_in(self._key, self._draws)
 
     def update(self, layer: Node, /, **buffers: ArrayLike) -> None:
-        """Give buffers of `layer` new values, for the model that `nn.train` or `nn.run` returns."""
+        """Give buffers of `layer` new values, for the model that `nn.train` or `nn.run` returns.
+
+        As in torch, gradients flow through a new value to whatever reads it. Pass a statistic
+        through `jnd.stop_gradient`.
+        """
         self._check_usable("update")
         _, pending = self._updates.setdefault(id(layer), (layer, {}))
         for name, value in buffers.items():
@@ -70,7 +103,7 @@ class Context:
                     f"ctx.update: {name!r} is not a buffer of {type(layer).__name__}. "
                     f"Make it one in __init__: self.{name} = nn.buffer(...)"
                 )
-            old, new = vars(layer)[name], jax.lax.stop_gradient(raw(value))
+            old, new = vars(layer)[name], raw(value)
             if new.shape != old.shape:
                 raise ValueError(f"ctx.update: {name} has shape {old.shape}, got {new.shape}")
             if new.dtype != old.dtype and not jnp.issubdtype(old.dtype, jnp.inexact):
@@ -117,13 +150,46 @@ def train(model: N, /, *args: Any, key: jax.Array | None = None, **kwargs: Any) 
         **kwargs: Further inputs.
 
     Returns:
-        The output, and the model with its buffers updated.
+        The output, and the model with its buffers updated. For the terms of `ctx.add_loss` too, use
+        `nn.train_with_losses`.
 
     >>> y, norm = nn.train(nn.BatchNorm1d(2), np.float32([[0, 1], [2, 5]]))
     >>> int(norm.num_batches_tracked)
     1
     """
-    return _start("nn.train", model, args, kwargs, key)
+    return start("nn.train", model, args, kwargs, key)[:2]
+
+
+def train_with_losses(
+    model: N,
+    /,
+    *args: Any,
+    key: jax.Array | None = None,
+    step: ArrayLike | None = None,
+    **kwargs: Any,
+) -> tuple[Any, N, dict[str, NDArray]]:
+    """`nn.train` for a loop of your own, over a model that uses `ctx.add_loss` or `ctx.step`.
+
+    Args:
+        model: The model, which is not changed.
+        *args: Its inputs.
+        key: The source of all randomness in the call.
+        step: What `ctx.step` gives.
+        **kwargs: Further inputs.
+
+    Returns:
+        The output, the model with its buffers updated, and the scalars to add to the loss by name.
+
+    >>> class Sparse(nn.Layer):
+    ...     def __call__(self, x, ctx):
+    ...         ctx.add_loss("l1", abs(x).mean() * ctx.step / 100)
+    ...         return x
+    >>> y, model, losses = nn.train_with_losses(Sparse(), jnd.ones(3), step=50)
+    >>> losses["l1"].item()
+    0.5
+    """
+    called = start("nn.train_with_losses", model, args, kwargs, key, step)
+    return called.output, called.model, {name: wrap(x) for name, x in called.losses.items()}
 
 
 def run(model: N, /, *args: Any, key: jax.Array | None = None, **kwargs: Any) -> tuple[Any, N]:
@@ -151,54 +217,70 @@ def run(model: N, /, *args: Any, key: jax.Array | None = None, **kwargs: Any) ->
     >>> nn.run(model, 3.0)[0].item()
     5.0
     """
-    return _start("nn.run", model, args, kwargs, key)
+    return start("nn.run", model, args, kwargs, key)[:2]
 
 
-def _start(
-    entry: str, model: N, args: tuple[Any, ...], kwargs: dict[str, Any], key: jax.Array | None
-) -> tuple[Any, N]:
+class Called(NamedTuple):
+    """What a call under a context leaves. `draws` counts the keys handed out so far."""
+
+    output: Any
+    model: Any
+    losses: dict[str, jax.Array]
+    draws: Any
+
+
+def start(
+    entry: str,
+    model: Node,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    key: jax.Array | None,
+    step: ArrayLike | None = None,
+) -> Called:
+    """Call `model` under a new context: for inference if `entry` is "nn.run", or else to train."""
     if not isinstance(model, Node):
         raise TypeError(f"{entry}: model must be an nn.Layer, got {type(model).__name__}")
     if key is not None and not isinstance(key, jax.Array):
         raise TypeError(f"{entry}: key must come from jnd.random.key(seed), got key={key!r}")
-    return train_from(model, args, kwargs, key, 0, training=entry == "nn.train")[:2]
+    outer = Context()
+    outer.training, outer._key, outer._step = entry != "nn.run", key, as_step(step)
+    return call_within(outer, model, args, kwargs, 0)
 
 
-def train_from(
-    model: N,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    key: jax.Array | None,
-    draws: Any,
-    training: bool = True,
-) -> tuple[Any, N, Any]:
-    """`train`, or else `run`, after `draws` keys were handed out. It also returns the new count."""
+def as_step(step: ArrayLike | None) -> jax.Array | None:
+    """The argument `step` as `ctx.step` gives it."""
+    if step is None:
+        return None
+    if (number := raw(step)).ndim or number.dtype.kind not in "iu":
+        raise TypeError(f"step must be one integer, got {step!r}")
+    return number.astype(jnp.int32)
 
-    def run(*args: Any, **kwargs: Any) -> tuple[Any, N, Any]:
-        with unfused():
-            return _stateful(model, args, kwargs, key, draws, training)
+
+def call_within(
+    outer: Context, model: Node, args: tuple[Any, ...], kwargs: dict[str, Any], draws: Any
+) -> Called:
+    """Call `model` under a context like `outer`, after `draws` keys. It may be in a transform."""
+
+    def run(*args: Any, **kwargs: Any) -> Called:
+        ctx = Context()
+        ctx.training, ctx.stateful, ctx._trace = outer.training, True, trace_state()
+        ctx._key, ctx._step, ctx._draws = outer._key, outer._step, draws
+        token = _inside_train.set(ctx.training)
+        try:
+            with unfused():
+                output = call(model, args, kwargs, ctx)
+        finally:
+            _inside_train.reset(token)
+            ctx._trace = None
+        _check_holds_updated(model, ctx)
+        # Sorted, as a transform would leave them.
+        return Called(output, ctx.current(model), dict(sorted(ctx._losses.items())), ctx._draws)
 
     # Differentiation would only take the fused steps apart again.
-    return run(*args, **kwargs) if training else fused(run, args, kwargs)
+    return run(*args, **kwargs) if outer.training else fused(run, args, kwargs)
 
 
-def _stateful(
-    model: N,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    key: jax.Array | None,
-    draws: Any,
-    training: bool,
-) -> tuple[Any, N, Any]:
-    ctx = Context()
-    ctx.training, ctx.stateful = training, True
-    ctx._key, ctx._draws, ctx._trace = key, draws, trace_state()
-    token = _inside_train.set(training)
-    try:
-        output = call(model, args, kwargs, ctx)
-    finally:
-        _inside_train.reset(token)
-        ctx._trace = None
+def _check_holds_updated(model: Node, ctx: Context) -> None:
     held = {id(layer) for _, layer in walk(model)}
     for layer, _ in ctx._updates.values():
         if id(layer) not in held:
@@ -207,7 +289,6 @@ def _stateful(
                 "model, so they would be lost. Call the model's own layers rather than copies "
                 "made during the call, or pass ctx.inference()"
             )
-    return output, ctx.current(model), ctx._draws
 
 
 def set_state(ctx: Context, layer: Node, name: str, value: Any) -> None:
@@ -216,12 +297,16 @@ def set_state(ctx: Context, layer: Node, name: str, value: Any) -> None:
     ctx._updates.setdefault(id(layer), (layer, {}))[1][name] = value
 
 
-def adopt_buffers(ctx: Context, layer: Node, trained: Node) -> None:
-    """Record the buffers of `trained`, a copy of `layer` that ran under an inner transform."""
-    for (_, old), (_, new) in zip(walk(layer), walk(trained), strict=True):
+def adopt(ctx: Context, layer: Node, called: Called) -> Any:
+    """Record in `ctx` what `call_within` left of a copy of `layer`, and give its output."""
+    for (_, old), (_, new) in zip(walk(layer), walk(called.model), strict=True):
         held = {name: vars(new)[name] for name in sorted(old._structure.buffers)}
         if updates := {name: value for name, value in held.items() if value is not None}:
             ctx.update(old, **updates)
+    for name, term in called.losses.items():
+        ctx.add_loss(name, term)
+    ctx._draws = called.draws
+    return called.output
 
 
 def call(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ctx: Context | None) -> Any:
@@ -261,10 +346,21 @@ def _takes_context(f: Callable[..., Any]) -> bool:
         return False
 
 
-def _flatten(ctx: Context) -> tuple[tuple[()], None]:
+def _flatten(ctx: Context) -> tuple[tuple[Any], None]:
     if ctx.stateful:
         raise RuntimeError(_CROSSED_TRANSFORM)
-    return (), None
+    return (ctx._step,), None
 
 
-jax.tree_util.register_pytree_node(Context, _flatten, lambda _, __: Context())
+def _unflatten(_: None, held: Any) -> Context:
+    ctx = Context()
+    (ctx._step,) = held
+    return ctx
+
+
+def register_context(cls: type[Context]) -> None:
+    """Let an inference context into JAX's transforms, where it keeps only its step."""
+    jax.tree_util.register_pytree_node(cls, _flatten, _unflatten)
+
+
+register_context(Context)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
+import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank4, Rank5, raw, wrap
@@ -109,6 +110,7 @@ class _BatchNorm(_Tracking):
             count = now.num_batches_tracked.data + 1
             momentum: Any = 1 / count if self.momentum is None else self.momentum
             y, mean, var = F.batch_norm(*arrays, True, momentum, self.eps)
+            mean, var = jax.lax.stop_gradient((mean, var))
             ctx.update(self, running_mean=mean, running_var=var, num_batches_tracked=count)
         return wrap(y.data)
 
@@ -183,7 +185,7 @@ class _InstanceNorm(_Tracking):
             eps=self.eps,
         )
         if ctx:
-            y, mean, var = y
+            y, (mean, var) = y[0], jax.lax.stop_gradient(y[1:])
             ctx.update(self, running_mean=mean, running_var=var)
         return wrap(y.data.reshape(given.shape))
 

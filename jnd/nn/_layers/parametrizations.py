@@ -126,7 +126,8 @@ class _SpectralNorm(Layer):
         active = None if vectors._structure.fixed else in_training(ctx)
         u, v = raw(vectors._u), raw(vectors._v)
         if active:
-            u, v = self._refined(raw(active.current(vectors)._v), self.n_power_iterations)
+            refined = self._refined(raw(active.current(vectors)._v), self.n_power_iterations)
+            u, v = lax.stop_gradient(refined)
             active.update(vectors, _u=u, _v=v)
         u, v = lax.stop_gradient((widened(u), widened(v)))
         return (self.original / (u @ self._matrix() @ v)).astype(self.original.dtype)

@@ -11,7 +11,7 @@ from jax import lax
 
 from jnd._core.array import NDArray, raw
 from jnd.nn._base.containers import Sequential
-from jnd.nn._base.context import Context, adopt_buffers, call, train_from
+from jnd.nn._base.context import Called, Context, adopt, call, call_within
 from jnd.nn._base.layer import Layer
 from jnd.nn._base.parameters import buffers, overlay
 
@@ -56,15 +56,11 @@ class Remat(Layer):
         ctx._check_usable("key")
         layer = ctx.current(self.layer)
 
-        def run() -> tuple[Any, Layer, Any]:
-            output, trained, draws = train_from(
-                layer, args, kwargs, ctx._key, ctx._draws, ctx.training
-            )
-            return output, buffers(trained), draws
+        def run() -> Called:
+            called = call_within(ctx, layer, args, kwargs, ctx._draws)
+            return called._replace(model=buffers(called.model))
 
-        output, trained, ctx._draws = jax.checkpoint(run, policy=self.policy)()
-        adopt_buffers(ctx, self.layer, trained)
-        return output
+        return adopt(ctx, self.layer, jax.checkpoint(run, policy=self.policy)())
 
 
 class Scan(Sequential):
@@ -108,26 +104,26 @@ class Scan(Sequential):
         if active:
             active._check_usable("key")
 
-        def body(carry: tuple[Any, Layer, Any], own: Layer | None) -> tuple[Any, Layer | None]:
+        def body(carry: tuple[Any, Layer, Any], own: Layer | None) -> tuple[Any, Any]:
             x, state, draws = carry
             layer = overlay(steps[0], state) if own is None else own
             if active is None:
                 return (_as_carry(call(layer, (x, *args), kwargs, ctx)), state, draws), None
-            x, layer, draws = train_from(
-                layer, (x, *args), kwargs, active._key, draws, active.training
-            )
+            x, layer, losses, draws = call_within(active, layer, (x, *args), kwargs, draws)
             if shared:
-                return (_as_carry(x), buffers(layer), draws), None
-            return (_as_carry(x), state, draws), buffers(layer)
+                return (_as_carry(x), buffers(layer), draws), (None, losses)
+            return (_as_carry(x), state, draws), (buffers(layer), losses)
 
         start = (_as_carry(x), buffers(steps[0]), active._draws if active else 0)
         stacked = None if shared else jax.tree.map(lambda *each: jnp.stack(each), *steps)
-        (x, last, draws), trained = lax.scan(body, start, stacked, length=len(steps))
+        (x, last, draws), left = lax.scan(body, start, stacked, length=len(steps))
         if active:
-            active._draws = draws
+            trained, losses = left
             for i, step in enumerate(list(self)[: 1 if shared else None]):
                 own = last if shared else jax.tree.map(lambda leaf, i=i: leaf[i], trained)
-                adopt_buffers(active, step, own)
+                adopt(active, step, Called(x, own, {}, draws))
+            for name, terms in losses.items():
+                active.add_loss(name, terms.sum())
         return x
 
 

@@ -13,7 +13,7 @@ from jnd._core.errors import as_int
 from jnd.nn import functional as F
 from jnd.nn._base import fresh_weights
 from jnd.nn._base.attribute_roles import Route
-from jnd.nn._base.context import Context, adopt_buffers, call, key_if_training, train_from
+from jnd.nn._base.context import Context, adopt, call, call_within, key_if_training
 from jnd.nn._base.layer import L, Layer, ModuleDict
 from jnd.nn._base.pytree import arrays, children, follow, path_of, with_child_at, with_children
 from jnd.nn._layers.linear import Linear
@@ -69,11 +69,7 @@ class Adapted(Layer):
             return call(self._merged(), args, kwargs, ctx)
         ctx._check_usable("key")
         merged = ctx.current(self)._merged()
-        output, ran, ctx._draws = train_from(
-            merged, args, kwargs, ctx._key, ctx._draws, ctx.training
-        )
-        adopt_buffers(ctx, self.layer, ran)
-        return output
+        return adopt(ctx, self.layer, call_within(ctx, merged, args, kwargs, ctx._draws))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_structure" not in vars(self):

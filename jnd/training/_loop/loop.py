@@ -330,9 +330,8 @@ class Loop:
                 plan.hooks.scores(self)
         self._is_save_due |= bool(self._saver and self._saver.options.every is None)
 
-    @staticmethod
-    def _validation_scores(validation: Evaluator, model: Any) -> dict[str, float]:
-        return {f"val_{name}": value for name, value in validation.scores(model).items()}
+    def _validation_scores(self, validation: Evaluator, model: Any) -> dict[str, float]:
+        return {f"val_{name}": x for name, x in validation.scores(model, self.step).items()}
 
     def _calling_back(self) -> contextlib.AbstractContextManager[None]:
         changes = self._plan.changes

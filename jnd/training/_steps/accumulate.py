@@ -90,21 +90,6 @@ def in_parts(
     return results, overlay(model, state)
 
 
-def train_in_parts(
-    model: nn.Layer, inputs: Any, key: jax.Array, parts: int, sharding: Sharding
-) -> tuple[Any, nn.Layer]:
-    """`nn.train` in parts, whose outputs are joined before the loss sees them.
-
-    An average of the parts' own gradients would be wrong for a loss that compares samples.
-    """
-    if parts == 1:
-        return nn.train(model, inputs, key=key)
-    results, model = in_parts(
-        lambda model, part, key: nn.train(model, part, key=key), model, inputs, key, parts, sharding
-    )
-    return joined_outputs(results, row_count(inputs), parts, sharding), model
-
-
 def joined_outputs(results: Stacks, rows: int, parts: int, sharding: Sharding) -> Any:
     """The model's output for a batch, from those for its parts."""
     sizes = [size for size, _ in results]

@@ -205,10 +205,17 @@ def train_step(
 
 
 def evaluation_step(
-    goal: Goal, sharding: Sharding, model: Any, batch: FlatBatch, key: jax.Array, number: jax.Array
+    goal: Goal,
+    sharding: Sharding,
+    model: Any,
+    batch: FlatBatch,
+    key: jax.Array,
+    number: jax.Array,
+    step: jax.Array | None,
 ) -> tuple[Scores, jax.Array]:
     """The scores of the batch with this number, in inference, and any fault."""
     tree, key = wrapped(sharding.unflattened(batch)), jax.random.fold_in(key, number)
+    goal = dataclasses.replace(goal, step=step)
     scores = call_gathered(lambda model: goal.score(model, tree, key), model, sharding)
     return sharding.replicated((scores, first_fault()))
 
@@ -227,7 +234,7 @@ def augmented(augment: Augment | None, step_key: jax.Array, batch: Any) -> Any:
 
 
 def _trained(recipe: Recipe, state: TrainState, batch: FlatBatch) -> tuple[TrainState, Scores]:
-    sharding = recipe.sharding
+    sharding, goal = recipe.sharding, dataclasses.replace(recipe.goal, step=state.step)
     tree = augmented(recipe.augment, state.key, sharding.unflattened(batch))
 
     check_rules(sharding.rules, state.model)
@@ -240,9 +247,9 @@ def _trained(recipe: Recipe, state: TrainState, batch: FlatBatch) -> tuple[Train
 
     def loss_of(parameters: nn.Layer) -> jax.Array:
         model = masters._replace(model=overlay(masters.model, parameters)).rounded()
-        return recipe.goal.train(sharding.gathered(model), *arguments)[0]
+        return goal.train(sharding.gathered(model), *arguments)[0]
 
-    loss, scores, written, grads = gradient(recipe.goal, state.model, *arguments)
+    loss, scores, written, grads = gradient(goal, state.model, *arguments)
     model, grads = sharding.scattered(overlay(masters.model, written)), descent_direction(grads)
     model, opt_state = updated(state.optimizer, state.opt_state, model, grads, loss, loss_of)
     model, opt_state = sharding.scattered((model, opt_state))

@@ -56,7 +56,7 @@ def gradient(
         if not isinstance(goal, OutputLoss):
             _, scores, trained = goal.train(model, part, key, 1, sharding)
             return scores, trained, scores
-        output, trained = nn.train(model, part[0], key=key)
+        output, trained = goal.forward(model, part[0], key)
         scores = OutputLoss(goal.loss, ()).measure(lambda _: (output, None), part)[1]
         return scores, trained, output
 

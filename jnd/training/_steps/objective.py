@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 
 from jnd import nn
 from jnd._core.array import ArrayLike
 from jnd._core.tracing import trace_state
+from jnd.nn._base.context import register_context, start
 from jnd.nn.functional import cross_entropy
-from jnd.training._data.trees import leading_rows
+from jnd.training._data.trees import leading_rows, row_count
 from jnd.training._sharding import Sharding
-from jnd.training._steps.accumulate import in_parts, train_in_parts
+from jnd.training._steps.accumulate import in_parts, joined_outputs
 from jnd.training._steps.metrics import accuracy
 from jnd.training._steps.scores import Scores, joined, measured
 
@@ -31,6 +32,7 @@ class OutputLoss:
 
     loss: Metric
     metrics: tuple[tuple[str, Metric], ...]
+    step: jax.Array | None = None
 
     @property
     def functions(self) -> list[Any]:
@@ -47,14 +49,26 @@ class OutputLoss:
         self, model: nn.Layer, batch: Any, key: jax.Array, parts: int, sharding: Sharding
     ) -> Trained:
         """The loss and the scores in training, and the model with its buffers updated."""
-        return self.measure(lambda x: train_in_parts(model, x, key, parts, sharding), batch, parts)
+
+        def in_turn(inputs: Any) -> tuple[Any, nn.Layer]:
+            # The loss may compare samples, so it sees the outputs of all the parts at once.
+            results, trained = in_parts(self.forward, model, inputs, key, parts, sharding)
+            return joined_outputs(results, row_count(inputs), parts, sharding), trained
+
+        run = functools.partial(self.forward, model, key=key) if parts == 1 else in_turn
+        return self.measure(run, batch, parts)
+
+    def forward(self, model: nn.Layer, inputs: Any, key: jax.Array) -> tuple[Any, nn.Layer]:
+        """The output in training with the terms of `ctx.add_loss`, and the updated model."""
+        output, trained, losses, _ = start("fit", model, (inputs,), {}, key, self.step)
+        return (output, losses), trained
 
     def score(self, model: Any, batch: Any, key: jax.Array) -> Scores:
         """The scores in inference."""
-        return self.measure(lambda x: (model(x), model), batch)[1]
+        return self.measure(lambda x: ((model(x), {}), model), batch)[1]
 
     def measure(self, run: Callable[[Any], tuple[Any, Any]], batch: Any, parts: int = 1) -> Trained:
-        """The loss and the scores of `output, other = run(inputs)`, and that `other`."""
+        """The loss and the scores of `(output, terms), other = run(inputs)`, and that `other`."""
         if not isinstance(batch, tuple | list):
             kind = "one array" if hasattr(batch, "dtype") else type(batch).__name__
             raise TypeError(
@@ -64,9 +78,9 @@ class OutputLoss:
             )
 
         def scores() -> tuple[dict[str, Any], nn.Layer]:
-            output, model = run(batch[0])
+            (output, terms), model = run(batch[0])
             functions = ("loss", self.loss), *self.metrics
-            return {name: f(output, *batch[1:]) for name, f in functions}, model
+            return _with_terms({k: f(output, *batch[1:]) for k, f in functions}, terms), model
 
         return measured(scores, leading_rows(jax.tree.leaves(batch)), parts)
 
@@ -76,6 +90,7 @@ class UserObjective:
     """A function of the model, the whole batch and a context."""
 
     function: ObjectiveFunction
+    step: jax.Array | None = None
 
     @property
     def functions(self) -> list[Any]:
@@ -104,14 +119,14 @@ class UserObjective:
         """The scores in inference."""
 
         def scores() -> tuple[dict[str, Any], None]:
-            return _named(self.function(model, batch, _ValidationContext(key))), None
+            return _named(self.function(model, batch, _ValidationContext(key, self.step))), None
 
         return measured(scores, leading_rows(jax.tree.leaves(batch)))[1]
 
     def _train_whole(self, model: nn.Layer, batch: Any, key: jax.Array) -> Trained:
         def scores() -> tuple[dict[str, Any], nn.Layer]:
-            result, trained = nn.train(Objective(model), self.function, batch, key=key)
-            return _named(result), trained.model
+            called = start("fit", Objective(model), (self.function, batch), {}, key, self.step)
+            return _with_terms(_named(called.output), called.losses), called.model.model
 
         return measured(scores, leading_rows(jax.tree.leaves(batch)))
 
@@ -163,8 +178,9 @@ class Objective(nn.Layer):
 class _ValidationContext(nn.Context):
     """An inference context that has keys, for an objective that draws noise."""
 
-    def __init__(self, key: jax.Array) -> None:
+    def __init__(self, key: jax.Array, step: jax.Array | None) -> None:
         super().__init__()
+        self._step = step
         self._source, self._count, self._home = key, 0, trace_state()
 
     def key(self) -> jax.Array:
@@ -178,9 +194,14 @@ class _ValidationContext(nn.Context):
 
 
 # Inside a transform it is a plain inference context, which has no keys.
-jax.tree_util.register_pytree_node(
-    _ValidationContext, lambda _: ((), None), lambda _, __: cast(Any, nn.Context.inference())
-)
+register_context(_ValidationContext)
+
+
+def _with_terms(scores: dict[str, Any], terms: Mapping[str, Any]) -> dict[str, Any]:
+    """`scores` with the terms of `ctx.add_loss` beside them, and added to their loss."""
+    if taken := scores.keys() & terms.keys():
+        raise ValueError(f"ctx.add_loss: {min(taken)!r} is already the name of a score")
+    return scores | {"loss": sum(terms.values(), scores["loss"])} | dict(terms)
 
 
 def _named(result: Any) -> dict[str, Any]:

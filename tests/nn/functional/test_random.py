@@ -73,3 +73,19 @@ def test_fractional_pool_is_torchs_for_the_same_offsets(dims):
         np.asarray(getattr(F, name)(x, *given, -offsets)),
         getattr(torch.nn.functional, name)(torch.tensor(x), *given, -offsets),
     )
+
+
+def test_gumbel_softmax_draws_each_class_as_often_as_its_probability():
+    logits = np.tile(np.log(np.float32([[0.7], [0.2], [0.1]])), (1, 5000))
+    draws = np.asarray(F.gumbel_softmax(logits, 0.5, hard=True, dim=0, key=KEY))
+    assert set(draws.ravel()) == {0, 1} and (draws.sum(0) == 1).all()
+    np.testing.assert_allclose(draws.mean(1), [0.7, 0.2, 0.1], atol=0.02)
+
+
+@pytest.mark.parametrize("hard", [False, True])
+def test_gumbel_softmax_has_the_gradient_of_the_soft_draw(hard):
+    x, weights = randn(4, 3), randn(4, 3, seed=1)
+    grad = jax.grad(lambda x: (F.gumbel_softmax(x, 0.7, hard, key=KEY) * weights).data.sum())(x)
+    noisy = torch.tensor(x + np.array(jax.random.gumbel(KEY, x.shape)), requires_grad=True)
+    ((noisy / 0.7).softmax(-1) * torch.tensor(weights)).sum().backward()
+    np.testing.assert_allclose(grad, noisy.grad, atol=1e-6)
