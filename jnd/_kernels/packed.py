@@ -17,7 +17,7 @@ from jnd._kernels.dispatch import Arrays
 from jnd._kernels.transforms import Composite
 
 # The outputs in a panel: `kPanel` in product.h.
-_PANEL = 16
+PANEL = 16
 
 
 class PackedWeight(NDArray):
@@ -42,7 +42,7 @@ class PackedWeight(NDArray):
         """The plain array, which is made anew each time."""
         if isinstance(self.panels, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct(self.shape, self.dtype)
-        return _unpacked(self.panels, self.outputs)
+        return self.unpacked()
 
     @property
     def shape(self) -> Shape:
@@ -68,20 +68,24 @@ class PackedWeight(NDArray):
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedWeight, (self.outputs, self.panels)
 
-    def linear(self, x: jax.Array, bias: jax.Array | None) -> jax.Array:
-        """`x @ self.T + bias`."""
-        return PackedLinear(self.outputs)(x, self.panels, *([] if bias is None else [bias]))[0]
+    def unpacked(self) -> jax.Array:
+        """The plain array."""
+        return _unpacked(self.panels, self.outputs)
+
+    def linear(self, x: jax.Array) -> jax.Array:
+        """`x @ self.T`."""
+        return PackedLinear(self.outputs)(x, self.panels)[0]
 
     def rows(self, index: jax.Array) -> jax.Array:
         """`self[index]`, with the indices clipped to the range."""
         index = index.clip(0, self.outputs - 1)
-        picked: jax.Array = self.panels[index // _PANEL, :, index % _PANEL]
+        picked: jax.Array = self.panels[index // PANEL, :, index % PANEL]
         return picked.reshape(*index.shape, self.shape[-1])
 
 
 def packed(weight: NDArray) -> NDArray:
     """`weight` packed, if the native product would then read it. Otherwise `weight` itself."""
-    if isinstance(weight, PackedWeight) or weight.ndim != 2 or len(weight) < _PANEL:
+    if isinstance(weight, PackedWeight) or weight.ndim != 2 or len(weight) < PANEL:
         return weight
     x = weight.data
     is_spread = not isinstance(x, jax.core.Tracer) and len(x.devices()) > 1
@@ -98,23 +102,23 @@ def _has_words(dtype: DType, terms: int) -> bool:
 
 @jax.jit
 def _panels(x: jax.Array) -> jax.Array:
-    terms, x = 4 // x.itemsize, jnp.pad(x, ((0, -len(x) % _PANEL), (0, 0)))
-    return x.reshape(-1, _PANEL, x.shape[1] // terms, terms).swapaxes(1, 2)
+    terms, x = 4 // x.itemsize, jnp.pad(x, ((0, -len(x) % PANEL), (0, 0)))
+    return x.reshape(-1, PANEL, x.shape[1] // terms, terms).swapaxes(1, 2)
 
 
 def _unpacked(panels: jax.Array, outputs: int) -> jax.Array:
     *mapped, count, words, _, terms = panels.shape
-    return panels.swapaxes(-3, -2).reshape(*mapped, count * _PANEL, words * terms)[..., :outputs, :]
+    return panels.swapaxes(-3, -2).reshape(*mapped, count * PANEL, words * terms)[..., :outputs, :]
 
 
 @dataclasses.dataclass(frozen=True)
 class PackedLinear(Composite):
-    """Takes the input, a packed weight's panels, and perhaps a bias."""
+    """Takes the input, and a packed weight's panels."""
 
     outputs: int
 
-    def steps(self, x: jax.Array, panels: jax.Array, bias: Any = None) -> Arrays:
-        return [product.linear(x, _unpacked(panels, self.outputs), bias)]
+    def steps(self, x: jax.Array, panels: jax.Array) -> Arrays:
+        return [product.linear(x, _unpacked(panels, self.outputs))]
 
     def native(
         self, x: jax.Array, panels: jax.Array, bias: Any = None, **epilogue: Any

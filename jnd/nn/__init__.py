@@ -173,6 +173,7 @@ from jnd.nn._tools.editing import (
 from jnd.nn._tools.freeze import freeze
 from jnd.nn._tools.from_flax import from_nnx
 from jnd.nn._tools.lora import lora, merge_lora
+from jnd.nn._tools.quantize import dequantize, quantize
 from jnd.nn._tools.state_dict import load_state_dict, state_dict
 from jnd.nn._tools.summary import Summary, summary
 from jnd.nn._tools.to_flax import to_nnx
@@ -330,6 +331,7 @@ __all__ = [
     "buffer",
     "capture",
     "capture_grad",
+    "dequantize",
     "freeze",
     "from_nnx",
     "functional",
@@ -344,6 +346,7 @@ __all__ = [
     "merge_lora",
     "named_layers",
     "parameters",
+    "quantize",
     "run",
     "set_at",
     "set_trainable",

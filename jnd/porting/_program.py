@@ -68,8 +68,8 @@ class Captured(Program):
         weights.note([[calling for _, calling in mode] for mode in modes], untrainable, unlike)
         super().__init__(weights.digest(), weights.source.limits)
 
-    def linear_weights(self) -> list[str]:
-        return self.modes[0][0].linear_weights()
+    def weights_of(self, op: str, position: int) -> list[str]:
+        return self.modes[0][0].weights_of(op, position)
 
     def __call__(self, run: Run, state: State, args: Any, kwargs: dict[str, Any]) -> Any:
         if run.training and self.untrainable:

@@ -74,6 +74,12 @@ def decoded(x):
     return nn.KVCache(2, 4, 16, 16).write(token, token, at).attend(token, at).data
 
 
+def narrow(x):
+    """A product with a quantised weight, of values that 8 bits hold, and its gradient."""
+    layer = nn.quantize(nn.Linear(16, 16, key=jax.random.key(0)), bits=4)
+    return jax.value_and_grad(lambda x: (layer(x) ** 2).sum().data)(jax.numpy.sign(x))
+
+
 def arguments():
     rng = np.random.default_rng(0)
     x, weight = rng.standard_normal((2, 4, 16, 16), "f"), rng.standard_normal((4, 4, 3, 3), "f")
@@ -84,7 +90,7 @@ def arguments():
 def test_an_export_holds_no_native_call_and_gives_the_same(form):
     x, weight, cell = arguments()
     trained = jax.value_and_grad(lambda x, weight: mixed(x, weight, cell), (0, 1))
-    f = jax.jit(lambda x, weight: (trained(x, weight), decoded(x)))
+    f = jax.jit(lambda x, weight: (trained(x, weight), decoded(x), narrow(x)))
     names = set(re.findall(r'jnd_kernel.*kernel = "(\w+)"', f.lower(x, weight).as_text()))
     assert names == set(re.findall(r"JND_KERNEL\((\w+)", SOURCES))
     exported = jax.export.export(f)(x, weight)

@@ -109,10 +109,7 @@ JND_KERNEL(product) {
   const Array &a = call.array("a"), &b = call.array("b"), &y = call.array("y");
   const bool a_transposed = call.integer("a_transposed"),
              b_transposed = call.integer("b_transposed");
-  const Widened scale(call.array("scale")), bias(call.array("bias"));
-  const Scratch scaled(scale && bias ? y.shape[2] : 0);  // The scale comes after the bias.
-  for (Index j = 0; scale && bias && j < y.shape[2]; j++) scaled[j] = bias[j] * scale[j];
-  const float* shift = scale && bias ? &scaled[0] : bias;
+  const Columns columns(call, y.shape[2]);
   const Problem p{{y.shape[1], y.shape[2], a.shape[a_transposed ? 1 : 2]},
                   y.shape[0],
                   {a.floats(), a.shape[2], a_transposed},
@@ -120,8 +117,8 @@ JND_KERNEL(product) {
                   b.rank == 4,
                   precision_for(call, a.floats()),
                   Epilogue(call),
-                  scale,
-                  shift};
+                  columns.scale,
+                  columns.shift};
   const bool is_linear = p.batch == 1 && !a_transposed && b_transposed && !p.packed;
   if (is_linear && p.sizes.rows <= kFewRows && b.type != Type::kFloat16)
     return few_rows(call.threads, p);

@@ -116,6 +116,21 @@ struct Clamped {
 void gemm_in_place(Sizes sizes, const Matrix& a, const Matrix& b, Target c);
 void gemm_in_place(Sizes sizes, const Matrix& a, const Matrix& b, const Clamped& c);
 
+// A call's `bias` and then its `scale`, for each of `count` columns, as a scale and then a shift.
+struct Columns {
+  const Widened scale, bias;
+  const Scratch scaled;
+  const float* shift;
+
+  Columns(const Call& call, Index count)
+      : scale(call.array("scale")),
+        bias(call.array("bias")),
+        scaled(scale && bias ? count : 0),
+        shift(scale && bias ? &scaled[0] : bias) {
+    for (Index j = 0; scale && bias && j < count; j++) scaled[j] = bias[j] * scale[j];
+  }
+};
+
 // A batch of products of whole arrays. The result is dense, and so is each matrix of A and B.
 struct Problem {
   Sizes sizes;

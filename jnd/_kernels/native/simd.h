@@ -95,6 +95,15 @@ JND_INLINE float sum(Vec v) {
   }
 }
 
+// The largest lane, in every lane.
+template <int Distance = kLanes / 2>
+JND_INLINE Ints largest(Ints v) {
+  const Ints other = (Ints)shuffle<Partners<Distance>>((Vec)v, (Vec)v);
+  v = other > v ? other : v;
+  if constexpr (Distance > 1) v = largest<Distance / 2>(v);
+  return v;
+}
+
 // Takes every other run of Size lanes from each of two vectors.
 template <int Size, int Half>
 struct Runs {

@@ -9,6 +9,7 @@ import numpy as np
 from jnd._core.array import NDArray, unwrapped, wrap
 from jnd._core.dtypes import DType, as_keys
 from jnd._core.errors import printable
+from jnd._kernels.packed import PackedWeight
 from jnd.io._base.byte_reader import Source
 from jnd.io._base.errors import LoadError, listing, naming
 from jnd.io._base.lazy_array import Host, Stored, is_numeric
@@ -30,6 +31,8 @@ def restore_model(like: Layer, state: Any) -> Any:
     """`like` with the weights of a state dict that has been read."""
 
     def placed(new: Any, old: Any) -> Any:
+        if isinstance(new, PackedWeight):  # Its parts were read to their places.
+            return new
         return wrap(_placed(new.data, old.data)) if isinstance(new, NDArray) else _placed(new, old)
 
     try:

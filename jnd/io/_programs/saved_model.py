@@ -36,8 +36,8 @@ class Program(abc.ABC):
     def __deepcopy__(self, memo: Any) -> "Program":
         return self
 
-    def linear_weights(self) -> list[str]:
-        """The keys of the weights of linear layers, as far as the code shows them."""
+    def weights_of(self, op: str, position: int) -> list[str]:
+        """The keys of the arrays that are this argument of an op, as far as the code shows them."""
         return []
 
     @abc.abstractmethod
@@ -81,7 +81,10 @@ class SavedModel(Module):
             vars(self).update(vars(with_tied_keys(plain, keys)))
 
     def _linear_weights(self) -> list[Route]:
-        return [tuple(key.split(".")) for key in self._program.linear_weights()]
+        return [tuple(key.split(".")) for key in self._program.weights_of("aten::linear", 1)]
+
+    def _tables(self) -> list[Route]:
+        return [tuple(key.split(".")) for key in self._program.weights_of("aten::embedding", 0)]
 
     def __call__(self, /, *args: Any, ctx: Context | None = None, **kwargs: Any) -> Any:
         state = State(self, ctx)

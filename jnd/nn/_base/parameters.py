@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import NDArray
+from jnd._kernels.quantized import QuantizedWeight
 from jnd._ops import autodiff
 from jnd.nn._base.layer import Layer
 from jnd.nn._base.pytree import children, with_children
@@ -30,6 +31,11 @@ def parameters(model: T) -> T:
             left_out = node._structure.buffers | node._structure.fixed
             kept = {k: None if k in left_out else parameters(v) for k, v in children(node).items()}
             return with_children(node, kept)
+        if isinstance(node, QuantizedWeight):
+            raise ValueError(
+                "quantised weights cannot be trained. Train adapters on them, with "
+                "nn.lora(model, rank=8, key=key); or freeze them, with nn.set_trainable"
+            )
         dtype = getattr(node.data if isinstance(node, NDArray) else node, "dtype", None)
         return node if dtype is None or jnp.issubdtype(dtype, jnp.inexact) else None
 

@@ -18,6 +18,7 @@ from jnd._kernels.fused import Step, SumAndNorm, WithEpilogue
 from jnd._kernels.norm import RowNorm, StoredNorm
 from jnd._kernels.packed import PackedLinear
 from jnd._kernels.product import Product
+from jnd._kernels.quantized import QuantizedProduct
 from jnd._ops.activation import FUSIBLE, fusible
 from jnd._ops.elementwise import add, multiply
 
@@ -123,7 +124,9 @@ class _Rewriter:
 
     def equations(self) -> list[JaxprEqn]:
         for i, equation in enumerate(self.given):
-            if isinstance(op := _op_of(equation), Filtering | Product | PackedLinear):
+            if isinstance(
+                op := _op_of(equation), Filtering | Product | PackedLinear | QuantizedProduct
+            ):
                 self._join_epilogue(i, op)
         for i, equation in enumerate(self.given):
             if i not in self.made and _op_of(equation) == "add":
@@ -134,7 +137,8 @@ class _Rewriter:
         first = self.given[start]
         steps: list[Step] = []
         operands, chain, joined = list(first.invars), [start], 1
-        patterns = list(_EPILOGUE[len(operands) > 2 :])
+        has_bias = len(operands) > 2 and isinstance(product, Filtering | Product)
+        patterns = list(_EPILOGUE[has_bias:])
         # A value that anything else reads has to be written out, and ends the chain.
         while (at := self._only_reader(value := self.given[chain[-1]].outvars[0])) is not None:
             equation, chain = self.given[at], [*chain, at]

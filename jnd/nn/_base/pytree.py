@@ -24,6 +24,10 @@ class Node:
         """The arrays that the layer's own code hands to `F.linear` as weights."""
         return []
 
+    def _tables(self) -> list[Route]:
+        """Those that it hands to `F.embedding` or `F.embedding_bag`."""
+        return []
+
 
 N = TypeVar("N", bound=Node)
 

@@ -46,6 +46,9 @@ class _Table(Layer):
         )
         self.weight = table if padding_idx is None else wrap(table.data.at[padding_idx].set(0))
 
+    def _tables(self) -> list[tuple[str, ...]]:
+        return [("weight",)]
+
 
 @documented(_TABLE, fresh_weights.ARGUMENTS, like=F.embedding)
 class Embedding(_Table):

@@ -108,7 +108,7 @@ def set_trainable(model: L, trainable: bool, *paths: str, buffers: bool = True) 
         names -= set() if buffers else layer._structure.buffers
         fixed = layer._structure.fixed
         for name in names if trainable else ():  # An optimiser needs a packed weight's true shape.
-            if isinstance(weight := vars(layer)[name], PackedWeight):
+            if type(weight := vars(layer)[name]) is PackedWeight:
                 inner[name] = wrap(weight.data)
         return with_children(layer, inner, fixed=fixed - names if trainable else fixed | names)
 

@@ -1,16 +1,14 @@
 """Copies of models for inference alone."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from jnd._core.array import NDArray
 from jnd._kernels.packed import packed
-from jnd.nn._base.attribute_roles import Route
 from jnd.nn._base.context import Context, call
 from jnd.nn._base.layer import Layer
-from jnd.nn._base.pytree import children, follow, with_child_at
+from jnd.nn._base.pytree import follow, with_child_at
 from jnd.nn._tools.editing import set_trainable
-from jnd.nn._tools.paths import own_place
+from jnd.nn._tools.paths import declared, own_place
 
 
 class Frozen(Layer):
@@ -54,14 +52,8 @@ def freeze(model: Layer) -> Layer:
     if isinstance(model, Frozen):
         model = model.model
     model = set_trainable(model, False)
-    for route in dict.fromkeys(own_place(model, route) for route in _linear_weights(model, ())):
+    places = declared(model, lambda layer: layer._linear_weights())
+    for route in dict.fromkeys(own_place(model, route) for route in places):
         if isinstance(weight := follow(model, route), NDArray):
             model = with_child_at(model, route, packed(weight))
     return Frozen(model)
-
-
-def _linear_weights(layer: Layer, route: Route) -> Iterator[Route]:
-    yield from ((*route, *rest) for rest in layer._linear_weights())
-    for name, child in children(layer).items():
-        if isinstance(child, Layer):
-            yield from _linear_weights(child, (*route, name))

@@ -7,7 +7,7 @@ from typing import Any
 
 from jnd.nn._base.attribute_roles import Route
 from jnd.nn._base.layer import Layer
-from jnd.nn._base.pytree import attributes, follow, join, segment
+from jnd.nn._base.pytree import attributes, children, follow, join, segment
 
 
 def is_glob(path: str) -> bool:
@@ -45,6 +45,14 @@ def find(
 def is_child(owner: Layer, name: str) -> bool:
     """Whether the attribute `name` is a layer or an array."""
     return name not in owner._structure.static and vars(owner)[name] is not None
+
+
+def declared(layer: Layer, own: Callable[[Layer], list[Route]]) -> Iterator[Route]:
+    """The routes that `own` gives for `layer` and for each layer inside it, all from `layer`."""
+    yield from own(layer)
+    for name, child in children(layer).items():
+        if isinstance(child, Layer):
+            yield from ((name, *rest) for rest in declared(child, own))
 
 
 def own_place(model: Any, route: Route) -> Route:

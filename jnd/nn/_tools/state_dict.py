@@ -14,6 +14,7 @@ from jnd._core.dtypes import as_keys, cast_exactly
 from jnd._core.errors import printable
 from jnd._core.host import to_numpy
 from jnd._kernels.packed import PackedWeight, packed
+from jnd._kernels.quantized import STORED_ENDS, QuantizedWeight, from_stored, quantized
 from jnd.nn._base.layer import L, Layer
 from jnd.nn._base.pytree import children, join, path_of, segment, with_children
 
@@ -26,23 +27,30 @@ _OLDER_ENDS = {"original0": "g", "original1": "v", "original": "orig", "0._u": "
 def state_dict(model: Layer) -> dict[str, NDArray]:
     """The parameters and buffers of `model`, with the keys and the order that torch gives them.
 
+    A quantised weight stays narrow: its key has the codes, and two more end in `_scales` and
+    `_layout`. For torch's form, call `nn.dequantize` first.
+
     Args:
         model: The model.
 
     >>> list(nn.state_dict(nn.BatchNorm1d(2)))
     ['weight', 'bias', 'running_mean', 'running_var', 'num_batches_tracked']
     """
-    return {
-        key: wrap(array.data if isinstance(array, NDArray) else array)
-        for key, _, array in _entries(model, "", "")
-    }
+    state: dict[str, Any] = {}
+    for key, _, array in _entries(model, "", ""):
+        if isinstance(array, QuantizedWeight):
+            state |= {key + end: wrap(part) for end, part in array.stored().items()}
+        else:
+            state[key] = wrap(array.data if isinstance(array, NDArray) else array)
+    return state
 
 
 def load_state_dict(model: L, state: Mapping[str, Any], *, strict: bool = True) -> L:
     """A copy of `model` that holds the arrays of `state`, cast to the model's dtypes.
 
     The `module.` and `_orig_mod.` that torch's wrappers add to keys are ignored. As in torch, batch
-    norm's `num_batches_tracked` may be absent.
+    norm's `num_batches_tracked` may be absent. A weight that is quantised in `state` or in `model`
+    is so in the result.
 
     Args:
         model: The model.
@@ -63,6 +71,9 @@ def load_state_dict(model: L, state: Mapping[str, Any], *, strict: bool = True) 
     older = {_older_key(key): key for key in wanted if key not in state}
     state = _without_wrappers(state, wanted | older.keys())
     state = {older.get(key, key): value for key, value in state.items()}
+    for key in wanted & state.keys():
+        if all(key + end in state and key + end not in wanted for end in STORED_ENDS[1:]):
+            state[key] = _Narrow({end: state.pop(key + end) for end in STORED_ENDS})
     if wanted and wanted.isdisjoint(state):
         _explain_no_match(state, wanted, strict)
 
@@ -120,12 +131,23 @@ def _filled(layer: L, prefix: str, loaded: dict[str, Any]) -> L:
         if isinstance(child, Layer):
             changes[name] = _filled(child, key, loaded)
         elif key in loaded:
-            new = wrap(loaded[key]) if isinstance(child, NDArray) else loaded[key]
-            changes[name] = packed(new) if isinstance(child, PackedWeight) else new
+            new = loaded[key]
+            if isinstance(child, NDArray) and not isinstance(new, QuantizedWeight):
+                new = packed(wrap(new)) if isinstance(child, PackedWeight) else wrap(new)
+            changes[name] = new
     return with_children(layer, changes)
 
 
-def _converted(value: Any, old: Any) -> jax.Array:
+class _Narrow(dict[str, Any]):
+    """The entries of one quantised weight, by the ends of their keys."""
+
+
+def _converted(value: Any, old: Any) -> Any:
+    if isinstance(value, _Narrow):
+        return from_stored(value, tuple(old.shape), old.dtype)
+    if isinstance(old, QuantizedWeight):
+        plain = _converted(value, jax.ShapeDtypeStruct(old.shape, old.dtype))
+        return quantized(plain, old.layout.bits)
     value = value.data if isinstance(value, NDArray) else value
     if jnp.issubdtype(old.dtype, jax.dtypes.prng_key):
         return _as_key(value, old.data if isinstance(old, NDArray) else old)
@@ -150,8 +172,12 @@ def _converted(value: Any, old: Any) -> jax.Array:
     return (jnp.array if isinstance(value, np.ndarray) else jnp.asarray)(value, old.dtype)
 
 
-def _equal(a: jax.Array, b: jax.Array) -> bool:
-    return bool(((a == b) | ((a != a) & (b != b))).all())
+def _equal(first: Any, second: Any) -> bool:
+    structures: list[Any] = [jax.tree.structure(x) for x in (first, second)]
+    if structures[0] != structures[1]:
+        return False
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    return all(((a == b) | ((a != a) & (b != b))).all() for a, b in pairs)
 
 
 def _as_key(value: Any, old: Any) -> jax.Array:

@@ -11,6 +11,7 @@ from jax.extend import core
 
 from jnd._core.errors import as_int
 from jnd._kernels.dispatch import as_called, kernel_p
+from jnd._kernels.quantized import QuantizedWeight
 from jnd.nn._base.layer import Layer
 from jnd.nn._base.parameters import parameters
 from jnd.nn._base.pytree import arrays, follow
@@ -119,7 +120,12 @@ def summary(model: Layer, /, *args: Any, depth: int | None = None, **kwargs: Any
             model(*args, **kwargs)
 
     jax.eval_shape(trace, {i: x for i, x in enumerate(leaves) if hasattr(x, "shape")})
-    trainable = sum(x.size for x in jax.tree.leaves(parameters(model)))
+    plain = jax.tree.map(
+        lambda x: None if isinstance(x, QuantizedWeight) else x,
+        model,
+        is_leaf=lambda x: isinstance(x, QuantizedWeight),
+    )
+    trainable = sum(x.size for x in jax.tree.leaves(parameters(plain)))
     return Summary(tuple(rows), _weights(model), trainable, rows[0].flops)
 
 

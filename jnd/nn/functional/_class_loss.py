@@ -16,6 +16,7 @@ from jnd._core.dtypes import is_floating
 from jnd._core.errors import check_choice
 from jnd._core.op import op
 from jnd._kernels.dispatch import with_auto_axes
+from jnd._kernels.packed import PackedWeight
 from jnd._ops.activation import log_softmax, logsigmoid
 from jnd._ops.numerics import at_least
 from jnd.nn.functional._arguments import (
@@ -130,7 +131,8 @@ def cross_entropy(
 def _check_weight_rows(
     linear_weight: ArrayLike, target: ArrayLike, ignore_index: int | None
 ) -> None:
-    if shape := jnp.shape(operand(linear_weight)):
+    is_packed = isinstance(linear_weight, PackedWeight)
+    if shape := linear_weight.shape if is_packed else jnp.shape(operand(linear_weight)):  # type: ignore[union-attr]
         check_concrete(
             "target", target, 0, shape[0], -100 if ignore_index is None else ignore_index
         )
@@ -167,13 +169,15 @@ def linear_cross_entropy(
     >>> round(float(F.linear_cross_entropy(x, jnd.ones((1000, 4)), labels)), 3)
     6.908
     """
-    x, t, matrix = raw(input), raw(target), raw(linear_weight)
+    x, t = raw(input), raw(target)
+    matrix: Any = linear_weight if isinstance(linear_weight, PackedWeight) else raw(linear_weight)
     check_min_rank("linear_weight", matrix, 2)
     outputs = math.prod(matrix.shape[:-1])
+    rows = matrix if matrix.ndim == 2 else matrix.reshape(outputs, matrix.shape[-1])
     bias = None if linear_bias is None else raw(linear_bias).ravel()
 
     def loss(x: jax.Array, t: jax.Array, reduction: str) -> Loss:
-        logits = linear(x, matrix.reshape(outputs, matrix.shape[-1]), bias).data
+        logits = linear(x, rows, bias).data
         return cross_entropy(
             logits.reshape(logits.shape[:-1] + matrix.shape[:-1]),
             t,

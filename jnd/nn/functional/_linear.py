@@ -41,7 +41,9 @@ def linear(input: ArrayLike, weight: Like[Literal[1, 2]], bias: ArrayLike | None
     b = None
     if bias is not None:
         b = stored_weights("bias", bias, x, () if raw(bias).ndim == 0 else w.shape[:-1])
-    return wrap(w.linear(x, b) if is_packed else product.linear(x, w, b))
+    if not is_packed:
+        return wrap(product.linear(x, w, b))
+    return wrap(w.linear(x)) if b is None else add(w.linear(x), b.astype(x.dtype))
 
 
 @op

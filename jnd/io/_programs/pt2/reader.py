@@ -59,8 +59,8 @@ class Exported(Program):
         weights.note(self.graph, self.signature, module["signature"])
         super().__init__(weights.digest(), weights.source.limits)
 
-    def linear_weights(self) -> list[str]:
-        read = {node.args[1] for node in self.graph.nodes if node.op == "aten::linear"}
+    def weights_of(self, op: str, position: int) -> list[str]:
+        read = {node.args[position] for node in self.graph.nodes if node.op == op}
         slots = zip(self.graph.inputs, self.slots, strict=True)
         return [slot.key for name, slot in slots if slot and slot.static is None and name in read]
 
