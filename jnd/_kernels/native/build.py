@@ -34,14 +34,13 @@ def target() -> str:
 
 
 def is_wanted() -> bool:
-    """Whether the user allows the library."""
-    return os.environ.get("JND_NATIVE") != "0"
+    """Whether the user allows the library, and the system has the POSIX calls that it makes."""
+    return os.environ.get("JND_NATIVE") != "0" and os.name == "posix"
 
 
-def load_if_built() -> None:
-    """Register a library that is in the cache, for executables that another process compiled."""
-    if is_wanted() and _is_whole(_path()):
-        load()
+def load_if_built() -> bool:
+    """Register a library that is in the cache, as for executables that another process compiled."""
+    return is_wanted() and _is_whole(_path()) and load()
 
 
 def load() -> bool:

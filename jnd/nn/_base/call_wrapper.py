@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from jnd._core.errors import has_plain_message
+from jnd._core.tracing import is_staging
+from jnd.nn._base.blocks import Blocks, blocks
 from jnd.nn._base.call_arguments import respeller
 from jnd.nn._base.context import Context
 from jnd.nn._base.fusion import fused, observer
@@ -51,10 +53,19 @@ def surrounded(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def fusing(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a method that runs a layer, so that its products get their epilogues."""
+    """Wrap a method that runs a layer: products get their epilogues, and like blocks a trace."""
 
     @functools.wraps(method)
     def wrapper(self: Node, /, *args: Any, **kwargs: Any) -> Any:
+        if (known := blocks.get()) is None and is_staging() and not observer.get():
+            token = blocks.set(Blocks(self))
+            try:
+                return wrapper(self, *args, **kwargs)
+            finally:
+                blocks.reset(token)
+        if known is not None and self in known and not observer.get():
+            for result in known.call(method, self, args, kwargs):
+                return result
         given = (*args, *kwargs.values())
         if any(isinstance(x, Context) and x.stateful for x in given):  # `nn.run` fuses the whole.
             return method(self, *args, **kwargs)

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
 from jnd._core.tracing import trace_state
+from jnd._kernels.dropout import fold_in
 from jnd.nn._base.fusion import fused, unfused
 from jnd.nn._base.pytree import N, Node, children, walk, with_children
 
-_inside_train = contextvars.ContextVar("inside_train", default=False)
+inside_train = contextvars.ContextVar("inside_train", default=False)
 
 _CROSSED_TRANSFORM = (
     "ctx cannot enter an inner scan, vmap, remat, cond or jit: keys would repeat and buffer "
@@ -87,7 +88,7 @@ class Context:
             entry = "nn.train" if self.training else "nn.run"
             raise ValueError(f"this layer draws random numbers: call {entry}(model, x, key=key)")
         self._draws += 1
-        return jax.random.fold_in(self._key, self._draws)
+        return fold_in(self._key, self._draws)
 
     def update(self, layer: Node, /, **buffers: ArrayLike) -> None:
         """Give buffers of `layer` new values, for the model that `nn.train` or `nn.run` returns.
@@ -127,6 +128,9 @@ class Context:
 
     def __repr__(self) -> str:
         return f"Context(training={self.training})"
+
+    def _traced(self) -> tuple[Any, Any, Any]:
+        return self._key, self._step, self._draws
 
     def _check_usable(self, method: str) -> None:
         if not self.stateful:
@@ -265,12 +269,12 @@ def call_within(
         ctx = Context()
         ctx.training, ctx.stateful, ctx._trace = outer.training, True, trace_state()
         ctx._key, ctx._step, ctx._draws = outer._key, outer._step, draws
-        token = _inside_train.set(ctx.training)
+        token = inside_train.set(ctx.training)
         try:
             with unfused():
                 output = call(model, args, kwargs, ctx)
         finally:
-            _inside_train.reset(token)
+            inside_train.reset(token)
             ctx._trace = None
         _check_holds_updated(model, ctx)
         # Sorted, as a transform would leave them.
@@ -319,7 +323,7 @@ def call(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ctx: Context | N
 def in_training(ctx: Context | None) -> Context | None:
     """`ctx` if a layer with two modes should train, else None. A forgotten `ctx` is an error."""
     if ctx is None:
-        if _inside_train.get():
+        if inside_train.get():
             raise RuntimeError(
                 "called without ctx inside nn.train, where it would act as in inference. Take "
                 "`ctx` in __call__ and pass it on, as in self.layer(x, ctx). To run it in "

@@ -35,34 +35,51 @@ def unfused() -> Iterator[None]:
         _settled.reset(token)
 
 
-def fused(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`f(*args, **kwargs)`. Inside `jit` or its kin on a CPU, its products get their epilogues."""
-    has_kernels = is_staging() and build.is_wanted() and jax.default_backend() == "cpu"
-    if not has_kernels or observer.get() or _settled.get() == trace_state():
+def fused(
+    f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], is_pure: bool = False
+) -> Any:
+    """`f(*args, **kwargs)`. Inside `jit` or its kin on a CPU, its products get their epilogues.
+
+    `is_pure` saves looking for effects that `f` may have.
+    """
+    if observer.get() or _settled.get() == trace_state():
+        return f(*args, **kwargs)
+    if not (is_staging() and build.is_wanted() and jax.default_backend() == "cpu"):
         return f(*args, **kwargs)
     trace: Any = None
     outputs: Any = None
-    is_pure = True
+    has_filled = False
 
     def traced() -> list[Any]:
-        nonlocal trace, outputs, is_pure
+        nonlocal trace, outputs, has_filled
         trace, copies = weakref.ref(current_trace()), _copied((args, kwargs))
         tracers: list[Any] = []
         with unfused():
             result = f(*copies[0], **copies[1])
         outputs = _mapped(functools.partial(_set_aside, tracers), result)
-        is_pure = _copied(copies, id) == _copied((args, kwargs), id)
+        has_filled = _copied(copies, id) != _copied((args, kwargs), id)
         return tracers
 
     program = jax.make_jaxpr(traced)()
-    if trace() is not None:
-        gc.collect()
-    if trace() is not None or not is_pure:
+    if not is_pure and (has_filled or _has_leaked(trace)):
         # It has kept a value or filled a list, which takes a call in the caller's own trace.
         with unfused():
             return f(*args, **kwargs)
     results = iter(jaxpr_as_fun(rewritten(program))())
     return _mapped(lambda x: next(results) if x is _RESULT else x, outputs)
+
+
+def _has_leaked(trace: Any) -> bool:
+    """Whether a tracer lives on. A custom derivative keeps the trace itself alive, harmlessly."""
+
+    def has_tracers() -> bool:
+        holders = [] if trace() is None else gc.get_referrers(trace())
+        return any(isinstance(x, jax.core.Tracer) for x in holders)
+
+    if has_tracers():
+        gc.collect()
+        return has_tracers()
+    return False
 
 
 def _set_aside(tracers: list[Any], x: Any) -> Any:

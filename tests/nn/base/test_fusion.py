@@ -161,6 +161,14 @@ def test_transforms_take_the_steps_apart():
     jax.tree.map(assert_close, jax.jit(both)(Block(), ROWS), both(Block(), ROWS))
 
 
+def test_a_custom_derivative_does_not_stop_it():
+    def f(f, x, weight):
+        return jax.nn.relu(x.data), f.silu(f.linear(x, weight))
+
+    model = Of(f, randn(16, 32))
+    assert compiled(lambda model, x: model(x), model, jnd.array(ROWS))[1] == ["silu"]
+
+
 def test_a_layer_may_keep_values_and_return_anything():
     kept = []
 
