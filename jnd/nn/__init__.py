@@ -172,7 +172,7 @@ from jnd.nn._tools.editing import (
 )
 from jnd.nn._tools.freeze import freeze
 from jnd.nn._tools.from_flax import from_nnx
-from jnd.nn._tools.lora import lora, merge_lora
+from jnd.nn._tools.lora import lora, merge_lora, without_lora
 from jnd.nn._tools.quantize import dequantize, quantize
 from jnd.nn._tools.state_dict import load_state_dict, state_dict
 from jnd.nn._tools.summary import Summary, summary
@@ -360,6 +360,7 @@ __all__ = [
     "untie",
     "value_and_grad",
     "weight_norm",
+    "without_lora",
 ]
 _publish(globals())
 

@@ -56,7 +56,7 @@ def set_at(model: L, path: str, value: Any) -> L:
     for i, route in enumerate(find(model, path).values()):
         is_layer = isinstance(follow(model, route), Layer)
         place = (*own_place(model, route[:-1]), route[-1]) if is_layer else own_place(model, route)
-        model = _replaced(model, place, _copied(value) if i else value)
+        model = replaced(model, place, _copied(value) if i else value)
     return model
 
 
@@ -65,13 +65,14 @@ def _copied(value: Any) -> Any:
     return jax.tree.map(jnp.copy, value) if has_arrays else value
 
 
-def _replaced(layer: L, route: Route, value: Any) -> L:
+def replaced(layer: L, route: Route, value: Any) -> L:
+    """`replace` at any depth."""
     if len(route) == 1:
         return layer.replace(**{route[0]: value})
-    return _with_layers(layer, {route[0]: _replaced(vars(layer)[route[0]], route[1:], value)})
+    return with_layers(layer, {route[0]: replaced(vars(layer)[route[0]], route[1:], value)})
 
 
-def _with_layers(layer: L, changes: dict[str, Any]) -> L:
+def with_layers(layer: L, changes: dict[str, Any]) -> L:
     """`replace`, which runs a constructor's checks, under every name that these children have."""
     ties = layer._structure.ties.items()
     shared = {place[0]: changes[k] for place, (k, *rest) in ties if not rest and k in changes}
@@ -167,7 +168,7 @@ def map_layers(f: Callable[[Any], Any], model: L) -> L:
         raise TypeError(f"nn.map_layers(f, model) needs an nn.Layer, got {type(model).__name__}")
     held = {name: child for name, child in children(model).items() if isinstance(child, Layer)}
     inner = {name: new for name, old in held.items() if (new := map_layers(f, old)) is not old}
-    result: L | None = f(_with_layers(model, inner))
+    result: L | None = f(with_layers(model, inner))
     if result is None:
         raise TypeError(
             f"nn.map_layers: f returned None for a {type(model).__name__}. Layers cannot change in "

@@ -15,22 +15,19 @@ from jnd.nn._base import fresh_weights
 from jnd.nn._base.attribute_roles import Route
 from jnd.nn._base.context import Context, adopt, call, call_within, key_if_training
 from jnd.nn._base.layer import L, Layer, ModuleDict
-from jnd.nn._base.pytree import arrays, children, follow, path_of, with_child_at, with_children
+from jnd.nn._base.pytree import arrays, children, follow, join, path_of, walk, with_child_at
+from jnd.nn._layers.embedding import Embedding
 from jnd.nn._layers.linear import Linear
-from jnd.nn._tools.editing import set_trainable
+from jnd.nn._tools.editing import map_layers, replaced, set_trainable, untie, with_layers
 from jnd.nn._tools.paths import find, is_child, own_place
+from jnd.nn._tools.quantize import dequantize
 
 
 class _Adapter(Layer):
     """The change `scale * B @ A` to a weight, whose axes after the first count as one."""
 
-    def __init__(
-        self, shape: tuple[int, ...], rank: int, scale: float, dropout: float, key: jax.Array
-    ) -> None:
-        inputs = math.prod(shape[1:])
-        self.A = fresh_weights.uniform(key, (rank, inputs), inputs, jnp.float32)
-        self.B = fresh_weights.constant(0, (shape[0], rank), jnp.float32)
-        self.scale, self.dropout = scale, dropout
+    def __init__(self, a: NDArray, b: NDArray, scale: float, dropout: float) -> None:
+        self.A, self.B, self.scale, self.dropout = a, b, scale, dropout
 
     def __call__(self, x: Any, ctx: Context | None = None) -> NDArray:
         if (key := key_if_training(ctx, needed=self.dropout > 0)) is not None:
@@ -65,6 +62,10 @@ class Adapted(Layer):
         if type(self.layer) is Linear:  # Two thin products cost less than changing the weight.
             x, *_ = (*args, *kwargs.values())
             return self.layer(x) + self.lora["weight"](x, ctx)
+        if type(self.layer) is Embedding and self.layer.max_norm is None:
+            (ids,), adapter = (*args, *kwargs.values())[:1], self.lora["weight"]
+            rows = F.embedding(ids, adapter.B, self.layer.padding_idx) @ adapter.A * adapter.scale
+            return self.layer(ids) + rows.astype(self.layer.weight.dtype)
         if ctx is None or not ctx.stateful:
             return call(self._merged(), args, kwargs, ctx)
         ctx._check_usable("key")
@@ -81,11 +82,13 @@ class Adapted(Layer):
     def __getitem__(self, index: Any) -> Any:
         return cast(Any, self._merged())[index]
 
+    def _adapter(self, route: Route) -> Any:
+        return follow(self.lora, tuple(path_of(self.layer, route).split(".")))
+
     def _merged(self) -> Layer:
         layer = self.layer
         for route in self._routes:
-            adapter = follow(self.lora, tuple(path_of(layer, route).split(".")))
-            layer = with_child_at(layer, route, adapter.added_to(follow(layer, route)))
+            layer = with_child_at(layer, route, self._adapter(route).added_to(follow(layer, route)))
         return layer
 
 
@@ -102,7 +105,8 @@ def lora(
     A weight `W` of shape `(out, ...)` then acts as `W + alpha / rank * B @ A`. `B` starts at zero,
     so the model's output is at first unchanged. The adapters are float32, and are all that
     `nn.parameters` gives, so `io.save(path, nn.parameters(model))` saves them alone. It works on
-    any weight: of a linear layer, a convolution, an embedding, or a model from `io.load_model`.
+    any weight: of a linear layer, a convolution, an embedding, or a model from `io.load_model`; and
+    on a quantised one. Naming a tied head changes the head alone, and naming the embedding, both.
 
     Args:
         model: The model.
@@ -124,18 +128,57 @@ def lora(
         raise ValueError("nn.lora: the model has adapters already. Call nn.merge_lora(model) first")
     check_probability("dropout", dropout)
     scale = (rank if alpha is None else alpha) / as_int("rank", rank, 1)
-    routes = list(dict.fromkeys(own_place(model, route) for route in _chosen(model, globs)))
-    tied = {route[:-1] for route in _tied(model, ())}
+    named: dict[Route, set[Route]] = {}
+    for route in _chosen(model, globs):
+        layer = own_place(model, route[:-1])
+        named.setdefault(own_place(model, route), set()).add((*layer, route[-1]))
     adapted, elsewhere = set_trainable(model, False), {}
-    for route, each in zip(routes, fresh_weights.split(key, len(routes)), strict=True):
-        adapter = _Adapter(follow(model, route).shape, rank, scale, dropout, each)
-        owner = follow(adapted, route[:-1])
-        parent = follow(model, route[:-2])
-        if type(owner) is Linear and route[:-1] not in tied and not parent._wrapped:
-            adapted = with_child_at(adapted, route[:-1], Adapted(owner, {route[-1:]: adapter}))
+    for route, each in zip(named, fresh_weights.split(key, len(named)), strict=True):
+        shape, (place, *others) = follow(model, route).shape, named[route]
+        inputs = math.prod(shape[1:])
+        a = fresh_weights.uniform(each, (rank, inputs), inputs, jnp.float32)
+        b = fresh_weights.constant(0, (shape[0], rank), jnp.float32)
+        is_linear = type(follow(model, place[:-1])) is Linear
+        if is_linear and not others and not follow(model, place[:-2])._wrapped:
+            adapted = with_adapter(adapted, place[:-1], a, b, scale, dropout)
         else:  # Any code may read such a weight, so it is changed before the whole model runs.
-            elsewhere[route] = adapter
+            elsewhere[route] = _Adapter(a, b, scale, dropout)
     return cast(L, Adapted(adapted, elsewhere)) if elsewhere else adapted
+
+
+def with_adapter(model: L, route: Route, a: NDArray, b: NDArray, scale: float, dropout: float) -> L:
+    """`model` with an adapter on the `weight` of one layer, and on nothing that is tied to it."""
+    new = Adapted(follow(model, route), {("weight",): _Adapter(a, b, scale, dropout)})
+    is_tied = any(end[:-1] == route for end in _tied(model, ()))
+    result: L = replaced(model, route, new) if is_tied else with_child_at(model, route, new)
+    return result
+
+
+def adapters(model: Layer) -> Iterator[tuple[str, Any]]:
+    """Each adapter, with the state dict's key of each weight that it changes."""
+    for path, layer in walk(model):
+        if isinstance(layer, Adapted):
+            places = _places(layer.layer)
+            for route in layer._routes:
+                ends = (end for end in places if own_place(layer.layer, end) == route)
+                keys = dict.fromkeys(join(path, path_of(layer.layer, end)) for end in ends)
+                yield from ((key, layer._adapter(route)) for key in keys)
+
+
+def without_lora(model: L) -> L:
+    """`model` with its adapters off, as the reference model of DPO or GRPO. It copies no array.
+
+    Args:
+        model: What `nn.lora` returned. Weights that you train beside the adapters stay as they are.
+
+    >>> key = jax.random.key(0)
+    >>> layer = nn.Linear(4, 4, key=key)
+    >>> nn.without_lora(nn.lora(layer, rank=2, key=key)).weight is layer.weight
+    True
+    """
+    if not has_adapters(model):
+        raise ValueError("nn.without_lora: the model has no adapters. nn.lora adds them")
+    return map_layers(lambda layer: layer.layer if isinstance(layer, Adapted) else layer, model)
 
 
 def merge_lora(model: L) -> L:
@@ -143,6 +186,7 @@ def merge_lora(model: L) -> L:
 
     It has the original's class, keys and speed. Weights keep their dtype, so in bfloat16 the change
     is rounded: train from float32 weights if the merged model must give the adapted one's numbers.
+    A quantised model is widened, and a tied head that has an adapter of its own is untied.
 
     Args:
         model: What `nn.lora` returned, usually after training.
@@ -156,10 +200,13 @@ def merge_lora(model: L) -> L:
 
     def merged(layer: Any) -> Any:
         layer = layer._merged() if isinstance(layer, Adapted) else layer
-        inner = {k: merged(v) for k, v in children(layer).items() if isinstance(v, Layer)}
-        return with_children(layer, inner)
+        ends = (end for pair in layer._structure.ties.items() for end in pair)
+        if cut := [path_of(layer, end) for end in ends if _has_own_adapter(layer, end)]:
+            layer = untie(layer, *cut)
+        held = {k: v for k, v in children(layer).items() if has_adapters(v)}
+        return with_layers(layer, {k: merged(v) for k, v in held.items()})
 
-    plain: L = set_trainable(merged(model), True)
+    plain: L = set_trainable(merged(dequantize(model)), True)
     return plain
 
 
@@ -167,6 +214,11 @@ def has_adapters(model: Any) -> bool:
     """Whether `nn.lora` was applied to `model` or to a part of it."""
     parts = children(model).values() if isinstance(model, Layer) else ()
     return isinstance(model, Adapted) or any(map(has_adapters, parts))
+
+
+def _has_own_adapter(model: Layer, route: Route) -> bool:
+    wrapper = follow(model, route[:-2])
+    return isinstance(wrapper, Adapted) and route[-1:] in wrapper._routes
 
 
 def _chosen(model: Layer, globs: tuple[str, ...]) -> Iterator[Route]:

@@ -93,6 +93,37 @@ def test_a_saved_model_gets_torchs_gradients(tmp_path):
     np.testing.assert_allclose(nn.merge_lora(model)(x.numpy()).sum(), got, atol=1e-5)
 
 
+def test_a_tied_head_changes_alone(base):
+    model = disturbed(nn.lora(base, "head", rank=2, key=KEY))
+    a, b = map(np.asarray, jax.tree.leaves(nn.parameters(model)))
+    hidden = np.asarray(base.features(IDS))
+    merged = nn.merge_lora(model)
+    assert len(jax.tree.leaves(model)) == len(jax.tree.leaves(base)) + 2
+    for each in (model, merged):
+        np.testing.assert_array_equal(each.embed.weight, base.embed.weight)
+        np.testing.assert_allclose(each(IDS), base(IDS) + hidden @ (b @ a).T, atol=1e-5)
+
+
+@pytest.mark.parametrize("globs", [("head", "*.linear1"), ("*",)])
+def test_adapters_that_are_off_leave_the_very_weights(base, globs):
+    off = nn.without_lora(disturbed(nn.lora(base, *globs, rank=2, key=KEY)))
+    pairs = zip(jax.tree.leaves(off), jax.tree.leaves(base), strict=True)
+    assert all(ours is theirs for ours, theirs in pairs)
+    np.testing.assert_array_equal(off(IDS), base(IDS))
+
+
+def test_a_quantised_model_trains_and_merges_into_a_plain_one(base):
+    small = nn.quantize(base, bits=4)
+    pair = [nn.lora(m, "head", "*.linear?", rank=2, key=KEY) for m in (small, nn.dequantize(small))]
+    narrow, wide = map(disturbed, pair)
+    step = jax.jit(nn.value_and_grad(lambda model: (model(IDS) ** 2).mean()))
+    for got, want in zip(*(jax.tree.leaves(step(m)) for m in (narrow, wide)), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4)
+    merged = nn.merge_lora(narrow)
+    assert {x.dtype.name for x in jax.tree.leaves(nn.parameters(merged))} == {"float32"}
+    np.testing.assert_allclose(merged(IDS), wide(IDS), atol=1e-4)
+
+
 def test_mistakes(base):
     with pytest.raises(ValueError, match="matches nothing"):
         nn.lora(base, "*.q_proj", rank=2, key=KEY)
