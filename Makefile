@@ -61,6 +61,7 @@ aten: $(VENV)/.dev  ## Save and run torch's operator samples, and fail on a mism
 	$(BIN)/python -m tests.io.programs.op_samples $(or $(ARGS),trace)
 
 bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.jobs
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(BIN)/python -m benchmarks.hub_models
 	$(BIN)/python -m benchmarks.products

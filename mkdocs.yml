@@ -54,6 +54,7 @@ nav:
       - export.md
       - devices.md
       - scaling.md
+      - checkpoints.md
       - speed.md
   - Reference:
       - api/jnd.md

@@ -11,7 +11,7 @@ _NOW_PUBLIC = {
     "jnd.nn": "activation attention containers context conv dropout embedding flax layer linear "
     "loss norm padding parameters paths pool rearrange recurrent state_dict summary transforms",
     "jnd.io": "model",
-    "jnd.training": "batches fit step",
+    "jnd.training": "batches evaluate fit step",
 }
 _MOVED = {f"{home}._{name}": home for home, names in _NOW_PUBLIC.items() for name in names.split()}
 _MOVED |= {

@@ -1,4 +1,5 @@
 import functools
+import os
 import re
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from jnd import io
+from tests.support.hub import downloaded
 from tests.support.shared import ROOT, shared
 
 
@@ -66,6 +68,16 @@ def test_generative_models(name, steps, picture, tmp_path):
 def test_a_folder_with_no_images(tmp_path):
     run = train_cnn(tmp_path)
     assert run.returncode and "no file named like" in run.stderr and "Traceback" not in run.stderr
+
+
+@pytest.mark.slow
+def test_a_text_classifier():
+    downloaded("sentence-transformers/all-MiniLM-L6-v2")
+    command = [sys.executable, ROOT / "examples/classify_text.py"]
+    settings = {k: v for k, v in os.environ.items() if k != "XLA_FLAGS"} | {"PYTHONPATH": str(ROOT)}
+    run = subprocess.run(command, capture_output=True, text=True, env=settings)
+    assert run.returncode == 0, run.stderr
+    assert float(re.search(r"held-out texts: ([\d.]+)", run.stdout)[1]) > 0.7
 
 
 @pytest.mark.slow

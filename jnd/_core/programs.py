@@ -102,7 +102,7 @@ class Program:
 
     def forget(self) -> None:
         """Trace again, since something that `f` reads may have changed."""
-        self._by_signature: dict[Hashable, Traced] = {}
+        self._by_signature: _Recent[Traced] = _Recent()
         self._last: tuple[Any, Traced] | None = None
 
     def _apply(self, arrays: list[Any], *args: Any) -> Any:
@@ -115,14 +115,15 @@ class Program:
         glance = (context := _context()), structure, list(map(_glance, leaves))
         if self._last is not None and self._last[0] == glance:
             return self._last[1]
-        signature = context, structure, (types := tuple(map(jax.typeof, leaves)))
-        if (traced := self._by_signature.get(signature)) is None:
+        types = tuple(map(jax.typeof, leaves))
+
+        def trace() -> Traced:
             if (source := source_key(self._f, self._static, self._donate, structure)) is None:
-                traced = self._trace(args)
-            else:
-                key = Key(source, context, types, *map(jax.typeof, self._arrays))
-                traced = _traces.get(key, lambda: self._trace(args))
-            self._by_signature[signature] = traced
+                return self._trace(args)
+            key = Key(source, context, types, *map(jax.typeof, self._arrays))
+            return _traces.get(key, lambda: self._trace(args))
+
+        traced = self._by_signature.get((context, structure, types), trace)
         self._last = glance, traced
         return traced
 

@@ -124,6 +124,11 @@ class LanguageModel(TextModel):
     @abc.abstractmethod
     def _last_norm(self, x: NDArray) -> Rank3: ...
 
+    @property
+    def predicts_next_token(self) -> bool:
+        """Whether a call gives the logits of next tokens, so that `fit` shifts the labels."""
+        return bool(self.config.head == "lm")
+
 
 def _by_heads(weight: Any, heads: int) -> NamedSharding | None:
     """The sharding of a cache on the mesh of `weight`, if that can split this many heads."""

@@ -7,14 +7,17 @@ from jnd.training._callbacks.monitors import EarlyStopping
 from jnd.training._callbacks.protocol import Callback, Every, Run
 from jnd.training._checkpoints.options import Checkpoints
 from jnd.training._data.batches import Batch, Dataset, batches
-from jnd.training._evaluate import evaluate, predict
+from jnd.training._data.samples import Samples
 from jnd.training._history import History
+from jnd.training._inference.evaluate import evaluate
+from jnd.training._inference.predict import predict
 from jnd.training._loop.fit import fit
 from jnd.training._placement import placement, shard
 from jnd.training._rules import transformer_rules
 from jnd.training._state import AveragedTrainState, TrainState
 from jnd.training._steps.compiled import make_step
 from jnd.training._steps.metrics import accuracy, weighted_mean
+from jnd.training._steps.over_all import over_all
 
 __all__ = [
     "AveragedTrainState",
@@ -28,6 +31,7 @@ __all__ = [
     "History",
     "KeepBest",
     "Run",
+    "Samples",
     "TensorBoard",
     "TrainState",
     "accuracy",
@@ -35,6 +39,7 @@ __all__ = [
     "evaluate",
     "fit",
     "make_step",
+    "over_all",
     "placement",
     "predict",
     "shard",

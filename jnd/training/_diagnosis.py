@@ -9,38 +9,49 @@ import numpy as np
 from jnd._core.faults import RangeError
 from jnd._core.programs import Program
 from jnd.io._base.leaf_names import is_key
-from jnd.training._data.batches import Arrays
+from jnd.nn._base.context import call
+from jnd.training._data.batches import Arrays, take_flat
 from jnd.training._data.feed import Feed
-from jnd.training._data.trees import FlatBatch, take_rows, wrapped
+from jnd.training._data.text import is_text
+from jnd.training._data.trees import FlatBatch, pieces, wrapped
 from jnd.training._processes import local
-from jnd.training._steps.objective import Goal, OutputLoss
+from jnd.training._steps.calling import arguments
+from jnd.training._steps.objective import Criterion, OutputLoss
 
 
-def check_all_labels(goal: Goal, model: Any, source: Feed) -> None:
+def check_all_labels(criterion: Criterion, model: Any, source: Feed) -> None:
     """Run the loss uncompiled on the rows of data in memory that hold its extreme labels."""
     data = source.dataset
-    if not isinstance(data, Arrays) or not isinstance(goal, OutputLoss):
+    if not isinstance(data, Arrays) or not isinstance(criterion, OutputLoss):
         return
-    rows = []
-    for x in data.leaves[data.structure.children()[0].num_leaves :]:
-        if x.dtype.kind in "iu" and x.size:
-            # Check the two lowest labels, since the lowest may be `ignore_index`.
-            found = x.argmax(), x.argmin(), np.where(x == x.min(), x.max(), x).argmin()
-            rows += [position // x[0].size for position in found]
-    if not rows:
+    whole = jax.tree.unflatten(data.structure, data.leaves)
+    if not isinstance(whole, tuple) or is_text(whole[0]):  # The step checks their labels.
         return
-    tree = wrapped(jax.tree.unflatten(data.structure, take_rows(data.leaves, np.array(rows))))
+    labels = [x for x in jax.tree.leaves(whole[1:]) if x.dtype.kind in "iu" and x.size]
+    if not (rows := [row for x in labels for row in _extreme_rows(x)]):
+        return
+    tree = wrapped(jax.tree.unflatten(data.structure, take_flat(data, np.array(rows))[0]))
     try:
         shapes = Program(_output).traced(model, tree[0]).shapes
-        goal.loss(jax.tree.map(lambda y: np.zeros(y.shape, y.dtype), shapes), *tree[1:])
+        criterion.loss(jax.tree.map(lambda y: np.zeros(y.shape, y.dtype), shapes), *tree[1:])
     except IndexError as error:
         raise RangeError(f"A label does not fit the model's outputs ({error})") from None
     except Exception:  # The loss may need a model in training. The step checks its labels too.
         return
 
 
+def _extreme_rows(labels: Any) -> list[Any]:
+    """Those with the highest label, and with the two lowest, since one may be `ignore_index`."""
+    low, high, axes = labels.min(), labels.max(), tuple(range(1, labels.ndim))
+    each = [
+        (x.max(axes), x.min(axes), np.where(x == low, high, x).min(axes)) for x in pieces(labels)
+    ]
+    highs, lows, seconds = map(np.concatenate, zip(*each, strict=True))
+    return [highs.argmax(), lows.argmin(), seconds.argmin()]
+
+
 def _output(model: Any, inputs: Any) -> Any:
-    return model(inputs)
+    return call(model, *arguments(model, inputs), None)
 
 
 def fault_in_batch(batch: FlatBatch) -> str | None:

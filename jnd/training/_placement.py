@@ -63,18 +63,18 @@ def placement(
 
 def on_mesh(model: Any, sharding: Sharding) -> Any:
     """`shard`, for a sharding that may have no mesh."""
-    is_recipe = isinstance(model, FunctionType | functools.partial | MethodType)
-    if is_recipe and sharding.mesh is None:
-        model, is_recipe = model(), False
+    is_factory = isinstance(model, FunctionType | functools.partial | MethodType)
+    if is_factory and sharding.mesh is None:
+        model, is_factory = model(), False
     # JAX remembers a trace by the function's identity, though a global may have changed since.
-    outline = jax.eval_shape(lambda: model()) if is_recipe else model
-    if not isinstance(outline, nn.Layer):
+    abstract = jax.eval_shape(lambda: model()) if is_factory else model
+    if not isinstance(abstract, nn.Layer):
         raise TypeError(
             "model must be an nn.Layer, or a function of no arguments that makes one, "
-            f"got {type(outline).__name__}"
+            f"got {type(abstract).__name__}"
         )
-    check_rules(sharding.rules, outline)
-    return sharding.made(model) if is_recipe else sharding.place(model)
+    check_rules(sharding.rules, abstract)
+    return sharding.made(model) if is_factory else sharding.place(model)
 
 
 def _sharding(mesh: Mesh, fsdp: bool, rules: Rules | None) -> Sharding:

@@ -105,8 +105,8 @@ class Sharding(NamedTuple):
             return make(*args)
         make = functools.partial(make)  # JAX remembers a trace by the function's identity.
         # A mesh with no array on it does not tell `jit` where to run, so the outputs have to.
-        outline = jax.eval_shape(make, *args)
-        shardings = jax.tree.unflatten(jax.tree.structure(outline), self.layout(outline))
+        abstract = jax.eval_shape(make, *args)
+        shardings = jax.tree.unflatten(jax.tree.structure(abstract), self.layout(abstract))
         result: T = jax.jit(make, out_shardings=shardings)(*args)
         return result
 

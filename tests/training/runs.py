@@ -63,7 +63,8 @@ def start(build=mlp, optimizer=OPTIMIZER, key=KEY):
 
 
 def run(data=(ROWS, LABELS), state=None, **options):
-    options = {"epochs": 3, "batch_size": 8, "progress": False} | options
+    size = {} if isinstance(data, list) else {"batch_size": 8}
+    options = {"epochs": 3, "progress": False} | size | options
     if options["epochs"] is None:
         del options["epochs"]
     return fit(start() if state is None else state, data, **options)

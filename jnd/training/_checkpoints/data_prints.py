@@ -12,9 +12,10 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from jnd._core.dtypes import narrow_dtype
 from jnd.training._data.batches import Arrays, take_flat
 from jnd.training._data.feed import Feed
-from jnd.training._data.trees import FlatBatch
+from jnd.training._data.trees import FlatBatch, pieces
 from jnd.training._processes import local
 
 Print: TypeAlias = list[int]
@@ -55,6 +56,10 @@ class Head:
     def add(self, batch: FlatBatch) -> None:
         """Count the next batch. Every process must call this."""
         arrays = [np.atleast_1d(x) for x in jax.device_get(local(batch.leaves))]
+        if batch.given is not None:
+            arrays = [
+                x[:, : s[1]] if len(s) == 2 else x for x, s in zip(arrays, batch.given, strict=True)
+            ]
         if len({len(x) for x in arrays}) == 1:  # A mesh may have padded them.
             arrays = [x[: batch.rows] for x in arrays]
         if self._is_in_order:
@@ -74,7 +79,7 @@ class Head:
 def whole_print(source: Feed, has_head: bool) -> Print | None:
     """That of data in memory, or of a spread of its samples. None if it can only be iterated."""
     if isinstance(source.dataset, Arrays):
-        return list(map(_crc, source.dataset.leaves))
+        return list(map(_crc_of_view, source.dataset.leaves))
     if source.dataset is not None:
         if has_head:  # Which is a spread of its samples already.
             return None
@@ -99,7 +104,8 @@ def released_print(feeds: list[Feed]) -> int | None:
         if not isinstance(data, Arrays):
             return None
         for x in data.leaves:
-            total = _crc(x[:: 1 + x.nbytes // 2**26], total)
+            size = x.size * narrow_dtype(x.dtype).itemsize
+            total = _crc_of_view(x[:: 1 + size // 2**26], total)
     return total
 
 
@@ -121,6 +127,12 @@ def _crc_of_any(value: Any) -> int:
         except (TypeError, ValueError, RuntimeError):  # Only the loader's `collate_fn` can read it.
             continue
         total = total if x.dtype.hasobject else _crc(x, total)
+    return total
+
+
+def _crc_of_view(x: Any, total: int = 0) -> int:
+    for piece in pieces(x):
+        total = _crc(piece, total)
     return total
 
 

@@ -1,4 +1,4 @@
-"""What one checkpoint holds, and how it is checked. docs/scaling.md describes the format."""
+"""What one checkpoint holds, and how it is checked. docs/checkpoints.md describes the format."""
 
 import contextlib
 import json
@@ -45,7 +45,7 @@ def items(checkpoint: Checkpoint) -> Any:
     arrays = by_position(checkpoint.state)
     described, remembered = split_memories(checkpoint.memories)
     record = checkpoint.record | {
-        "model": _outline(checkpoint.state),
+        "model": _layout(checkpoint.state),
         "checksums": checksums(arrays) | checksums(remembered),
         "callbacks": described,
     }
@@ -96,7 +96,7 @@ def check_same_run(
 ) -> None:
     """Raise `MismatchError` unless the record is of a state such as `like`, with these settings."""
     for what, saved, ours in [
-        ("model or optimiser", record["model"], _outline(like, record)),
+        ("model or optimiser", record["model"], _layout(like, record)),
         ("run", {name: record["settings"][name] for name in settings}, settings),
     ]:
         for name in saved | ours:
@@ -188,14 +188,14 @@ def _stored_in_half(like: Any, record: dict[str, Any]) -> dict[int, Any]:
     return found
 
 
-def _outline(state: Any, record: dict[str, Any] | None = None) -> dict[str, str]:
+def _layout(state: Any, record: dict[str, Any] | None = None) -> dict[str, str]:
     """The type of each array and the class of each layer, by path, as `record`'s release had it."""
-    outline, halves = {}, _stored_in_half(state, record) if record else {}
+    layout, halves = {}, _stored_in_half(state, record) if record else {}
     for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(state)):
         x = jnp.asarray(leaf)
-        outline[f"array {i}"] = f"{array_name(path)} {halves.get(i, x.dtype)}{list(x.shape)}"
+        layout[f"array {i}"] = f"{array_name(path)} {halves.get(i, x.dtype)}{list(x.shape)}"
     model, dtypes = masters_of(state) if isinstance(state, TrainState) else (model_of(state), ())
     if dtypes and not halves:
-        outline["masters"] = "kept for " + " and ".join(sorted({str(each) for _, each in dtypes}))
+        layout["masters"] = "kept for " + " and ".join(sorted({str(each) for _, each in dtypes}))
     layers = named_layers(model) if isinstance(model, nn.Layer) else ()
-    return outline | {f"layer {at!r}": type(x).__name__ for at, x in layers}
+    return layout | {f"layer {at!r}": type(x).__name__ for at, x in layers}

@@ -1,6 +1,6 @@
 """Cutting samples into batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import jax
@@ -9,7 +9,19 @@ import numpy.typing as npt
 from flax import struct
 
 from jnd._core.errors import as_int
-from jnd.training._data.trees import map_arrays, on_host, row_count, take_rows
+from jnd.training._data.kinds import recognised
+from jnd.training._data.samples import Batcher, Samples
+from jnd.training._data.text import without_strings
+from jnd.training._data.traits import Traits
+from jnd.training._data.trees import (
+    host_view,
+    is_list,
+    map_arrays,
+    narrowed,
+    on_host,
+    row_count,
+    take_rows,
+)
 
 
 @runtime_checkable
@@ -35,10 +47,10 @@ class Dataset(Protocol):
         """The batch of these samples: `(inputs, *targets)`, or any pytree for an objective."""
 
 
-# A tuple, a dict or another pytree of arrays with one row a sample; or a `Dataset`.
-Samples: TypeAlias = Any
+# A tuple, a dict or another pytree of arrays with one row a sample; `Samples`; or a `Dataset`.
+Rows: TypeAlias = Any
 # An iterable yields batches. A function makes such an iterable for each epoch.
-Data: TypeAlias = Samples | Iterable[Any] | Callable[[int], Iterable[Any]]
+Data: TypeAlias = Rows | Iterable[Any] | Callable[[int], Iterable[Any]]
 
 
 class Batch(struct.PyTreeNode):
@@ -86,11 +98,12 @@ def unpadded(batch: Batch) -> Any:
     return map_arrays(lambda x: x[:rows], batch.arrays)
 
 
-def batches(data: Samples, batch_size: int, *, key: jax.Array | None = None) -> Iterator[Any]:
+def batches(data: Rows, batch_size: int, *, key: jax.Array | None = None) -> Iterator[Any]:
     """One pass over `data` in batches: shuffled by `key`, or else in order. The last may be short.
 
     Args:
-        data: A tuple, a dict or another pytree of arrays with one row a sample; or a `Dataset`.
+        data: A tuple, a dict or another pytree of arrays with one row a sample; `Samples`; or a
+            `Dataset`.
         batch_size: The number of samples in each batch.
         key: Decides the order. Give each pass a new one.
 
@@ -100,15 +113,15 @@ def batches(data: Samples, batch_size: int, *, key: jax.Array | None = None) -> 
     >>> [len(x) for x, labels in jnd.training.batches((np.zeros((10, 3)), np.arange(10)), 4)]
     [4, 4, 2]
     """
-    dataset = as_dataset(data)
+    size = as_int("batch_size", batch_size, 1)
+    dataset = as_dataset(Samples(data) if is_list(data) else recognised(data), size, Traits())
     length = len(dataset)
-    size, order = min(as_int("batch_size", batch_size, 1), length), sample_order(length, key)
+    size, order = min(size, length), sample_order(dataset, key)
 
     def batch(first: int) -> Any:
         count = min(size, length - first)
-        leaves, structure = take_flat(
-            dataset, order.take(np.arange(first, first + size), mode="wrap")
-        )
+        indices = order.take(np.arange(first, first + size), mode="wrap")
+        leaves, structure = take_flat(dataset, indices)
         arrays = jax.tree.unflatten(structure, leaves)
         padded = Batch(arrays, np.int32(count), length % size)
         return (
@@ -120,21 +133,21 @@ def batches(data: Samples, batch_size: int, *, key: jax.Array | None = None) -> 
     return map(batch, range(0, length, size))
 
 
-def sample_order(length: int, key: Any) -> npt.NDArray[np.int64]:
+def sample_order(dataset: Sized, key: Any) -> npt.NDArray[np.int64]:
     """The positions of the samples, shuffled if there is a key or the data of one."""
-    order = np.arange(length)
+    order = np.arange(len(dataset))
     if key is not None:
         seed = key if isinstance(key, np.ndarray) else np.asarray(jax.random.key_data(key))
         np.random.default_rng(seed).shuffle(order)
-    return order
+    return dataset.reordered(order, key is not None) if isinstance(dataset, Batcher) else order
 
 
 class Arrays:
-    """Samples in memory."""
+    """Samples in the caller's own memory, whose rows are `narrowed` as they are taken."""
 
     def __init__(self, arrays: Any) -> None:
         self.structure: Any
-        self.leaves, self.structure = jax.tree.flatten(on_host(arrays))
+        self.leaves, self.structure = jax.tree.flatten(map_arrays(host_view, arrays, is_list))
         self._length = row_count(self.leaves)
 
     def __len__(self) -> int:
@@ -149,19 +162,25 @@ def holds_samples(data: Any) -> bool:
     )
 
 
-def as_dataset(data: Any, *, bare_array: bool = False) -> Dataset | Arrays:
+def as_dataset(
+    data: Any, batch_size: int, traits: Traits, *, bare_array: bool = False, by_length: bool = False
+) -> Dataset | Arrays:
     """`data` with at least one sample. It may be one array only if `bare_array` says so."""
     is_array = hasattr(data, "dtype")
     is_tree = isinstance(data, Mapping) or not jax.tree_util.all_leaves([data])
     dataset: Dataset | Arrays
-    if isinstance(data, Dataset) and not is_array:
+    if isinstance(data, Samples):
+        if not len(data.dataset):
+            raise ValueError("the data has no samples")
+        dataset = Batcher(data, batch_size, traits, by_length=by_length)
+    elif isinstance(data, Dataset) and not is_array:
         dataset = data
     elif bare_array if is_array else is_tree and not isinstance(data, list | None):
-        dataset = Arrays(data)
+        dataset = Arrays(without_strings(data, traits.names))
     else:
         raise TypeError(
-            "data must be a tuple such as (images, labels), a dict of arrays, or an object with "
-            f"__len__ and take, got {type(data).__name__}"
+            "data must be a tuple such as (images, labels), a dict of arrays, training.Samples, or "
+            f"an object with __len__ and take, got {type(data).__name__}"
         )
     if not len(dataset):
         raise ValueError("the data has no samples")
@@ -171,8 +190,8 @@ def as_dataset(data: Any, *, bare_array: bool = False) -> Dataset | Arrays:
 def take_flat(dataset: Dataset | Arrays, indices: npt.NDArray[np.int64]) -> tuple[list[Any], Any]:
     """The host arrays of these samples, and their tree."""
     if isinstance(dataset, Arrays):
-        return take_rows(dataset.leaves, indices), dataset.structure
-    taken = dataset.take(indices)
+        return list(map(narrowed, take_rows(dataset.leaves, indices))), dataset.structure
+    taken = without_strings(dataset.take(indices))
     leaves, structure = jax.tree.flatten(on_host(tuple(taken) if type(taken) is list else taken))
     if (rows := row_count(leaves)) != len(indices):
         raise ValueError(f"the dataset's take gave {rows} samples for {len(indices)} indices")

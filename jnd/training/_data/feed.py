@@ -23,7 +23,12 @@ from jnd.training._data.batches import (
     take_flat,
     unpadded,
 )
+from jnd.training._data.kinds import check_is_batch, recognised
 from jnd.training._data.prefetch import in_background
+from jnd.training._data.rounding import Read, Rounder
+from jnd.training._data.samples import Batcher, Samples
+from jnd.training._data.text import without_strings
+from jnd.training._data.traits import Traits
 from jnd.training._data.trees import (
     FlatBatch,
     is_list,
@@ -53,12 +58,18 @@ class Needs(NamedTuple):
         any_tree: Whether they may be other than `(inputs, *targets)`.
         parts: In training, the number of parts into which a full batch must divide on each device.
         home: With no mesh, the devices that hold the model.
+        traits: Those of the model.
     """
 
     sharding: Sharding
     any_tree: bool
     parts: int | None = None
     home: frozenset[Any] = frozenset()
+    traits: Traits = Traits()
+
+
+class DefaultSize(int):
+    """A batch size that the user did not give."""
 
 
 class SampleFeed:
@@ -67,8 +78,13 @@ class SampleFeed:
     is_single_use = False
 
     def __init__(self, data: Any, batch_size: int, needs: Needs) -> None:
-        self.dataset, self._needs = as_dataset(data, bare_array=needs.any_tree), needs
-        self._size = as_int("batch_size", batch_size, 1)
+        self._size, self._needs = int(as_int("batch_size", batch_size, 1)), needs
+        self.dataset = as_dataset(
+            data, self._size, needs.traits, bare_array=needs.any_tree, by_length=not needs.parts
+        )
+        is_packed = isinstance(data, Samples) and data._pack is not None
+        if is_packed and not (needs.any_tree or needs.traits.is_language_model):
+            raise ValueError("Samples: pack= is for a language model, or an objective of your own")
         if needs.parts:
             needs.sharding.check_divides(self._size, needs.parts)
         self._firsts = range(0, len(self.dataset), self._size)
@@ -79,7 +95,7 @@ class SampleFeed:
         self, start: Start, key: Callable[[], Any] | None = None, wanted: float = math.inf
     ) -> Iterator[FlatBatch]:
         """The batches from `start` to the end of its epoch, shuffled by `key()` if there is one."""
-        order = sample_order(len(self.dataset), key and key())
+        order = sample_order(self.dataset, key and key())
         spans = itertools.pairwise(itertools.chain(self._firsts[start.batches :], [len(order)]))
         read = (self._read(order[first:end]) for first, end in spans)
         in_memory = isinstance(self.dataset, Arrays)
@@ -91,8 +107,13 @@ class SampleFeed:
 
     def sample(self, rows: int | None = None) -> FlatBatch:
         """A batch to check a step with: of the usual size, or of this one."""
-        first = self._read(np.arange(rows or min(self._size, len(self.dataset))))
+        first = self._read(sample_order(self.dataset, None)[: rows or self._size])
         return next(_placed(iter([first]), self._needs.sharding))
+
+    @property
+    def order(self) -> Any:
+        """The samples of an epoch that is not shuffled, by position; None if in turn."""
+        return sample_order(self.dataset, None) if isinstance(self.dataset, Batcher) else None
 
     @property
     def ends_in_one_sample(self) -> bool:
@@ -106,18 +127,23 @@ class SampleFeed:
 
     def _read(self, indices: Any) -> FlatBatch:
         rows, sharding = len(indices), self._needs.sharding
-        if sharding.mesh is not None:
-            indices = indices[sharding.own_rows(round_up(rows, sharding.devices)) % rows]
-        return _flat(*take_flat(self.dataset, indices), rows, self._size, self._needs)
+        if sharding.mesh is None:
+            return _flat(*take_flat(self.dataset, indices), rows, self._size, self._needs)
+        own = sharding.own_rows(round_up(rows, sharding.devices)) % rows
+        if isinstance(self.dataset, Batcher) and self.dataset.is_ragged:
+            # Every process must pad alike, and so must see the longest sample.
+            leaves, structure = take_flat(self.dataset, indices)
+            return _flat(take_rows(leaves, own), structure, rows, self._size, self._needs)
+        return _flat(*take_flat(self.dataset, indices[own]), rows, self._size, self._needs)
 
 
 class StreamFeed:
     """Batches that the user has made. Each process's iterable yields its part of every batch."""
 
-    dataset = None
+    dataset = order = None
 
     def __init__(self, data: Any, needs: Needs) -> None:
-        self.data, self._needs = data, needs
+        self.data, self._needs, self._rounder = data, needs, Rounder(needs.traits)
         self.is_single_use = isinstance(data, Iterator)
         self.steps: int | None = None
         if isinstance(data, Sized):
@@ -130,7 +156,7 @@ class StreamFeed:
     ) -> Iterator[FlatBatch]:
         """The batches from `start` to the end of its epoch. Earlier ones are read and dropped."""
         source = self._source(start.epoch)
-        read: Iterator[_Read] = map(self._copied, source)
+        read = self._rounded(map(self._copied, source), start.batches + wanted)
         if not isinstance(source, list | tuple):
             read = in_background(read, start.batches + wanted)
         batches = self._joined(read)
@@ -149,14 +175,16 @@ class StreamFeed:
         if self.is_single_use:
             self.data = itertools.chain(taken, source)
 
-        def read(item: Any) -> _Read:
-            leaves, structure, rows = self._copied(item)
+        def read(item: Any) -> Read:
+            batch = self._copied(item)
             if self.is_single_use:
-                taken.append(jax.tree.unflatten(structure, leaves))
-            return leaves, structure, rows
+                taken.append(jax.tree.unflatten(batch.structure, batch.leaves))
+            return batch
 
-        batches = itertools.islice(self._joined(map(read, source)), count)
-        return _placed(batches, self._needs.sharding)
+        batches: Iterator[Read] = map(read, source)
+        if self.steps is not None:  # Else the lengths would be chosen from these few alone.
+            batches = self._rounded(batches, math.inf)
+        return _placed(itertools.islice(self._joined(batches), count), self._needs.sharding)
 
     def sample(self) -> FlatBatch:
         """A batch to check a step with."""
@@ -170,20 +198,30 @@ class StreamFeed:
         source: Iterable[Any] = self.data if isinstance(self.data, Iterable) else self.data(epoch)
         return source
 
-    def _copied(self, item: Any) -> "_Read":
+    def _rounded(self, batches: Iterator[Read], wanted: float) -> Iterator[Read]:
+        if self._needs.sharding.processes > 1:  # Each would choose lengths of its own.
+            return batches
+        return self._rounder(
+            batches, wanted if self.steps is None else math.inf, is_list(self.data)
+        )
+
+    def _copied(self, item: Any) -> Read:
         """A loader's batch in arrays of our own, since the loader may write into its own again."""
         needs = self._needs
         batch = unpadded(item) if isinstance(item, Batch) else item
-        batch = tuple(batch) if isinstance(batch, list) else batch
+        if type(batch) is not tuple or not batch or not hasattr(batch[0], "dtype"):
+            check_is_batch(batch)
+            batch = tuple(batch) if isinstance(batch, list) else batch
+            batch = without_strings(batch, needs.traits.names)
         leaves, structure = jax.tree.flatten(
             map_arrays(functools.partial(_copy, needs), batch, is_list)
         )
         may_be_ragged = needs.any_tree and needs.sharding.mesh is None and needs.parts in (None, 1)
         if not (rows := leading_rows(leaves) if may_be_ragged else row_count(leaves)):
             raise ValueError("the data gave a batch with no samples")
-        return leaves, structure, rows
+        return Read(leaves, structure, rows)
 
-    def _joined(self, source: "Iterator[_Read]") -> Iterator[FlatBatch]:
+    def _joined(self, source: Iterator[Read]) -> Iterator[FlatBatch]:
         """This process's rows of each batch, once the rows of all processes have been counted."""
         needs, sharding = self._needs, self._needs.sharding
         full, shares_rows = 0, sharding.shares < sharding.processes
@@ -191,7 +229,7 @@ class StreamFeed:
         structure = None
         while True:
             # A process that has run out keeps taking part, or the others would wait for ever.
-            leaves, structure, rows = next(source, (leaves, structure, 0))
+            leaves, structure, rows, given = next(source, Read(leaves, structure, 0))
             counts, started = [rows], [structure is not None]
             if sharding.processes > 1:
                 counts, started = from_each(np.array([rows, *started]), sharding.processes).T
@@ -207,21 +245,22 @@ class StreamFeed:
             full, own = full or total, leaves
             if total % sharding.devices or min(counts) != max(counts) or shares_rows:
                 own = _shared_out(leaves, np.asarray(counts), sharding)
-            yield _flat(own, structure, total, full, needs)
+            yield _flat(own, structure, total, full, needs, given)
 
 
 Feed: TypeAlias = SampleFeed | StreamFeed
-# A batch's arrays, their tree and their rows.
-_Read: TypeAlias = tuple[list[Any], Any, int]
 
 
 def feed(data: Data, batch_size: int, needs: Needs) -> Feed:
     """The feed for any kind of data."""
+    data = recognised(data, None if isinstance(batch_size, DefaultSize) else batch_size)
     return SampleFeed(data, batch_size, needs) if holds_samples(data) else StreamFeed(data, needs)
 
 
-def _flat(leaves: list[Any], structure: Any, rows: int, full: int, needs: Needs) -> FlatBatch:
-    return FlatBatch(leaves, structure, rows, parts_for(rows, full, needs.parts or 1))
+def _flat(
+    leaves: list[Any], structure: Any, rows: int, full: int, needs: Needs, given: Any = None
+) -> FlatBatch:
+    return FlatBatch(leaves, structure, rows, parts_for(rows, full, needs.parts or 1), given)
 
 
 def _placed(batches: Iterator[FlatBatch], sharding: Sharding) -> Iterator[FlatBatch]:

@@ -1,7 +1,7 @@
 """Batches as pytrees of arrays, whose dicts keep their order."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,9 +9,9 @@ import numpy as np
 import numpy.typing as npt
 
 from jnd._core.array import operand, raw, wrap
+from jnd._core.dtypes import narrow, narrow_dtype
 from jnd._core.errors import name_op
-
-_STATIC = {"static": True}
+from jnd._core.host import is_torch_tensor, to_numpy
 
 
 class InOrder(dict[Any, Any]):
@@ -26,7 +26,6 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(slots=True)
 class FlatBatch:
     """A batch as the compiled steps take it, flattened once.
@@ -37,12 +36,17 @@ class FlatBatch:
         structure: Their tree.
         rows: The true number of samples.
         parts: The number of parts in which it goes through the model.
+        given: If its text was rounded up, the shapes that its arrays had. No step sees them.
     """
 
     leaves: list[Any]
-    structure: Any = dataclasses.field(metadata=_STATIC)
-    rows: int = dataclasses.field(metadata=_STATIC)
-    parts: int = dataclasses.field(default=1, metadata=_STATIC)
+    structure: Any
+    rows: int
+    parts: int = 1
+    given: list[tuple[int, ...]] | None = None
+
+
+jax.tree_util.register_dataclass(FlatBatch, ["leaves"], ["structure", "rows", "parts"], ["given"])
 
 
 def map_arrays(
@@ -87,6 +91,45 @@ def wrapped(tree: Any) -> Any:
 def on_host(tree: Any) -> Any:
     """The arrays and lists of `tree` as NumPy arrays, with 64-bit values narrowed as JAX needs."""
     return map_arrays(lambda x: np.asarray(operand(x)), tree, is_list)
+
+
+def host_view(x: Any) -> Any:
+    """An array as a NumPy one, in its own memory and dtype. Its rows are then to be `narrowed`."""
+    x = to_numpy(x) if is_torch_tensor(x) else x
+    if not isinstance(x, np.ndarray) or isinstance(x, np.ma.MaskedArray) or x.dtype.hasobject:
+        return np.asarray(operand(x, copy=False))
+    is_wide = x.dtype.kind in "iu" and x.size and narrow_dtype(x.dtype) != x.dtype
+    narrow(np.array([x.min(), x.max()] if is_wide else [], x.dtype))
+    return np.asarray(x)
+
+
+def narrowed(x: Any) -> Any:
+    """Some rows of a `host_view`, in the dtype that JAX holds them in."""
+    return x.astype(narrow_dtype(x.dtype), copy=False) if x.dtype.kind in "iu" else narrow(x)
+
+
+def pieces(x: Any) -> Iterator[Any]:
+    """A `host_view` a few megabytes at a time, `narrowed`."""
+    rows = max(1, 2**22 // max(1, x[:1].nbytes))
+    return (narrowed(x[first : first + rows]) for first in range(0, len(x), rows))
+
+
+def concatenated(trees: Sequence[Any], fill: int, order: Any = None) -> Any:
+    """The rows of these trees of host arrays, with `order` saying where each belongs.
+
+    Axes that differ are padded: with `fill` in signed integers, and else with zeros.
+    """
+
+    def join(*arrays: Any) -> Any:
+        shape, dtype = np.max([x.shape for x in arrays], 0)[1:], arrays[0].dtype
+        ends = np.cumsum([len(x) for x in arrays])
+        whole = np.full((ends[-1], *shape), fill if dtype.kind == "i" else 0, dtype)
+        for x, end in zip(arrays, ends, strict=True):
+            rows = slice(end - len(x), end)
+            whole[(rows if order is None else order[rows], *map(slice, x.shape[1:]))] = x
+        return whole
+
+    return jax.tree.map(join, *trees)
 
 
 def row_count(arrays: Any) -> int:

@@ -14,14 +14,17 @@ from jnd.nn.functional import cross_entropy
 from jnd.training._callbacks.protocol import Callback
 from jnd.training._checkpoints.options import Checkpoints
 from jnd.training._data.batches import Data
-from jnd.training._data.feed import Needs, feed, home_of
-from jnd.training._evaluate import Evaluator
+from jnd.training._data.feed import DefaultSize, Needs, feed, home_of
+from jnd.training._data.kinds import recognised
+from jnd.training._data.samples import Batcher
+from jnd.training._data.traits import Traits
 from jnd.training._history import History
+from jnd.training._inference.evaluate import Evaluator
 from jnd.training._loop import checks
 from jnd.training._loop.bar import Bar
 from jnd.training._loop.changes import Changes
 from jnd.training._loop.hooks import Hooks
-from jnd.training._loop.loop import Loop, Plan
+from jnd.training._loop.loop import Loop, LoopConfig
 from jnd.training._loop.signals import Signals
 from jnd.training._loop.steppers import OwnStepper, StepFunction, UserStepper
 from jnd.training._processes import local, spans_processes
@@ -29,11 +32,12 @@ from jnd.training._progress import Progress
 from jnd.training._rules import Rules, check_rules
 from jnd.training._sharding import Sharding, donatable
 from jnd.training._state import TrainState, run_key, weights_of
-from jnd.training._steps.compiled import STEP_LOGS, Augment, Recipe, log_names
-from jnd.training._steps.objective import Metric, ObjectiveFunction, as_function, goal_of
+from jnd.training._steps.compiled import STEP_LOGS, Augment, StepConfig, log_names
+from jnd.training._steps.objective import Metric, ObjectiveFunction, as_function, criterion_of
 from jnd.training._tracebacks import users_frames_only
 
 S = TypeVar("S")
+_BATCH_SIZE = DefaultSize(64)
 
 
 @users_frames_only
@@ -42,7 +46,7 @@ def fit(
     data: Data,
     *,
     epochs: int | None = None,
-    batch_size: int = 64,
+    batch_size: int = _BATCH_SIZE,
     loss: Metric = cross_entropy,
     metrics: Mapping[str, Metric] | None = None,
     validation: Data | None = None,
@@ -67,15 +71,16 @@ def fit(
     Args:
         state: From `TrainState.create`, or from an earlier `fit`. It is not changed, unless
             `donate` is set.
-        data: A tuple of arrays `(inputs, *targets)` or a `Dataset`, which is shuffled anew for each
-            pass. Or an iterable of such tuples as batches, or a function that makes one from the
-            epoch's number, counted from 0. With `objective` or `step`, any pytree may stand for the
-            tuple.
+        data: A tuple of arrays `(inputs, *targets)`, a dict of the model's arguments and "labels",
+            `Samples`, or a `Dataset` of jnd, torch or `datasets`, which is shuffled anew for each
+            pass. Or an iterable of batches, or a function that makes one from the epoch's number,
+            counted from 0. With `objective` or `step`, a batch may be any pytree.
         epochs: The number of passes, including any that the checkpoints have seen. By default it is
             one, or with `steps` as many as those need.
         batch_size: The number of samples in a step, over all devices. An iterable sets its own.
         loss: Called as `loss(output, *targets)`, it returns a scalar.
-        metrics: Further such functions to report, by name. With the default loss, `accuracy`.
+        metrics: Further such functions to report, by name, or those of `over_all`. With the default
+            loss, `accuracy`.
         validation: Data on which to score `state.model` for each entry of the history.
         progress: Whether to show a bar.
         mesh: The devices among which to split each batch, along all axes that `rules` leave.
@@ -119,7 +124,7 @@ def fit(
     >>> history["accuracy"][-1]
     1.0
     """
-    goal, sharding = goal_of(loss, metrics, objective), Sharding.of(mesh, fsdp, rules)
+    criterion, sharding = criterion_of(loss, metrics, objective), Sharding.of(mesh, fsdp, rules)
     parts, logs = as_int("accumulate", accumulate, 1), log_names(log, (*STEP_LOGS, "throughput"))
     step_logs = tuple(name for name in logs if name in STEP_LOGS)
     augment = None if augment is None else as_function("augment", augment)
@@ -136,14 +141,17 @@ def fit(
     if validate_every is not None:
         validate_every = as_int("validate_every", validate_every, 1)
 
-    home = home_of(state)
-    source = feed(data, batch_size, Needs(sharding, bool(objective or step), parts, home))
+    home, traits = home_of(state), Traits.of(weights_of(state))
+    source = feed(data, batch_size, Needs(sharding, bool(objective or step), parts, home, traits))
     if source.is_single_use and steps is None and most_epochs > 1:
         raise checks.single_use_error("data", data, f"there are {epochs} epochs")
     evaluator = None
     if validation is not None:
         checks.check_same_classes(data, validation)
-        evaluator = Evaluator(goal, validation, -(-batch_size // parts), sharding, home)
+        if isinstance(source.dataset, Batcher):  # Beside samples, a list is hardly one of batches.
+            validation = recognised(validation, batch_size)
+        size = DefaultSize(-(-batch_size // parts))
+        evaluator = Evaluator(criterion, validation, size, sharding, home, traits)
         if evaluator.feed.is_single_use and not checks.has_one_entry(
             source, most_epochs, most_steps, validate_every
         ):
@@ -167,7 +175,7 @@ def fit(
                     "with several processes, checkpoints need a mesh that spans them all"
                 )
             settings = source.settings | {"accumulate": parts, "validation": evaluator is not None}
-            settings |= goal.settings() if step is None else {"loss": "a step", "metrics": []}
+            settings |= criterion.settings() if step is None else {"loss": "a step", "metrics": []}
             saver = Saver(checkpoints, settings, stack)
             feeds = [source] if evaluator is None else [source, evaluator.feed]
             state, reached, memories = saver.resume(state, reached, key, feeds)
@@ -177,16 +185,16 @@ def fit(
         if key is None:
             key = _default_key(state)
         stepper = (
-            OwnStepper(Recipe(goal, sharding, augment, step_logs))
+            OwnStepper(StepConfig(criterion, sharding, augment, step_logs))
             if step is None
             else UserStepper(step, sharding, augment, key)
         )
         changes = None
         if hooks.runs_users_code:
             programs = [each.program for each in (stepper, evaluator) if each is not None]
-            functions = [*goal.functions, augment, *(state.optimizer if step is None else ())]  # type: ignore[attr-defined]
+            functions = [*criterion.functions, augment, *(state.optimizer if step is None else ())]  # type: ignore[attr-defined]
             changes = Changes(programs, functions, weights_of(state))
-        plan = Plan(
+        config = LoopConfig(
             stepper=stepper,
             changes=changes,
             source=source,
@@ -202,7 +210,7 @@ def fit(
             logs_throughput="throughput" in logs,
             keeps_shards=keeps_shards,
         )
-        loop = Loop(plan, state, reached, saver, signals)
+        loop = Loop(config, state, reached, saver, signals)
         del state  # It may hold a copy of the model in half precision.
         loop.run(stack)
         state = loop.result()

@@ -15,12 +15,13 @@ from jnd.training._data.batches import Arrays
 from jnd.training._data.feed import Feed, SampleFeed
 from jnd.training._data.trees import FlatBatch
 from jnd.training._diagnosis import check_all_labels
-from jnd.training._evaluate import Evaluator
 from jnd.training._history import History
+from jnd.training._inference.evaluate import Evaluator
 from jnd.training._loop.bar import Bar
 from jnd.training._loop.changes import Changes
 from jnd.training._loop.health import Health
 from jnd.training._loop.hooks import Hooks
+from jnd.training._loop.recompiling import ShapeWatch
 from jnd.training._loop.rescue import attach_result
 from jnd.training._loop.signals import Signals
 from jnd.training._loop.steppers import Stepper
@@ -29,8 +30,9 @@ from jnd.training._progress import Progress
 from jnd.training._sharding import Sharding, donatable
 from jnd.training._state import TrainState, model_of
 from jnd.training._state_tree import masters_of
+from jnd.training._steps.over_all import Outputs
 from jnd.training._steps.schedule_free import at_evaluation_point, model_to_score
-from jnd.training._steps.scores import Means
+from jnd.training._steps.scores import Means, Scores
 
 if TYPE_CHECKING:
     from jnd.training._checkpoints.saver import Saver
@@ -43,7 +45,7 @@ LONGEST_ENTRY = 1000
 _SIGNAL_STEPS = 10
 
 
-class Plan(NamedTuple):
+class LoopConfig(NamedTuple):
     """The parts of a run that do not change. `epochs` or `steps` may be infinite."""
 
     stepper: Stepper
@@ -70,17 +72,23 @@ class Loop:
     """
 
     def __init__(
-        self, plan: Plan, state: Any, progress: Progress, saver: "Saver | None", signals: Signals
+        self,
+        config: LoopConfig,
+        state: Any,
+        progress: Progress,
+        saver: "Saver | None",
+        signals: Signals,
     ) -> None:
-        self._plan, self._state, self._progress, self._saver = plan, state, progress, saver
+        self._config, self._state, self._progress, self._saver = config, state, progress, saver
         self.step, self.scores, self.names = progress.step, dict[str, float](), list[str]()
-        self._last_step = progress.first_step + plan.steps
-        self._signals, self._is_alone = signals, plan.sharding.processes == 1
+        self._last_step = progress.first_step + config.steps
+        self._signals, self._is_alone = signals, config.sharding.processes == 1
         self._unread: list[tuple[FlatBatch, Any]] = []
         self._most_unread, self._clock = 1, 0.0
         self._batches: Iterator[FlatBatch] | None = None
         self._is_stopped = self._is_save_due = False
         self._health, self._is_failing_together = Health(state, self.step), False
+        self._outputs, self._shapes = self._new_outputs(), ShapeWatch()
 
     @property
     def state(self) -> Any:
@@ -89,7 +97,7 @@ class Loop:
 
     @state.setter
     def state(self, state: Any) -> None:
-        self._state = self._plan.sharding.place_copy(state)
+        self._state = self._config.sharding.place_copy(state)
 
     @property
     def epoch(self) -> int:
@@ -108,9 +116,9 @@ class Loop:
 
     def validated(self, model: Any) -> dict[str, float] | None:
         """The validation scores of another model, if the data can be read once more for it."""
-        if (validation := self._plan.validation) is None or validation.feed.is_single_use:
+        if (validation := self._config.validation) is None or validation.feed.is_single_use:
             return None
-        return self._validation_scores(validation, self._plan.sharding.place(model))
+        return self._validation_scores(validation, self._config.sharding.place(model))
 
     def result(self, state: Any = None) -> Any:
         """The state as the user gets it: each process has a whole model, if it gave one."""
@@ -118,7 +126,7 @@ class Loop:
         if (
             jax.process_count() > 1
             and isinstance(state, TrainState)
-            and not self._plan.keeps_shards
+            and not self._config.keeps_shards
         ):
             masters = masters_of(state)
             state = state.replace(model=masters._replace(model=local(masters.model)))
@@ -126,18 +134,20 @@ class Loop:
 
     def run(self, stack: contextlib.ExitStack) -> None:
         """Fail now if the run would fail later, and then train. `stack` ends the callbacks."""
-        plan, saver, first = self._plan, self._saver, self.step
-        stack.callback(plan.bar.close)
+        config, saver, first = self._config, self._saver, self.step
+        stack.callback(config.bar.close)
         self._fit_last_batch()
         if saver:
-            if plan.stepper.goal is not None:  # An earlier release saved the training point.
+            if config.stepper.criterion is not None:  # An earlier release saved the training point.
                 self._state = at_evaluation_point(self._state)
-            saver.begin(self._state, self._progress, self._first_batches, plan.stepper.traced_alone)
+            saver.begin(
+                self._state, self._progress, self._first_batches, config.stepper.traced_alone
+            )
         self._check_in_advance()
         with self._calling_back():
-            plan.hooks.start(self, stack)
+            config.hooks.start(self, stack)
         if saver:
-            saver.check_memories(plan.hooks.memories())
+            saver.check_memories(config.hooks.memories())
         self._signals.is_open = False
         try:
             self._train()
@@ -150,31 +160,31 @@ class Loop:
 
     def _fit_last_batch(self) -> None:
         """Join a last batch of one sample to the one before, if the model refuses it alone."""
-        source = self._plan.source
+        source = self._config.source
         if isinstance(source, SampleFeed) and source.ends_in_one_sample:
             try:
-                self._plan.stepper.names(self._state, source.sample(1))
+                self._config.stepper.names(self._state, source.sample(1))
             except ValueError:  # Any other cause comes again with the first batch.
                 source.join_last_batches()
 
     def _check_in_advance(self) -> None:
         """Trace the steps and check the labels, which also gives the names of the scores."""
-        plan, progress, model = self._plan, self._progress, model_of(self._state)
+        config, progress, model = self._config, self._progress, model_of(self._state)
         validated = []
-        if plan.validation is not None:
-            validated = [f"val_{name}" for name in plan.validation.names(model)]
-            check_all_labels(plan.validation.goal, model, plan.validation.feed)
+        if config.validation is not None:
+            validated = [f"val_{name}" for name in config.validation.names(model)]
+            check_all_labels(config.validation.criterion, model, config.validation.feed)
         names = [*progress.means.result()] or [k for k in self.history if k not in validated]
-        if isinstance(plan.source.dataset, Arrays):
-            sample = plan.source.sample()
-            names = plan.stepper.names(self._state, sample) or names
-            if plan.stepper.goal is not None and not plan.is_augmented:
-                check_all_labels(plan.stepper.goal, model, plan.source)
+        if isinstance(config.source.dataset, Arrays):
+            sample = config.source.sample()
+            names = config.stepper.names(self._state, sample) or names
+            if config.stepper.criterion is not None and not config.is_augmented:
+                check_all_labels(config.stepper.criterion, model, config.source)
         elif not names and not self._is_over():
             sample = next(batches := self._epoch_batches())
             self._batches = itertools.chain([sample], batches)
-            names = plan.stepper.names(self._state, sample)
-        self._later_names = ["throughput"] * plan.logs_throughput + validated
+            names = config.stepper.names(self._state, sample)
+        self._later_names = ["throughput"] * config.logs_throughput + validated
         if names:
             self._set_names(names)
 
@@ -201,7 +211,7 @@ class Loop:
             self._signals.deliver()
 
     def _is_over(self) -> bool:
-        has_all_epochs = self._progress.epoch >= self._plan.epochs
+        has_all_epochs = self._progress.epoch >= self._config.epochs
         return self._is_stopped or self.step >= self._last_step or has_all_epochs
 
     def _finish_epoch(self) -> bool:
@@ -210,7 +220,12 @@ class Loop:
         if batches is None:
             with self._interruptible():
                 batches = self._epoch_batches()
-        signals, stepper, unread, due = self._signals, self._plan.stepper, self._unread, self._due()
+        signals, stepper, unread, due = (
+            self._signals,
+            self._config.stepper,
+            self._unread,
+            self._due(),
+        )
         identity = self._saver.identity if self._saver and self._progress.epoch == 0 else None
         while self.step < self._last_step and not self._is_stopped:
             # `_interruptible`, written out, since this is paid at every step.
@@ -226,7 +241,10 @@ class Loop:
                 self._save()
             if identity is not None:
                 identity.note(batch, stepper.traced_alone)
+            began = time.perf_counter()
             self._state, scores = stepper(self._state, batch, self.step)
+            if stepper.criterion is not None:
+                self._shapes.note(batch, time.perf_counter() - began)
             self.step += 1
             unread.append((batch, scores))
             if self.step == due:
@@ -239,48 +257,50 @@ class Loop:
 
     def _epoch_batches(self) -> Iterator[FlatBatch]:
         seed = functools.partial(self._shuffle_seed, self._progress.epoch_step)
-        return self._plan.source.epoch(self._progress.start, seed, self._last_step - self.step)
+        return self._config.source.epoch(self._progress.start, seed, self._last_step - self.step)
 
     def _first_batches(self, count: int) -> Iterator[FlatBatch]:
-        return self._plan.source.head(count, functools.partial(self._shuffle_seed, self.first_step))
+        return self._config.source.head(
+            count, functools.partial(self._shuffle_seed, self.first_step)
+        )
 
     def _shuffle_seed(self, step: int) -> Any:
-        return np.asarray(_shuffle_seed(self._plan.key, step))
+        return np.asarray(_shuffle_seed(self._config.key, step))
 
     def _end_epoch(self) -> None:
-        plan = self._plan
+        config = self._config
         self._read()
-        has_entry = plan.validate_every is None and self._progress.owes_entry
+        has_entry = config.validate_every is None and self._progress.owes_entry
         if has_entry:
             self._add_entry()
         self._progress.end_epoch()
-        if plan.steps == math.inf:
-            plan.bar.close()
+        if config.steps == math.inf:
+            config.bar.close()
         if self._is_save_due:
             self._save()
         if not self._is_alone:
             self._deliver_together()
-        if plan.source.is_single_use and not self._is_over():
+        if config.source.is_single_use and not self._is_over():
             done = self.step - self._progress.first_step
             raise ValueError(
-                f"fit: the data ran out after {done} of {plan.steps} steps, and can be read only "
+                f"fit: the data ran out after {done} of {config.steps} steps, and can be read only "
                 "once. Pass a function of the epoch's number that makes the batches, or epochs=1 "
                 "to end with the data"
             )
 
     def _open_bar(self) -> None:
-        plan, progress = self._plan, self._progress
-        if plan.steps == math.inf:
-            title = f"epoch {progress.epoch + 1}/{plan.epochs}"
-            plan.bar.open(title, plan.source.steps, progress.batches)
+        config, progress = self._config, self._progress
+        if config.steps == math.inf:
+            title = f"epoch {progress.epoch + 1}/{config.epochs}"
+            config.bar.open(title, config.source.steps, progress.batches)
         else:
-            plan.bar.open("steps", int(plan.steps), self.step - progress.first_step)
+            config.bar.open("steps", int(config.steps), self.step - progress.first_step)
 
     def _due(self) -> float:
         """The next step after which there is something to do."""
         periods = [
-            *self._plan.hooks.periods,
-            self._plan.validate_every,
+            *self._config.hooks.periods,
+            self._config.validate_every,
             self._saver and self._saver.options.every,
             not self._is_alone and _SIGNAL_STEPS,
         ]
@@ -288,21 +308,21 @@ class Loop:
         return min([self._latest_entry(), *multiples])
 
     def _latest_entry(self) -> float:
-        plan = self._plan
-        may_be_endless = plan.steps < math.inf and plan.source.steps is None
-        is_limited = may_be_endless and plan.validate_every is None
+        config = self._config
+        may_be_endless = config.steps < math.inf and config.source.steps is None
+        is_limited = may_be_endless and config.validate_every is None
         return self._progress.entry_step + LONGEST_ENTRY if is_limited else math.inf
 
     def _after_step(self) -> None:
         """Do what is due after the step whose scores have just been read."""
-        plan, saver = self._plan, self._saver
+        config, saver = self._config, self._saver
         if self._progress.owed is None:
             self._progress.owed = list(self.scores.items())
         self.scores = dict(self._progress.owed)
         with self._undone_if_it_fails():
             with self._interruptible(), self._calling_back():
-                plan.hooks.step(self)
-            every = plan.validate_every
+                config.hooks.step(self)
+            every = config.validate_every
             has_entry = self.step % every == 0 if every else self.step >= self._latest_entry()
             if has_entry and self._progress.owes_entry:
                 self._add_entry()
@@ -316,25 +336,29 @@ class Loop:
 
     def _add_entry(self) -> None:
         """Validate, add to the history, and tell the callbacks."""
-        plan, scores = self._plan, self._progress.means.result()
-        if plan.validation is not None:
+        config, scores = self._config, self._progress.means.result() | self._outputs.scores()
+        if config.validation is not None:
             self._health.check(self._state, self.step)
             with self._interruptible():
-                scores |= self._validation_scores(plan.validation, model_to_score(self._state))
-        plan.bar.update(0, lambda: scores)
+                scores |= self._validation_scores(config.validation, model_to_score(self._state))
+        config.bar.update(0, lambda: scores)
         with self._undone_if_it_fails():
-            by_step = plan.steps < math.inf or plan.validate_every is not None
+            by_step = config.steps < math.inf or config.validate_every is not None
             self._progress.add_entry(scores, by_step=by_step)
-            self.scores = scores
+            self.scores, self._outputs = scores, self._new_outputs()
             with self._interruptible(), self._calling_back():
-                plan.hooks.scores(self)
+                config.hooks.scores(self)
         self._is_save_due |= bool(self._saver and self._saver.options.every is None)
+
+    def _new_outputs(self) -> Outputs:
+        metrics = dict(getattr(self._config.stepper.criterion, "metrics", ()))
+        return Outputs(metrics, is_training=True, is_whole=not self._progress.owes_entry)
 
     def _validation_scores(self, validation: Evaluator, model: Any) -> dict[str, float]:
         return {f"val_{name}": x for name, x in validation.scores(model, self.step).items()}
 
     def _calling_back(self) -> contextlib.AbstractContextManager[None]:
-        changes = self._plan.changes
+        changes = self._config.changes
         return contextlib.nullcontext() if changes is None else changes.noticed()
 
     @contextlib.contextmanager
@@ -352,7 +376,7 @@ class Loop:
     @contextlib.contextmanager
     def _undone_if_it_fails(self) -> Iterator[None]:
         """Callbacks that are cut short all run again when the run resumes."""
-        if not (hooks := self._plan.hooks) or not self._saver:
+        if not (hooks := self._config.hooks) or not self._saver:
             yield
             return
         before, memories = (self._state, self._progress.copy()), hooks.memories()
@@ -366,24 +390,26 @@ class Loop:
     def _deliver_together(self) -> None:
         """Hand on a signal that any process has had, in all of them, so that they can save."""
         signals = self._signals
-        signals.held = int(from_each(np.int32(signals.held), self._plan.sharding.processes).max())
+        signals.held = int(from_each(np.int32(signals.held), self._config.sharding.processes).max())
         self._is_failing_together = True
         signals.deliver()
         self._is_failing_together = False
 
     def _read(self, leave: int = 0) -> None:
         """Count the scores of the steps taken, but for the last few."""
-        plan, progress, unread = self._plan, self._progress, self._unread
+        config, progress, unread = self._config, self._progress, self._unread
         if (count := len(unread) - leave) <= 0:
             return
         samples = progress.samples
         for batch, scores in unread[:count]:
-            terms, table, loss = plan.stepper.fetch(scores, batch)
+            terms, table, loss = config.stepper.fetch(scores, batch)
             if not math.isfinite(loss):
                 self.step, self._is_failing_together = progress.step, True
                 unread.clear()
-                self._health.explain(loss, self._state, batch, plan.stepper, progress)
+                self._health.explain(loss, self._state, batch, config.stepper, progress)
             progress.means.add(terms, table)
+            if isinstance(scores, Scores):
+                self._outputs.add(scores.held_for, scores.held)
             progress.step += 1
             progress.batches += 1
             progress.samples += batch.rows
@@ -395,12 +421,12 @@ class Loop:
             self._set_names(list(self.scores))
         before, self._clock = self._clock, time.perf_counter()
         seconds = max(self._clock - before, 1e-9)
-        if plan.logs_throughput:
+        if config.logs_throughput:
             self.scores["throughput"] = rate = (progress.samples - samples) / seconds
             progress.means.add([("throughput", 0)], [(rate, seconds)])
         if self._is_alone:  # Several processes must all notice a bad loss at the same step.
             self._most_unread = min(max(int(count * _READ_SECONDS / seconds), 1), _READ_STEPS)
-        plan.bar.update(count, self._shown_scores)
+        config.bar.update(count, self._shown_scores)
 
     def _shown_scores(self) -> dict[str, float]:
         """The means so far, and in a bar that spans entries the last validation too."""
@@ -412,7 +438,7 @@ class Loop:
         if self._saver:
             self._read()
             self._health.check(self._state, self.step)
-            self._saver.save(self._state, self._progress, self._plan.hooks.memories())
+            self._saver.save(self._state, self._progress, self._config.hooks.memories())
 
     def _rescue(self, error: BaseException) -> None:
         """Save the state reached and put it on the error, unless it is unsound."""

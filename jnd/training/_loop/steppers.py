@@ -16,8 +16,8 @@ from jnd._core.programs import Program
 from jnd.training._data.trees import FlatBatch, map_arrays
 from jnd.training._sharding import Sharding
 from jnd.training._state import TrainState
-from jnd.training._steps.compiled import Augment, Recipe, Step, augmented, train_step
-from jnd.training._steps.objective import Goal
+from jnd.training._steps.compiled import Augment, Step, StepConfig, augmented, train_step
+from jnd.training._steps.objective import Criterion
 from jnd.training._steps.scores import Scores, Term
 
 # Called as `f(state, batch)`, it returns the next state and a dict of scalars.
@@ -29,10 +29,10 @@ Fetched: TypeAlias = tuple[Sequence[Term], Sequence[Sequence[float]], float]
 class OwnStepper:
     """jnd's compiled step, which leaves the state as it was from the first fault on."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.goal: Goal | None = recipe.goal
-        self.program = Program(train_step, recipe, donate=0)
-        self._recipe = recipe
+    def __init__(self, config: StepConfig) -> None:
+        self.criterion: Criterion | None = config.criterion
+        self.program = Program(train_step, config, donate=0)
+        self._config = config
         self._fault: Any = None
 
     def __call__(self, state: TrainState, batch: FlatBatch, number: int) -> tuple[Any, Scores]:
@@ -46,9 +46,9 @@ class OwnStepper:
 
     def traced_alone(self, state: Any, batch: FlatBatch) -> Any:
         """The step as it would be on one device, with nothing logged."""
-        recipe = self._recipe._replace(sharding=Sharding(None), logs=())
-        batch = _as_shapes(batch, self._recipe.sharding)
-        return jax.make_jaxpr(functools.partial(train_step, recipe))(state, NO_FAULT, batch)
+        config = self._config._replace(sharding=Sharding(None), logs=())
+        batch = _as_shapes(batch, self._config.sharding)
+        return jax.make_jaxpr(functools.partial(train_step, config))(state, NO_FAULT, batch)
 
     def error(self) -> Exception | None:
         """The error for the first fault, if the step has found what it was."""
@@ -72,7 +72,7 @@ class OwnStepper:
 class UserStepper:
     """The user's step, which is called as it is."""
 
-    goal = None
+    criterion = None
 
     def __init__(
         self, step: StepFunction, sharding: Sharding, augment: Augment | None, key: jax.Array

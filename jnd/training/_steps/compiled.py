@@ -19,6 +19,7 @@ from jnd._core.programs import Program
 from jnd.nn._base.parameters import overlay
 from jnd.nn.functional import cross_entropy
 from jnd.training._data.batches import Batch, unpadded
+from jnd.training._data.text import without_strings
 from jnd.training._data.trees import (
     FlatBatch,
     InOrder,
@@ -38,7 +39,13 @@ from jnd.training._state import AveragedTrainState, TrainState, with_new_average
 from jnd.training._state_tree import masters_of
 from jnd.training._steps.accumulate import parts_for
 from jnd.training._steps.gradient import gradient
-from jnd.training._steps.objective import Goal, Metric, ObjectiveFunction, as_function, goal_of
+from jnd.training._steps.objective import (
+    Criterion,
+    Metric,
+    ObjectiveFunction,
+    as_function,
+    criterion_of,
+)
 from jnd.training._steps.optimizer import descent_direction, learning_rates, updated
 from jnd.training._steps.schedule_free import at_evaluation_point, at_training_point
 from jnd.training._steps.scores import Scores
@@ -51,10 +58,10 @@ STEP_LOGS = ("learning_rate", "grad_norm")
 _AUGMENT_DRAW = np.uint32(2**32 - 1)
 
 
-class Recipe(NamedTuple):
+class StepConfig(NamedTuple):
     """All that decides a training step."""
 
-    goal: Goal
+    criterion: Criterion
     sharding: Sharding
     augment: Augment | None
     logs: tuple[str, ...]
@@ -107,8 +114,13 @@ def make_step(
     """
     sharding, parts = Sharding.of(mesh, fsdp, rules), as_int("accumulate", accumulate, 1)
     augment = None if augment is None else as_function("augment", augment)
-    recipe = Recipe(goal_of(loss, metrics, objective), sharding, augment, log_names(log, STEP_LOGS))
-    return Step(Program(_plain_step, recipe, parts, donate=0), sharding, parts)
+    config = StepConfig(
+        criterion_of(loss, metrics, objective, joins_batches=False),
+        sharding,
+        augment,
+        log_names(log, STEP_LOGS),
+    )
+    return Step(Program(_plain_step, config, parts, donate=0), sharding, parts)
 
 
 def log_names(log: Collection[str], choices: tuple[str, ...]) -> tuple[str, ...]:
@@ -145,6 +157,7 @@ class Step:
 
     def _placed(self, state: TrainState, batch: Any) -> tuple[TrainState, Any]:
         sharding, is_whole = self.sharding, isinstance(batch, Batch)
+        batch = without_strings(batch)
         if sharding.mesh is None:
             return state, ordered(batch)
         tree = batch.arrays if is_whole else tuple(batch) if is_list(batch) else batch
@@ -162,22 +175,22 @@ class Step:
 
 
 def _plain_step(
-    recipe: Recipe, parts: int, state: TrainState, batch: Any
+    config: StepConfig, parts: int, state: TrainState, batch: Any
 ) -> tuple[TrainState, InOrder]:
     if isinstance(batch, Batch) and batch.short and batch.count is not None:
         # In a scan over stacked batches, or compiled ahead of time, either size may come.
         sized = (batch.replace(count=None, short=short) for short in (batch.short, 0))
-        branches = (functools.partial(_plain_step, recipe, parts, state, each) for each in sized)
+        branches = (functools.partial(_plain_step, config, parts, state, each) for each in sized)
         result: tuple[TrainState, InOrder] = jax.lax.cond(batch.count == batch.short, *branches)
         return result
     tree = unpadded(batch) if isinstance(batch, Batch) else batch
     whole = batch.arrays if isinstance(batch, Batch) else batch
     rows, full = (leading_rows(jax.tree.leaves(each)) for each in (tree, whole))
     if isinstance(whole, tuple | list):
-        recipe.sharding.check_divides(full, parts)
-    leaves, structure = jax.tree.flatten(recipe.sharding.split_along(tree, 0))
+        config.sharding.check_divides(full, parts)
+    leaves, structure = jax.tree.flatten(config.sharding.split_along(tree, 0))
     flat = FlatBatch(leaves, structure, rows, parts_for(rows, full, parts))
-    state, scores = _trained(recipe, state, flat)
+    state, scores = _trained(config, state, flat)
     # The other faults are in the joining of scores, which a step does only for its parts.
     has_failed = first_fault()[0] != 0 if parts > 1 else is_range_error(first_fault())
     return state, InOrder(
@@ -187,7 +200,7 @@ def _plain_step(
 
 
 def train_step(
-    recipe: Recipe, state: TrainState, fault: jax.Array, batch: FlatBatch
+    config: StepConfig, state: TrainState, fault: jax.Array, batch: FlatBatch
 ) -> tuple[TrainState, jax.Array, Scores]:
     """The step of `fit`.
 
@@ -195,17 +208,17 @@ def train_step(
     not finite and the state stays as it is. So the host may read the scores late, and still has the
     state from before the fault.
     """
-    new, scores = _trained(recipe, state, batch)
+    new, scores = _trained(config, state, batch)
     found = first_fault()
     latest = or_unexplained(found, ~jnp.isfinite(scores.value("loss")))
     fault = jnp.where(fault[0] != 0, fault, latest)
     table = jnp.where(found[0] != 0, jnp.nan, scores.table)
-    told = recipe.sharding.replicated((fault, Scores(table, scores.terms)))
+    told = config.sharding.replicated((fault, dataclasses.replace(scores, table=table)))
     return _chosen(fault[0] == 0, new, state), *told
 
 
 def evaluation_step(
-    goal: Goal,
+    criterion: Criterion,
     sharding: Sharding,
     model: Any,
     batch: FlatBatch,
@@ -215,8 +228,8 @@ def evaluation_step(
 ) -> tuple[Scores, jax.Array]:
     """The scores of the batch with this number, in inference, and any fault."""
     tree, key = wrapped(sharding.unflattened(batch)), jax.random.fold_in(key, number)
-    goal = dataclasses.replace(goal, step=step)
-    scores = call_gathered(lambda model: goal.score(model, tree, key), model, sharding)
+    criterion, tree = dataclasses.replace(criterion, step=step).for_batch(model, tree, sharding)
+    scores = call_gathered(lambda model: criterion.score(model, tree, key), model, sharding)
     return sharding.replicated((scores, first_fault()))
 
 
@@ -233,9 +246,10 @@ def augmented(augment: Augment | None, step_key: jax.Array, batch: Any) -> Any:
     return wrapped(changed)
 
 
-def _trained(recipe: Recipe, state: TrainState, batch: FlatBatch) -> tuple[TrainState, Scores]:
-    sharding, goal = recipe.sharding, dataclasses.replace(recipe.goal, step=state.step)
-    tree = augmented(recipe.augment, state.key, sharding.unflattened(batch))
+def _trained(config: StepConfig, state: TrainState, batch: FlatBatch) -> tuple[TrainState, Scores]:
+    sharding, criterion = config.sharding, dataclasses.replace(config.criterion, step=state.step)
+    tree = augmented(config.augment, state.key, sharding.unflattened(batch))
+    criterion, tree = criterion.for_batch(state.model, tree, sharding)
 
     check_rules(sharding.rules, state.model)
     arguments = tree, state.key, batch.parts, sharding
@@ -247,9 +261,9 @@ def _trained(recipe: Recipe, state: TrainState, batch: FlatBatch) -> tuple[Train
 
     def loss_of(parameters: nn.Layer) -> jax.Array:
         model = masters._replace(model=overlay(masters.model, parameters)).rounded()
-        return goal.train(sharding.gathered(model), *arguments)[0]
+        return criterion.train(sharding.gathered(model), *arguments)[0]
 
-    loss, scores, written, grads = gradient(goal, state.model, *arguments)
+    loss, scores, written, grads = gradient(criterion, state.model, *arguments)
     model, grads = sharding.scattered(overlay(masters.model, written)), descent_direction(grads)
     model, opt_state = updated(state.optimizer, state.opt_state, model, grads, loss, loss_of)
     model, opt_state = sharding.scattered((model, opt_state))
@@ -258,9 +272,9 @@ def _trained(recipe: Recipe, state: TrainState, batch: FlatBatch) -> tuple[Train
     if isinstance(new, AveragedTrainState):
         new = with_new_average(new)
     logs: dict[str, Any] = {}
-    if "learning_rate" in recipe.logs:
+    if "learning_rate" in config.logs:
         logs |= learning_rates(opt_state)
-    if "grad_norm" in recipe.logs:
+    if "grad_norm" in config.logs:
         logs["grad_norm"] = optax.tree.norm(grads)
     # A batch that counts no label must not move the model by momentum or weight decay.
     new = _chosen(~scores.is_empty("loss"), new, before).replace(step=state.step + 1)

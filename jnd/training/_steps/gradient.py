@@ -1,6 +1,6 @@
 """The gradient of a batch's loss: at once, or summed over the batch's parts."""
 
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -10,42 +10,33 @@ import jax.numpy as jnp
 from jnd import nn
 from jnd._core.faults import unwatched
 from jnd._ops.numerics import widened
-from jnd.nn import functional as F
-from jnd.nn._base.function_layer import Applied
 from jnd.nn._base.parameters import buffers, overlay
 from jnd.training._data.trees import leading_rows, ordered, row_count
 from jnd.training._gathering import grad_gathered
 from jnd.training._sharding import Sharding
 from jnd.training._steps.accumulate import Stacks, joined_outputs, scan_parts
-from jnd.training._steps.objective import Goal, OutputLoss
+from jnd.training._steps.objective import ROW_MEANS, Criterion, OutputLoss, plain_function
 from jnd.training._steps.scores import Scores, joined
-
-# The losses whose mean treats each row alone. Of the first two, `weight` is by class.
-_ROW_MEANS = (
-    F.cross_entropy,
-    F.nll_loss,
-    F.binary_cross_entropy,
-    F.binary_cross_entropy_with_logits,
-    F.huber_loss,
-    F.kl_div,
-    F.l1_loss,
-    F.mse_loss,
-    F.poisson_nll_loss,
-    F.smooth_l1_loss,
-)
 
 # Called as `f(model, part, key)`, it gives the scores, the trained model and a result to keep.
 _Part = Callable[[nn.Layer, Any, jax.Array], tuple[Scores, nn.Layer, Any]]
 
 
 def gradient(
-    goal: Goal, model: nn.Layer, batch: Any, key: jax.Array, parts: int, sharding: Sharding
+    criterion: Criterion,
+    model: nn.Layer,
+    batch: Any,
+    key: jax.Array,
+    parts: int,
+    sharding: Sharding,
 ) -> tuple[jax.Array, Scores, nn.Layer, Any]:
     """The loss, the scores, the model's new buffers and the gradients, in float32 at least."""
-    if parts == 1 or (isinstance(goal, OutputLoss) and not _is_mean_over_rows(goal.loss, batch)):
+    if parts == 1 or (
+        isinstance(criterion, OutputLoss) and not _is_mean_over_rows(criterion.loss, batch)
+    ):
 
         def loss_of(model: nn.Layer) -> tuple[jax.Array, tuple[Scores, nn.Layer]]:
-            loss, scores, trained = goal.train(model, batch, key, parts, sharding)
+            loss, scores, trained = criterion.train(model, batch, key, parts, sharding)
             # Keep the statistics whole, or XLA would shard them and gather them for the gradient.
             return loss, (scores, sharding.gathered(buffers(trained)))
 
@@ -53,17 +44,19 @@ def gradient(
         return loss, scores, written, jax.tree.map(widened, grads)
 
     def train_part(model: nn.Layer, part: Any, key: jax.Array) -> tuple[Scores, nn.Layer, Any]:
-        if not isinstance(goal, OutputLoss):
-            _, scores, trained = goal.train(model, part, key, 1, sharding)
+        if not isinstance(criterion, OutputLoss):
+            _, scores, trained = criterion.train(model, part, key, 1, sharding)
             return scores, trained, scores
-        output, trained = goal.forward(model, part[0], key)
-        scores = OutputLoss(goal.loss, ()).measure(lambda _: (output, None), part)[1]
+        output, trained = criterion.forward(model, part[0], key)
+        scores = dataclasses.replace(criterion, metrics=()).measure(lambda _: (output, None), part)[
+            1
+        ]
         return scores, trained, output
 
     written, grads, results = _summed(train_part, model, batch, key, parts, sharding)
-    if isinstance(goal, OutputLoss):  # A metric may compare samples, so it sees them all.
+    if isinstance(criterion, OutputLoss):  # A metric may compare samples, so it sees them all.
         output = joined_outputs(results, row_count(batch), parts, sharding)
-        scores = goal.measure(lambda _: (output, None), batch)[1]
+        scores = criterion.measure(lambda _: (output, None), batch)[1]
     else:
         scores = joined([stack for _, stack in results])
     return scores.value("loss"), scores, written, grads
@@ -100,14 +93,10 @@ def _summed(
 
 def _is_mean_over_rows(loss: Any, batch: Any) -> bool:
     """Whether `loss` is known to be one. Any other function may compare samples."""
-    settings: dict[str, Any] = {}
-    if isinstance(loss, functools.partial) and not loss.args:
-        loss, settings = loss.func, dict(loss.keywords)
-    if isinstance(loss, Applied) and type(loss).__module__.startswith("jnd."):
-        loss, settings = type(loss)._function, vars(loss) | settings
-    if loss not in _ROW_MEANS or not isinstance(batch, tuple | list) or len(batch) != 2:
+    loss, settings = plain_function(loss)
+    if loss not in ROW_MEANS or not isinstance(batch, tuple | list) or len(batch) != 2:
         return False
-    may_weigh_rows = loss not in _ROW_MEANS[:2] and any(
+    may_weigh_rows = loss not in ROW_MEANS[:2] and any(
         jnp.ndim(value) > 0 for name, value in settings.items() if name.endswith("weight")
     )
     has_rows = getattr(batch[1], "shape", ())[:1] == (leading_rows(jax.tree.leaves(batch[0])),)

@@ -3,19 +3,31 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from jnd import nn
 from jnd._core.array import ArrayLike
 from jnd._core.tracing import trace_state
-from jnd.nn._base.context import register_context, start
+from jnd.nn import functional as F
+from jnd.nn._base.context import call, register_context, start
+from jnd.nn._base.function_layer import Applied
 from jnd.nn.functional import cross_entropy
-from jnd.training._data.trees import leading_rows, row_count
+from jnd.training._data.text import is_text
+from jnd.training._data.traits import predicts_next_token
+from jnd.training._data.trees import leading_rows, ordered, row_count
 from jnd.training._sharding import Sharding
 from jnd.training._steps.accumulate import in_parts, joined_outputs
+from jnd.training._steps.calling import arguments, split_targets, with_decoder_inputs
 from jnd.training._steps.metrics import accuracy
+from jnd.training._steps.next_token import (
+    has_separate_head,
+    next_token_scores,
+    next_tokens,
+)
+from jnd.training._steps.over_all import OverAll, is_mean
 from jnd.training._steps.scores import Scores, joined, measured
 
 # Called as `f(output, *targets)`, it returns the mean over the batch.
@@ -23,16 +35,40 @@ Metric: TypeAlias = Callable[..., ArrayLike]
 # Called as `f(model, batch, ctx)`, it returns the loss, or the loss and a dict of logs.
 ObjectiveFunction: TypeAlias = Callable[[Any, Any, nn.Context], Any]
 Trained: TypeAlias = tuple[jax.Array, Scores, nn.Layer]
-F = TypeVar("F")
+T = TypeVar("T")
+
+# The losses whose mean treats each row alone. Of the first two, `weight` is by class.
+ROW_MEANS = (
+    F.cross_entropy,
+    F.nll_loss,
+    F.binary_cross_entropy,
+    F.binary_cross_entropy_with_logits,
+    F.huber_loss,
+    F.kl_div,
+    F.l1_loss,
+    F.mse_loss,
+    F.poisson_nll_loss,
+    F.smooth_l1_loss,
+)
+_BY_CLASS = (*ROW_MEANS[:2], accuracy)
 
 
 @dataclasses.dataclass(frozen=True)
 class OutputLoss:
-    """A loss and metrics of the model's output, for batches of `(inputs, *targets)`."""
+    """A loss and metrics of the model's output, for batches of `(inputs, *targets)`.
+
+    Attributes:
+        layout: "tokens" if the output may be `(N, T, classes)`; "next" if, besides, its last
+            position has no label.
+        means: Whether each metric has been found to be a mean over rows. None if the scores are
+            those of single batches.
+    """
 
     loss: Metric
     metrics: tuple[tuple[str, Metric], ...]
     step: jax.Array | None = None
+    layout: Literal["rows", "tokens", "next"] = "rows"
+    means: dict[str, bool] | None = dataclasses.field(default=None, compare=False)
 
     @property
     def functions(self) -> list[Any]:
@@ -44,6 +80,30 @@ class OutputLoss:
         loss = self.loss.func if isinstance(self.loss, functools.partial) else self.loss
         name = getattr(loss, "__name__", type(loss).__name__)
         return {"loss": name, "metrics": sorted(name for name, _ in self.metrics)}
+
+    def for_batch(self, model: Any, batch: Any, sharding: Sharding) -> "tuple[Criterion, Any]":
+        """The criterion for this model and this batch, and the batch as it takes it."""
+        if isinstance(batch, Mapping):
+            inputs, targets = split_targets(batch)
+            if predicts_next_token(model):
+                batch = inputs, next_tokens(inputs, targets)
+                is_plain = self.loss is cross_entropy and all(
+                    f is accuracy for _, f in self.metrics
+                )
+                if not is_plain or not has_separate_head(model):
+                    return dataclasses.replace(self, layout="next"), batch
+                names = tuple(name for name, _ in self.metrics)
+                scores = functools.partial(next_token_scores, names, sharding.devices > 1)
+                return UserObjective(scores, self.step), batch
+            if not targets and self.loss is cross_entropy:
+                raise TypeError(
+                    f'the loss needs its target in an entry "labels" or "label", but the batch has '
+                    f"{list(batch)}. Other kinds of batch need an objective=, which is given the "
+                    "whole batch"
+                )
+            batch = with_decoder_inputs(model, inputs, targets), *targets
+        has_tokens = isinstance(batch, tuple | list) and is_text(batch[0])
+        return dataclasses.replace(self, layout="tokens") if has_tokens else self, batch
 
     def train(
         self, model: nn.Layer, batch: Any, key: jax.Array, parts: int, sharding: Sharding
@@ -60,29 +120,65 @@ class OutputLoss:
 
     def forward(self, model: nn.Layer, inputs: Any, key: jax.Array) -> tuple[Any, nn.Layer]:
         """The output in training with the terms of `ctx.add_loss`, and the updated model."""
-        output, trained, losses, _ = start("fit", model, (inputs,), {}, key, self.step)
+        output, trained, losses, _ = start("fit", model, *arguments(model, inputs), key, self.step)
         return (output, losses), trained
 
     def score(self, model: Any, batch: Any, key: jax.Array) -> Scores:
         """The scores in inference."""
-        return self.measure(lambda x: ((model(x), {}), model), batch)[1]
+        return self.measure(lambda x: ((call(model, *arguments(model, x), None), {}), None), batch)[
+            1
+        ]
 
     def measure(self, run: Callable[[Any], tuple[Any, Any]], batch: Any, parts: int = 1) -> Trained:
         """The loss and the scores of `(output, terms), other = run(inputs)`, and that `other`."""
         if not isinstance(batch, tuple | list):
             kind = "one array" if hasattr(batch, "dtype") else type(batch).__name__
             raise TypeError(
-                f"each batch must be a tuple or list (inputs, *targets), got {kind}. Data that is "
-                "not yet in batches must be a tuple such as (images, labels). Other kinds of batch "
-                "need an objective=, which is given the whole batch"
+                f"each batch must be a dict, a tuple or list (inputs, *targets), got {kind}. "
+                "Data that is not yet in batches must be a tuple such as (images, labels), or "
+                "training.Samples. Other kinds of batch need an objective=, which is given the "
+                "whole batch"
             )
 
-        def scores() -> tuple[dict[str, Any], nn.Layer]:
-            (output, terms), model = run(batch[0])
-            functions = ("loss", self.loss), *self.metrics
-            return _with_terms({k: f(output, *batch[1:]) for k, f in functions}, terms), model
+        rows, held_for = leading_rows(jax.tree.leaves(batch)), list[str]()
 
-        return measured(scores, leading_rows(jax.tree.leaves(batch)), parts)
+        def scores() -> tuple[dict[str, Any], Any]:
+            (output, terms), model = run(batch[0])
+            arrays = output[:, :-1] if self.layout == "next" else output, *batch[1:]
+            held_for[:] = [name for name, f in self.metrics if not self._is_mean(name, f, arrays)]
+            if held_for and any(x.shape[:1] != (rows,) for x in jax.tree.leaves(arrays)):
+                raise ValueError(
+                    f"for the metric {held_for[0]!r}, each output of the model and each target "
+                    f"must have one row a sample, got shapes {jax.tree.map(jnp.shape, arrays)}"
+                )
+            functions = [
+                (k, f) for k, f in (("loss", self.loss), *self.metrics) if k not in held_for
+            ]
+            values = {name: f(*self._laid_out(f, arrays)) for name, f in functions}
+            return _with_terms(values, terms), (model, ordered(arrays) if held_for else None)
+
+        loss, found, (model, held) = measured(scores, rows, parts)
+        return loss, dataclasses.replace(found, held=held, held_for=tuple(held_for)), model
+
+    def _is_mean(self, name: str, metric: Metric, arrays: tuple[Any, ...]) -> bool:
+        if isinstance(metric, OverAll):
+            return False
+        function, settings = plain_function(metric)
+        is_known = function in (accuracy, *ROW_MEANS) and settings.get("reduction") != "sum"
+        if is_known or self.means is None or (self.layout != "rows" and function in _BY_CLASS):
+            return True
+        if name not in self.means:
+            self.means[name] = is_mean(metric, arrays, self.layout != "rows")
+        return self.means[name]
+
+    def _laid_out(self, f: Metric, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+        """For jnd's own functions, which want the classes on axis 1, a row for each token."""
+        if self.layout == "rows" or plain_function(f)[0] not in _BY_CLASS or len(arrays) != 2:
+            return arrays
+        output, labels = arrays
+        if getattr(output, "ndim", 0) != 3 or output.shape[:2] != labels.shape:
+            return arrays
+        return output.reshape(labels.size, output.shape[2]), labels.reshape(labels.size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +196,10 @@ class UserObjective:
     def settings(self) -> dict[str, Any]:
         """What a checkpoint remembers of this."""
         return {"loss": "an objective", "metrics": []}
+
+    def for_batch(self, model: Any, batch: Any, sharding: Sharding) -> "tuple[Criterion, Any]":
+        """This, and the batch as it is."""
+        return self, batch
 
     def train(
         self, model: nn.Layer, batch: Any, key: jax.Array, parts: int, sharding: Sharding
@@ -131,13 +231,19 @@ class UserObjective:
         return measured(scores, leading_rows(jax.tree.leaves(batch)))
 
 
-Goal: TypeAlias = OutputLoss | UserObjective
+Criterion: TypeAlias = OutputLoss | UserObjective
 
 
-def goal_of(
-    loss: Metric, metrics: Mapping[str, Metric] | None, objective: ObjectiveFunction | None
-) -> Goal:
-    """The goal for a user's arguments. With no metrics named, a classifier gets its accuracy."""
+def criterion_of(
+    loss: Metric,
+    metrics: Mapping[str, Metric] | None,
+    objective: ObjectiveFunction | None,
+    *,
+    joins_batches: bool = True,
+) -> Criterion:
+    """That of a user's arguments. With no metrics named, a classifier gets its accuracy."""
+    if isinstance(loss, OverAll):
+        raise TypeError("training.over_all makes a metric, and no loss: it has no gradient")
     if objective is not None:
         if loss is not cross_entropy or metrics:
             raise TypeError(
@@ -153,10 +259,22 @@ def goal_of(
             f"got {metrics!r}"
         )
     named = tuple((name, as_function(f"the metric {name!r}", f)) for name, f in metrics.items())
-    return OutputLoss(as_function("loss", loss), named)
+    if not joins_batches and any(isinstance(f, OverAll) for _, f in named):
+        raise TypeError("make_step scores one batch. training.over_all is for fit and evaluate")
+    return OutputLoss(as_function("loss", loss), named, means={} if joins_batches else None)
 
 
-def as_function(name: str, f: Callable[..., F]) -> Callable[..., F]:
+def plain_function(f: Any) -> tuple[Any, dict[str, Any]]:
+    """The function inside a `partial` or one of jnd's loss layers, and its settings."""
+    settings: dict[str, Any] = {}
+    if isinstance(f, functools.partial) and not f.args:
+        f, settings = f.func, dict(f.keywords)
+    if isinstance(f, Applied) and type(f).__module__.startswith("jnd."):
+        f, settings = type(f)._function, vars(f) | settings
+    return f, settings
+
+
+def as_function(name: str, f: Callable[..., T]) -> Callable[..., T]:
     """The argument `name`, which must be a function."""
     if not callable(f):
         raise TypeError(f"{name} must be a function, got {f!r}")

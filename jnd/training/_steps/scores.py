@@ -32,16 +32,20 @@ class Scores:
 
     `divisors` repeats the weights of those counted means, straight after they were measured. Unlike
     the table, they can usually be computed without running the model.
+
+    `held` is the output and the targets, if the metrics in `held_for` need those of all batches.
     """
 
     table: jax.Array
     terms: tuple[Term, ...] = dataclasses.field(metadata={"static": True})
     divisors: jax.Array | None = None
+    held: Any = None
+    held_for: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     @property
     def names(self) -> list[str]:
         """The scores' names, in order."""
-        return [name for name, number in self.terms if number == 0]
+        return [name for name, number in self.terms if number == 0] + list(self.held_for)
 
     def value(self, name: str) -> jax.Array:
         """One score, to which a term of no weight adds nothing."""
@@ -64,7 +68,8 @@ class Scores:
         if taken := set(values) & set(self.names):
             raise ValueError(f"log= asks for {min(taken)!r}, which is already the name of a score")
         more = jnp.array([(v, rows) for v in values.values()], self.table.dtype).reshape(-1, 2)
-        return Scores(jnp.concatenate([self.table, more]), (*self.terms, *((k, 0) for k in values)))
+        table, terms = jnp.concatenate([self.table, more]), (*self.terms, *((k, 0) for k in values))
+        return Scores(table, terms, None, self.held, self.held_for)
 
     def _of(self, name: str) -> tuple[jax.Array, jax.Array]:
         rows = jnp.stack([self.table[i] for i, term in enumerate(self.terms) if term[0] == name])

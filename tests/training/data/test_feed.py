@@ -90,8 +90,10 @@ def test_an_iterator_serves_one_epoch_only():
     "data, error, text",
     [
         ([ROWS, LABELS], TypeError, "must be a tuple such as"),
-        ([{"x": ROWS}], TypeError, "tuple or list .*got dict"),
-        ([{"x": ROWS, "name": ["a"] * 21}], TypeError, "the entry 'name': expected numbers"),
+        ([{"x": ROWS}], TypeError, "target in an entry"),
+        ([{"x": ROWS, "label": ["a"] * 21}], TypeError, "'label' holds strings"),
+        ([{"x": ROWS, "label": [None] * 21}], TypeError, "the entry 'label': expected numbers"),
+        (lambda epoch: iter([{"x": ROWS[0], "label": 1}]), TypeError, "one sample where a batch"),
         ([(ROWS, LABELS[:3])], ValueError, "one row a sample"),
         ([(ROWS[:0], LABELS[:0])], ValueError, "no samples"),
         ([(ROWS, LABELS + 2**40)], OverflowError, "jax_enable_x64"),

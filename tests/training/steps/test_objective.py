@@ -93,8 +93,8 @@ def test_a_bare_array_and_a_batch_whose_arrays_differ_in_length():
 
 def test_an_objective_may_take_gradients_and_use_inner_transforms():
     def penalty(model, batch, ctx):
-        slopes = jax.grad(lambda x: model(x, ctx.inference()).data.sum())(batch[0].data)
-        return (slopes**2).sum(1).mean() + 0 * nn.Remat(model)(batch[0], ctx).sum()
+        grads = jax.grad(lambda x: model(x, ctx.inference()).data.sum())(batch[0].data)
+        return (grads**2).sum(1).mean() + 0 * nn.Remat(model)(batch[0], ctx).sum()
 
     state = start(linear)
     expected = float((state.model.weight.sum(0) ** 2).sum())

@@ -1,4 +1,4 @@
-"""Running a model over data in inference: its scores, or its outputs."""
+"""The scores of a model over data, in inference."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -9,24 +9,30 @@ from jax.sharding import Mesh
 
 from jnd import nn
 from jnd._core.array import ArrayLike
-from jnd._core.faults import check_fault, first_fault
+from jnd._core.faults import check_fault
 from jnd._core.programs import Program
 from jnd.nn._base.context import as_step
 from jnd.nn.functional import cross_entropy
 from jnd.training._data.batches import Data
-from jnd.training._data.feed import Feed, Needs, Start, feed, home_of
-from jnd.training._data.trees import FlatBatch, ordered, wrapped
-from jnd.training._gathering import call_gathered
-from jnd.training._processes import local
+from jnd.training._data.feed import DefaultSize, Feed, Needs, Start, feed, home_of
+from jnd.training._data.traits import Traits
 from jnd.training._rules import Rules
 from jnd.training._sharding import Sharding
 from jnd.training._state import check_key
 from jnd.training._steps.compiled import evaluation_step
-from jnd.training._steps.objective import Goal, Metric, ObjectiveFunction, UserObjective, goal_of
+from jnd.training._steps.objective import (
+    Criterion,
+    Metric,
+    ObjectiveFunction,
+    UserObjective,
+    criterion_of,
+)
+from jnd.training._steps.over_all import Outputs
 from jnd.training._steps.scores import Means, Scores
 from jnd.training._tracebacks import users_frames_only
 
 T = TypeVar("T")
+_BATCH_SIZE = DefaultSize(256)
 
 
 @users_frames_only
@@ -34,7 +40,7 @@ def evaluate(
     model: nn.Layer,
     data: Data,
     *,
-    batch_size: int = 256,
+    batch_size: int = _BATCH_SIZE,
     loss: Metric = cross_entropy,
     metrics: Mapping[str, Metric] | None = None,
     mesh: Mesh | None = None,
@@ -51,7 +57,8 @@ def evaluate(
         data: A tuple of arrays `(inputs, *targets)`, or any other data that `fit` takes.
         batch_size: The number of samples that go through the model at once.
         loss: Called as `loss(output, *targets)`, it returns the batch's mean.
-        metrics: Further such functions, by name. With the default loss, `accuracy`.
+        metrics: Further such functions, or those of `over_all`, by name. With the default loss,
+            `accuracy`.
         mesh: The devices among which to split each batch.
         objective: In place of `loss` and `metrics`, a function `objective(model, batch, ctx)` that
             returns the loss, or the loss and a dict of scalars.
@@ -70,51 +77,13 @@ def evaluate(
     >>> jnd.training.evaluate(nn.Identity(), (np.eye(4), [0, 1, 2, 0]))["accuracy"]
     0.75
     """
-    _check_model("evaluate", model)
-    goal, sharding = goal_of(loss, metrics, objective), Sharding.of(mesh, fsdp, rules)
+    check_model("evaluate", model)
+    criterion, sharding = criterion_of(loss, metrics, objective), Sharding.of(mesh, fsdp, rules)
     with sharding.active():
-        evaluator = Evaluator(goal, data, batch_size, sharding, home_of(model), key)
+        evaluator = Evaluator(
+            criterion, data, batch_size, sharding, home_of(model), Traits.of(model), key
+        )
         return evaluator.scores(sharding.place_model(model), as_step(step))
-
-
-@users_frames_only
-def predict(
-    model: nn.Layer,
-    data: Data,
-    *,
-    batch_size: int = 256,
-    mesh: Mesh | None = None,
-    fsdp: bool = False,
-    rules: Rules | None = None,
-) -> Any:
-    """The outputs of `model` for all of `data`, in inference and in order.
-
-    Args:
-        model: A model whose outputs, an array or a pytree of them, have one row a sample.
-        data: The inputs: an array or a dict of them. Or any data that `fit` takes, where a tuple is
-            `(inputs, *targets)` and the targets are not used.
-        batch_size: The number of samples that go through the model at once.
-        mesh: The devices among which to split each batch.
-        fsdp: Whether to split the model among them too, and gather a few weights at a time.
-        rules: Partition specs for tensor parallelism, as in `fit`.
-
-    Raises:
-        IndexError: An index was out of range.
-
-    >>> model = nn.Linear(3, 2, key=jax.random.key(0))
-    >>> jnd.training.predict(model, np.ones((10, 3)), batch_size=4).shape
-    (10, 2)
-    """
-    _check_model("predict", model)
-    sharding, outputs = Sharding.of(mesh, fsdp, rules), []
-    with sharding.active():
-        model = sharding.place_model(model)
-        step = Program(_prediction_step, sharding, model)
-        needs = Needs(sharding, any_tree=True, home=home_of(model))
-        for result, fault in _one_behind(map(step, feed(data, batch_size, needs).epoch(Start()))):
-            check_fault(fault)
-            outputs.append(jax.device_get(local(result)))
-        return wrapped(jax.tree.map(lambda *each: np.concatenate(each), *outputs))
 
 
 class Evaluator:
@@ -122,17 +91,18 @@ class Evaluator:
 
     def __init__(
         self,
-        goal: Goal,
+        criterion: Criterion,
         data: Data,
         batch_size: int,
         sharding: Sharding,
         home: frozenset[Any],
+        traits: Traits,
         key: Any = None,
     ) -> None:
         if key is not None:
             check_key(key)
-        self.goal, self.program = goal, Program(evaluation_step, goal, sharding)
-        needs = Needs(sharding, isinstance(goal, UserObjective), home=home)
+        self.criterion, self.program = criterion, Program(evaluation_step, criterion, sharding)
+        needs = Needs(sharding, isinstance(criterion, UserObjective), home=home, traits=traits)
         self.feed: Feed = feed(data, batch_size, needs)
         self._key = jax.random.key(0) if key is None else key
 
@@ -147,13 +117,15 @@ class Evaluator:
         means, batches = Means(), enumerate(self.feed.epoch(Start()))
         step = None if step is None else np.int32(step)
         results = (self.program(model, batch, self._key, np.int32(n), step) for n, batch in batches)
-        for scores, fault in _one_behind(results):
+        outputs = Outputs(dict(getattr(self.criterion, "metrics", ())))
+        for scores, fault in one_behind(results):
             check_fault(fault)
             means.add(scores.terms, np.asarray(scores.table).tolist())
-        return means.result()
+            outputs.add(scores.held_for, scores.held)
+        return means.result() | outputs.scores(self.feed.order)
 
 
-def _one_behind(results: Iterable[T]) -> Iterator[T]:
+def one_behind(results: Iterable[T]) -> Iterator[T]:
     """Each of `results` once the next is under way, so that reading it never idles the devices."""
     waiting: list[T] = []
     for result in results:
@@ -162,20 +134,7 @@ def _one_behind(results: Iterable[T]) -> Iterator[T]:
     yield from waiting
 
 
-def _prediction_step(sharding: Sharding, model: nn.Layer, batch: FlatBatch) -> Any:
-    tree = sharding.unflattened(batch)
-    inputs = tree[0] if type(tree) is tuple else tree
-    outputs = call_gathered(lambda model: ordered(model(wrapped(inputs))), model, sharding)
-    for y in jax.tree.leaves(outputs):
-        if np.shape(y)[:1] != (batch.rows,):
-            raise ValueError(
-                f"predict: each output of the model must have one row a sample, but for "
-                f"{batch.rows} samples one has shape {np.shape(y)}. Leave it out, as in "
-                "nn.Sequential(model, lambda outputs: outputs[0])"
-            )
-    return outputs, sharding.replicated(first_fault())
-
-
-def _check_model(caller: str, model: object) -> None:
+def check_model(caller: str, model: object) -> None:
+    """Raise unless `model` is a layer."""
     if not isinstance(model, nn.Layer):
         raise TypeError(f"{caller}: expected a layer, such as state.model, got {type(model)}")

@@ -1,0 +1,1 @@
+"""Running a model over data in inference: its scores, or its outputs."""
