@@ -15,7 +15,7 @@ from jnd import io, models, nn
 from jnd._core.dtypes import enable_x64
 from jnd._core.errors import printable
 from jnd._core.extras import text_library
-from jnd.models._repository import Repository
+from jnd.models._hub.repository import Repository
 
 # It comes with the names of ImageNet's classes, which timm's repositories lack.
 _DEFAULT_MODEL = "microsoft/resnet-50"
@@ -63,7 +63,7 @@ def _generate(args: argparse.Namespace) -> int:
     model = models.pretrained(args.model, dtype=args.dtype)
     if not isinstance(model, models.LanguageModel):
         raise ValueError(f"{args.model} is a {type(model).__name__}, which does not write text")
-    if args.raw or model._files.chat_template() is None:
+    if args.raw or not model._files.chat_templates():
         if args.system is not None:
             raise ValueError("--system needs a model with a chat template, and no --raw")
         ids = model.tokenizer.encode(prompt).ids

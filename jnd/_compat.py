@@ -11,10 +11,15 @@ _NOW_PUBLIC = {
     "jnd.nn": "activation attention containers context conv dropout embedding flax layer linear "
     "loss norm padding parameters paths pool rearrange recurrent state_dict summary transforms",
     "jnd.io": "model",
+    "jnd.models": "classifier generate preprocessing pretrained",
     "jnd.training": "batches evaluate fit step",
 }
 _MOVED = {f"{home}._{name}": home for home, names in _NOW_PUBLIC.items() for name in names.split()}
+_FAMILIES = ("bert", "dinov2", "gpt2", "llama", "resnet", "vit")
+_MOVED |= {f"jnd.models._{name}": f"jnd.models._families.{name}" for name in _FAMILIES}
 _MOVED |= {
+    "jnd.models._configured": "jnd.models._model",
+    "jnd.models._text_files": "jnd.models._hub.files",
     "jnd._kernels.allocator": "jnd._core.allocator",
     "jnd._kernels.conv": __name__,
     "jnd.nn.functional._packed": __name__,
@@ -35,6 +40,7 @@ _MOVED |= {
     "jnd.nn._static": "jnd.nn._base.static_values",
     "jnd.nn._structure": "jnd.nn._base.attribute_roles",
 }
+_RENAMED = {"TextFiles": "Files"}
 
 
 class Packed(NamedTuple):
@@ -55,7 +61,7 @@ class _MovedModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # Tools that walk `sys.modules` must not set off imports.
             raise AttributeError(name)
-        return getattr(importlib.import_module(_MOVED[self.__name__]), name)
+        return getattr(importlib.import_module(_MOVED[self.__name__]), _RENAMED.get(name, name))
 
 
 sys.modules.update({name: _MovedModule(name) for name in _MOVED})

@@ -1,15 +1,15 @@
 """Models of text and of images, fresh or pretrained, and generating text with them."""
 
 from jnd._core.naming import publish as _publish
-from jnd.models._bert import Bert, BertConfig
-from jnd.models._classifier import Classifier
-from jnd.models._dinov2 import Dinov2, Dinov2Config
-from jnd.models._generate import generate, stream
-from jnd.models._gpt2 import GPT2, GPT2Config
-from jnd.models._language_model import LanguageModel
-from jnd.models._llama import Llama, LlamaConfig
-from jnd.models._preprocessing import Preprocessing
-from jnd.models._pretrained import (
+from jnd.models._families.bert import Bert, BertConfig
+from jnd.models._families.dinov2 import Dinov2, Dinov2Config
+from jnd.models._families.gpt2 import GPT2, GPT2Config
+from jnd.models._families.llama import Llama, LlamaConfig
+from jnd.models._families.resnet import ResNet, ResNetConfig
+from jnd.models._families.vit import ViT, ViTConfig
+from jnd.models._generation.generate import generate, stream
+from jnd.models._hub.config import Config
+from jnd.models._hub.pretrained import (
     pretrained,
     resnet18,
     resnet34,
@@ -18,25 +18,32 @@ from jnd.models._pretrained import (
     resnet152,
     vit,
 )
-from jnd.models._resnet import ResNet
-from jnd.models._vit import ViT
+from jnd.models._image_classifier import Classifier
+from jnd.models._inputs.images import Preprocessing
+from jnd.models._language_model import LanguageModel
+from jnd.models._model import Model, register
 
 __all__ = [
     "GPT2",
     "Bert",
     "BertConfig",
     "Classifier",
+    "Config",
     "Dinov2",
     "Dinov2Config",
     "GPT2Config",
     "LanguageModel",
     "Llama",
     "LlamaConfig",
+    "Model",
     "Preprocessing",
     "ResNet",
+    "ResNetConfig",
     "ViT",
+    "ViTConfig",
     "generate",
     "pretrained",
+    "register",
     "resnet18",
     "resnet34",
     "resnet50",

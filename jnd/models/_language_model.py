@@ -10,23 +10,35 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jnd import nn
-from jnd._core.array import ArrayLike, NDArray, Rank3
+from jnd._core.array import ArrayLike, NDArray, Rank3, raw, wrap
 from jnd._core.dtypes import DType, DTypeLike, as_dtype
+from jnd._core.errors import check_rank
 from jnd._kernels.cudnn_attention import HEADS_AXIS
-from jnd.models._configured import TextModel, token_count
+from jnd.models._inputs import chat
+from jnd.models._model import Model, token_count
+from jnd.nn._layers.self_attention import within_texts
 
 Cache = tuple[nn.KVCache, ...]
 
 
-class LanguageModel(TextModel):
+class LanguageModel(Model):
     """A model from token ids `(N, T)` to the logits of each next token, `(N, T, vocabulary)`.
 
-    `GPT2` and `Llama` are of this kind. The call is `model(ids, attention_mask, position_ids)`, of
-    which the last two are optional and `(N, T)`. The mask has 1 for a token and 0 for padding, and
-    the positions count from 0 by default. With `head="none"` the result is that of `features`.
+    The call is `model(ids, attention_mask, position_ids)`, of which the last two are optional and
+    `(N, T)`. The mask has 1 for a token and 0 for padding. The positions count from 0 by default.
+    Where they start again a new text begins, which does not see those before it in the row.
+    `inputs_embeds=`, `(N, T, width)`, takes the place of the ids.
+
+    With `head="sequence"` a call gives `(N, num_labels)`, from the last token of each row: the
+    logits of classes, or a reward. With `head="none"` it gives what `features` does.
     """
 
     lm_head: nn.Linear
+    score: nn.Linear
+
+    def __init__(self, config: Any, *, key: jax.Array, dtype: DTypeLike = jnp.float32) -> None:
+        super().__init__(config)
+        self._draw(key, dtype)
 
     @property
     def max_length(self) -> int | None:
@@ -35,23 +47,42 @@ class LanguageModel(TextModel):
 
     def __call__(
         self,
-        input_ids: ArrayLike,
+        input_ids: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
         position_ids: ArrayLike | None = None,
         ctx: nn.Context | None = None,
-    ) -> Rank3:
-        hidden = self.features(input_ids, attention_mask, position_ids, ctx)
-        return hidden if self.config.head == "none" else self.lm_head(hidden, ctx)
+        *,
+        inputs_embeds: ArrayLike | None = None,
+    ) -> NDArray:
+        x = self.features(input_ids, attention_mask, position_ids, ctx, inputs_embeds=inputs_embeds)
+        if self.config.head != "sequence":
+            return x if self.config.head == "none" else self.lm_head(x, ctx)
+        real = jnp.ones(x.shape[:2], bool) if attention_mask is None else raw(attention_mask) != 0
+        if input_ids is not None and self.config.pad_token_id is not None:
+            real &= raw(input_ids) != self.config.pad_token_id
+        last = jnp.where(real, jnp.arange(x.shape[1]), 0).argmax(1)
+        return self.score(wrap(raw(x)[jnp.arange(x.shape[0]), last]), ctx)
 
     def features(
         self,
-        input_ids: ArrayLike,
+        input_ids: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
         position_ids: ArrayLike | None = None,
         ctx: nn.Context | None = None,
+        *,
+        inputs_embeds: ArrayLike | None = None,
     ) -> Rank3:
         """The last hidden state, `(N, T, width)`, for the arguments of a call."""
-        return self._run(input_ids, attention_mask, position_ids, None, ctx)[0]
+        x = self._embedded(input_ids, inputs_embeds, limited=position_ids is None)
+        if position_ids is None:
+            return self._run(x, attention_mask, jnp.arange(x.shape[1])[None], None, ctx)[0]
+        mask = within_texts(position_ids, attention_mask, x.shape[:2])
+        return self._run(x, mask, position_ids, None, ctx)[0]
+
+    def get_input_embeddings(self) -> nn.Layer:
+        """The layer from token ids to the vectors that `inputs_embeds` takes."""
+        table: nn.Layer = self._table()
+        return table
 
     def init_cache(self, batch: int, length: int, dtype: DTypeLike | None = None) -> Cache:
         """An empty `nn.KVCache` for each block, for `batch` sequences of up to `length` tokens.
@@ -61,7 +92,7 @@ class LanguageModel(TextModel):
         """
         heads, width = self._cache_heads()
         table = jax.tree.leaves(self._body)[0]
-        floats = table.dtype if dtype is None else as_dtype(dtype)
+        floats = self._float_dtype() if dtype is None else as_dtype(dtype)
         make = _cache_maker((batch, heads, length, width), floats, _by_heads(table, heads))
         return tuple(make() for _ in self._blocks())
 
@@ -75,9 +106,9 @@ class LanguageModel(TextModel):
             positions: Where each of them stands in its sequence: `(T,)` or `(N, T)`.
             cache: From `init_cache`, or from the last call.
         """
-        if self.config.head == "none":
+        if self.config.head != "lm":
             raise ValueError('this model has no head to give logits: load it with head="lm"')
-        hidden, cache = self._run(input_ids, None, positions, cache, None)
+        hidden, cache = self._run(self._embedded(input_ids), None, positions, cache, None)
         return self.lm_head(hidden), cache
 
     def chat_ids(
@@ -90,18 +121,27 @@ class LanguageModel(TextModel):
             reply: Whether to end with the start of the assistant's turn, as a prompt does.
             **options: Further variables of the template, such as `enable_thinking`.
         """
-        if isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}]
-        text = self._files.chat_text(messages, {"add_generation_prompt": reply} | options)
+        text = chat.rendered(self._files, messages, reply, options)
         return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
 
+    def _embedded(
+        self, ids: ArrayLike | None, vectors: ArrayLike | None = None, limited: bool = False
+    ) -> NDArray:
+        most = self.max_length if limited else None
+        if ids is not None and vectors is None:
+            token_count(ids, most)
+            x: NDArray = self._table()(ids)
+            return x
+        if ids is not None or vectors is None:
+            raise TypeError("a language model takes either input_ids or inputs_embeds")
+        check_rank("inputs_embeds", raw(vectors).shape, (3,))
+        token_count(raw(vectors)[..., 0], most)
+        return wrap(raw(vectors).astype(self._float_dtype()))
+
     def _run(
-        self, ids: ArrayLike, mask: Any, positions: Any, cache: Cache | None, ctx: nn.Context | None
+        self, x: NDArray, mask: Any, positions: Any, cache: Cache | None, ctx: nn.Context | None
     ) -> tuple[Rank3, Any]:
-        tokens = token_count(ids, self.max_length if positions is None else None)
-        positions = jnp.arange(tokens)[None] if positions is None else positions
-        x, written = self._embed(ids, positions, ctx), []
-        blocks = self._blocks()
+        x, blocks, written = self._placed(x, positions, ctx), self._blocks(), []
         for block, own in zip(blocks, cache or [None] * len(blocks), strict=True):
             x, own = block(x, mask, positions, own, ctx=ctx)
             written.append(own)
@@ -109,10 +149,16 @@ class LanguageModel(TextModel):
 
     def _head_parts(self, key: jax.Array) -> dict[str, Any]:
         width = self.config.hidden_size
+        if self.config.head == "sequence":
+            return {"score": nn.Linear(width, self.config.num_labels, False, key=key)}
         return {"lm_head": nn.Linear(width, self.config.vocab_size, False, key=key)}
 
+    def _placed(self, x: NDArray, positions: ArrayLike, ctx: nn.Context | None) -> NDArray:
+        """What the first block takes, for these embeddings."""
+        return x
+
     @abc.abstractmethod
-    def _embed(self, ids: ArrayLike, positions: ArrayLike, ctx: nn.Context | None) -> NDArray: ...
+    def _table(self) -> Any: ...
 
     @abc.abstractmethod
     def _blocks(self) -> Sequence[Any]: ...

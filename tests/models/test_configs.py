@@ -1,5 +1,6 @@
 """A field that changes the numbers is applied, or named in an error."""
 
+import dataclasses
 import json
 import types
 
@@ -34,12 +35,13 @@ RESNET = {"model_type": "resnet", "depths": [2, 2, 2, 2], "layer_type": "basic"}
         ({"model_type": "gpt2", "n_head": 0}, "heads"),
         ({"model_type": "bert", "position_embedding_type": "relative_key"}, "position_embedding"),
         ({"model_type": "bert", "is_decoder": True}, "is_decoder"),
-        ({"model_type": "t5"}, "it holds a 't5'"),
+        ({"model_type": "xlnet"}, "it holds a 'xlnet'"),
         ({"model_type": "vit", "patch_size": "16"}, "patch_size"),
-        ({"model_type": "vit", "qkv_bias": False}, "qkv_bias"),
+        ({"model_type": "llama", "embedding_multiplier": 12}, "embedding_multiplier"),
+        ({"model_type": "bert", "auto_map": {"AutoModel": "x.X"}, "twist": 2}, "twist"),
         ({"architecture": "resnet18", "global_pool": "max"}, "global_pool"),
         ({"architecture": "resnet18", "model_args": {"act_layer": "gelu"}}, "model_args"),
-        (RESNET | {"downsample_in_first_stage": True}, "downsample_in_first_stage"),
+        (RESNET | {"hidden_act": "gelu"}, "hidden_act"),
     ],
 )
 def test_refusals_name_the_field(tmp_path, config, named):
@@ -48,10 +50,16 @@ def test_refusals_name_the_field(tmp_path, config, named):
         models.pretrained(tmp_path)
 
 
-def test_an_unknown_field_gets_a_warning(tmp_path):
-    saved(tmp_path, "GPT2Model", logit_cap=30)
-    with pytest.warns(UserWarning, match="'logit_cap', which jnd does not know"):
+def test_an_unknown_field_is_refused_unless_it_is_a_note(tmp_path):
+    saved(tmp_path, "GPT2Model", logit_cap=30, trained_by="me")
+    with pytest.raises(io.LoadError, match="'logit_cap', which jnd does not apply"):
         models.pretrained(tmp_path)
+    model = models.pretrained(tmp_path, config={"logit_cap": None, "attn_pdrop": 0.3})
+    model.save_pretrained(tmp_path)
+    again = transformers.AutoConfig.from_pretrained(tmp_path)
+    assert (again.trained_by, again.attn_pdrop) == ("me", 0.3)
+    with pytest.raises(ValueError, match="'atn_pdrop', which is no field"):
+        models.pretrained(tmp_path, config={"atn_pdrop": 0.3})
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +88,9 @@ def test_preprocessing_is_that_of_transformers(dino, tmp_path, kind, settings):
     fields = settings | {"image_processor_type": f"{kind}ImageProcessor"}
     (dino / "preprocessor_config.json").write_text(json.dumps(fields))
     model, photo = models.pretrained(dino), dino / "noise.png"
-    model.save_pretrained(tmp_path)
+    # Changed steps are written in the form of one processor that has them all.
+    changed = dataclasses.replace(model.preprocessing, white=model.preprocessing.white + 1e-9)
+    model.replace(preprocessing=changed).save_pretrained(tmp_path)
     for name, folder in [(kind, dino), ("Bit", tmp_path)]:
         theirs = getattr(transformers, f"{name}ImageProcessorPil").from_pretrained(folder)
         want = theirs(Image.open(photo)).pixel_values
@@ -146,3 +156,24 @@ def test_every_shard_comes_from_the_commit_of_the_revision(monkeypatch, tmp_path
     models.pretrained("owner/name", revision="v2")
     assert asked[0] == ("config.json", "v2") and {at for _, at in asked[1:]} == {"c0ffee"}
     assert {name for name, _ in asked} > {path.name for path in folder.glob("*.safetensors")}
+
+
+def test_a_cached_model_asks_once_and_loads_without_the_network(monkeypatch, tmp_path):
+    home, commit, asked = tmp_path / "models--owner--name", "c0ffee00" * 5, []
+    saved(home / "snapshots" / commit, "GPT2Model")
+    (home / "refs").mkdir()
+    (home / "refs" / "main").write_text(commit)
+
+    def unreachable(*args, **kwargs):
+        asked.append(kwargs)
+        raise OSError("the network is down")
+
+    download = huggingface_hub.hf_hub_download
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", unreachable)
+    monkeypatch.setattr(
+        huggingface_hub,
+        "hf_hub_download",
+        lambda *a, **k: download(*a, **k) if k["local_files_only"] else unreachable(),
+    )
+    assert isinstance(models.pretrained("owner/name"), models.GPT2) and len(asked) == 1

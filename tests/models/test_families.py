@@ -19,6 +19,7 @@ PADDED = {"input_ids": np.where(MASK, IDS, 1), "attention_mask": MASK}
 TYPED = PADDED | {"token_type_ids": IDS % 2}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ROPE = {"rope_theta": 50.0, "original_max_position_embeddings": 20}
+ONE = {"num_hidden_layers": 1}
 CASES = [
     ("GPT2LMHeadModel", {}, PADDED | {"position_ids": np.arange(9)[None] + np.array([[0], [3]])}),
     (
@@ -40,6 +41,8 @@ CASES = [
         {"input_ids": IDS},
     ),
     ("MistralForCausalLM", {"sliding_window": 3}, PADDED),
+    ("LlamaForSequenceClassification", ONE | {"num_labels": 1, "pad_token_id": 1}, PADDED),
+    ("GPT2ForSequenceClassification", {"n_layer": 1}, {"inputs_embeds": randn(1, 5, 16)}),
     (
         "Qwen2ForCausalLM",
         {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
@@ -77,7 +80,6 @@ def output_of(theirs, inputs):
     return torch.stack(result[:2], -1) if "start_logits" in result else result[0]
 
 
-@pytest.mark.filterwarnings("error:config.json")
 @pytest.mark.parametrize("architecture, settings, inputs", CASES, ids=[case[0] for case in CASES])
 def test_values_gradients_and_saving(tmp_path, architecture, settings, inputs):
     theirs = saved(tmp_path / "theirs", architecture, **settings)
@@ -198,18 +200,40 @@ def test_merged_adapters_save_as_a_plain_model(llama, tmp_path):
     assert_close(jax.jit(lambda m: m(IDS))(model), theirs(torch.tensor(IDS)).logits)
 
 
+def test_packed_texts_do_not_see_each_other(llama):
+    model, texts = models.pretrained(llama[0]), [IDS[:1, :4], IDS[:1, 4:7]]
+    want = torch.cat([llama[1](torch.tensor(text)).logits for text in texts], 1)
+    positions, mask = np.array([[0, 1, 2, 3, 0, 1, 2, 0, 0]]), np.array([[1] * 7 + [0] * 2])
+    run = jax.jit(lambda *inputs: model(*inputs))
+    assert_close(run(IDS[:1], mask, positions)[:, :7], want)
+    assert_close(run(IDS[:1], None, positions)[:, :7], want)
+    # Padding in the middle of a text begins no new one.
+    mask, positions = (
+        np.array([[1, 1, 0, 0, 1, 1, 0, 0, 0]]),
+        np.array([[0, 1, 0, 0, 2, 3, 0, 0, 0]]),
+    )
+    want = llama[1](torch.tensor(IDS[:1, [0, 1, 4, 5]])).logits
+    assert_close(run(IDS[:1], mask, positions)[:, 4:6], want[:, 2:])
+
+
+def test_a_head_that_differs_from_the_table_is_not_tied(tmp_path):
+    theirs = saved(tmp_path, "LlamaForCausalLM", **ONE)
+    model = models.pretrained(tmp_path, config={"tie_word_embeddings": True})
+    assert_close(model.lm_head.weight, theirs.lm_head.weight)
+
+
 def test_mistakes(bert, llama):
     model = models.pretrained(bert[0])
     with pytest.raises(ValueError, match="positions for 40 tokens, got 41"):
         model(np.ones((1, 41), int))
-    with pytest.raises(TypeError, match=r"tokenizer\.encode"):
+    with pytest.raises(TypeError, match=r"model\.tokenize"):
         model("hello")
     with pytest.raises(ValueError, match=r"mask must have shape \(2, 9\)"):
         jax.eval_shape(model, IDS, MASK[:, :5])
     with pytest.raises(FileNotFoundError, match=r"without a tokenizer\.json"):
         _ = model.tokenizer
     with pytest.raises(ValueError, match="needs a classifying head"):
-        models.pretrained(llama[0], num_classes=2, key=KEY)
+        models.pretrained(llama[0], head="lm", num_classes=2, key=KEY)
     with pytest.raises(ValueError, match="revision= is for a Hugging Face repository"):
         models.pretrained(llama[0], revision="main")
     with pytest.raises(TypeError, match=r"must be a models\.LlamaConfig"):

@@ -10,6 +10,8 @@ TEXT = SMALL | {"vocab_size": 37, "intermediate_size": 24, "max_position_embeddi
 SIZES = {
     "GPT2": {"vocab_size": 37, "n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 40},
     "Dinov2": SMALL | {"image_size": 12, "patch_size": 4},
+    "ViT": SMALL | {"image_size": 12, "patch_size": 4, "intermediate_size": 24},
+    "ResNet": {"embedding_size": 4, "hidden_sizes": [8, 16], "depths": [1, 2]},
     "Mistral": TEXT | {"num_key_value_heads": 2},
     "Qwen2": TEXT | {"num_key_value_heads": 2},
     "Qwen3": TEXT | {"num_key_value_heads": 1, "head_dim": 6},
@@ -20,7 +22,7 @@ def saved(folder, architecture, **settings):
     """The model of this class, such as "BertModel", which is also written to `folder`."""
     cls = getattr(transformers, architecture)
     sizes = SIZES.get(cls.config_class.__name__.removesuffix("Config"), TEXT)
-    stops = {} if "Dinov2" in architecture else {"bos_token_id": None, "eos_token_id": None}
+    stops = {"bos_token_id": None, "eos_token_id": None} if "vocab_size" in sizes else {}
     torch.manual_seed(0)
     model = cls(cls.config_class(**sizes | stops | settings)).eval()
     with torch.no_grad():

@@ -1,9 +1,11 @@
 """Self-attention as today's language models have it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jnd._core.array import ArrayLike, NDArray, raw
 from jnd._core.bounds import check_probability
@@ -17,6 +19,7 @@ from jnd.nn._layers.kv_cache import KVCache, present, visible
 from jnd.nn._layers.linear import Linear
 from jnd.nn._layers.norm import RMSNorm
 from jnd.nn._layers.rotary import RotaryEmbedding
+from jnd.nn.functional._arguments import integers
 
 
 class GroupedQueryAttention(Layer):
@@ -29,6 +32,7 @@ class GroupedQueryAttention(Layer):
 
     - `x` and `y` are `(N, T, embed_dim)`.
     - `mask` has 1 for a token and 0 for padding: `(N, T)`, or with a cache `(N, its length)`.
+      Without a cache it may also be booleans `(N, 1, T, T)`, True where a query sees a key.
     - `positions` are `(T,)` or `(N, T)`, for `rotary` and the cache. They count from 0 by default.
     - `cache` comes from `init_cache`, and the one returned holds `x` too. Without one it is None.
 
@@ -140,6 +144,21 @@ def split_heads(x: NDArray, head_dim: int) -> NDArray:
     return x.reshape(*x.shape[:2], x.shape[2] // head_dim, head_dim).permute(0, 2, 1, 3)
 
 
+def within_texts(positions: ArrayLike, mask: ArrayLike | None, shape: Sequence[int]) -> jax.Array:
+    """The `(N, 1, T, T)` mask of rows in which a text begins wherever the positions start again."""
+    at, (batch, tokens) = integers("position_ids", positions), shape
+    if at.shape not in ((tokens,), (1, tokens), (batch, tokens)):
+        raise ValueError(f"position_ids must have shape {(batch, tokens)}, got {at.shape}")
+    at = jnp.broadcast_to(at, (batch, tokens))
+    real = jnp.broadcast_to(present(mask, at.shape), (batch, 1, 1, tokens))[:, 0, 0]
+    # Padding may have any position, so each token is compared with the last real one before it.
+    latest = lax.cummax(jnp.where(real, jnp.arange(tokens), -1), 1)
+    before = jnp.pad(latest[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
+    begins = real & (before >= 0) & (at <= jnp.take_along_axis(at, before.clip(0), 1))
+    text = jnp.cumsum(begins, 1)
+    return ((text[:, :, None] == text[:, None]) & real[:, None])[:, None]
+
+
 def attend(
     q: NDArray,
     k: NDArray,
@@ -163,7 +182,9 @@ def attend(
         cache = cache.write(k, v, at)
         y = cache.attend(q, at, window=window, scale=scale, mask=mask)
     else:
-        seen = None if mask is None else present(mask, (batch, tokens))
+        seen = None if mask is None else raw(mask)
+        if seen is not None and (seen.dtype != bool or seen.shape != (batch, 1, tokens, tokens)):
+            seen = present(seen, (batch, tokens))
         if window is not None and not (isinstance(tokens, int) and tokens <= window):
             near = visible(jnp.arange(tokens)[None], tokens, window)
             seen = near if seen is None else seen & near

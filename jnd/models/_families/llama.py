@@ -7,18 +7,20 @@ from typing import Any, ClassVar, Literal
 import jax
 
 from jnd import nn
-from jnd._core.array import ArrayLike, NDArray, Rank3
-from jnd.models._config import ACTIVATIONS, Activation, Config, check_field
+from jnd._core.array import NDArray, Rank3
+from jnd.models._families.rope_scaling import rotary
+from jnd.models._hub.config import ACTIVATIONS, Activation, Config, check_field
 from jnd.models._language_model import LanguageModel
-from jnd.models._rope_scaling import rotary
+from jnd.models._model import register
 from jnd.nn._layers.self_attention import head_width
 
+_MISTRAL = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 _QWEN = {"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32}
 _QWEN |= {"max_position_embeddings": 32768, "sliding_window": 4096}
 # What transformers assumes of a field that a file leaves out, where that is not Llama's value.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {},
-    "mistral": {"intermediate_size": 14336, "num_key_value_heads": 8, "sliding_window": 4096},
+    "mistral": _MISTRAL | {"sliding_window": 4096},
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
@@ -57,7 +59,8 @@ class LlamaConfig(Config):
         initializer_range: The standard deviation of fresh weights.
         tie_word_embeddings: Whether the head's weight is the embedding table.
         pad_token_id: A token whose embedding gets no gradient.
-        head: "lm" for logits, or "none" for the last hidden state.
+        num_labels: The number of outputs of a "sequence" head.
+        head: "lm", "sequence" or "none"; see `LanguageModel`.
         model_type: "llama", "mistral", "qwen2" or "qwen3", which normalises queries and keys.
 
     >>> jnd.models.LlamaConfig(model_type="mistral", sliding_window=1024).hidden_size
@@ -84,10 +87,15 @@ class LlamaConfig(Config):
     initializer_range: float = 0.02
     tie_word_embeddings: bool = False
     pad_token_id: int | None = None
-    head: Literal["lm", "none"] = "lm"
+    num_labels: int = 2
+    head: Literal["lm", "sequence", "none"] = "lm"
     model_type: Literal["llama", "mistral", "qwen2", "qwen3"] = "llama"
 
-    _heads: ClassVar = {"lm": "ForCausalLM", "none": "Model"}
+    _heads: ClassVar = {
+        "lm": "ForCausalLM",
+        "sequence": "ForSequenceClassification",
+        "none": "Model",
+    }
     _families: ClassVar = {
         "llama": "Llama",
         "mistral": "Mistral",
@@ -179,6 +187,7 @@ class Block(nn.Layer):
         return x + self.mlp(self.post_attention_layernorm(x), ctx), cache
 
 
+@register(LlamaConfig)
 class Llama(LanguageModel):
     """A Llama, Mistral, Qwen 2 or Qwen 3, with transformers' keys. It is a `LanguageModel`.
 
@@ -195,7 +204,6 @@ class Llama(LanguageModel):
     (1, 3, 50)
     """
 
-    _config_class = LlamaConfig
     _prefix = "model"
     _unused = r".*\.rotary_emb\.inv_freq"
 
@@ -209,8 +217,8 @@ class Llama(LanguageModel):
             "norm": nn.RMSNorm(width, config.rms_norm_eps),
         }
 
-    def _embed(self, ids: ArrayLike, positions: ArrayLike, ctx: nn.Context | None) -> Any:
-        return self._body.embed_tokens(ids)
+    def _table(self) -> Any:
+        return self._body.embed_tokens
 
     def _blocks(self) -> Sequence[Any]:
         return list(self._body.layers)

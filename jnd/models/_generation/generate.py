@@ -11,9 +11,9 @@ import numpy as np
 from jnd._core.array import ArrayLike, NDArray, wrap
 from jnd._core.bounds import check_concrete
 from jnd._core.errors import as_int
-from jnd.models._decoding import Tokens, decode
-from jnd.models._sampling import Sampling
-from jnd.models._text_files import TextFiles
+from jnd.models._generation.decoding import Tokens, decode
+from jnd.models._generation.sampling import Sampling
+from jnd.models._hub.files import Files
 
 Prompts = ArrayLike | Sequence[Any]
 
@@ -141,7 +141,7 @@ def _begin(
     """Check the arguments. It gives the prompts, the stop tokens, and the steps yet to be run."""
     if not callable(model):
         raise TypeError(f"the model comes first, as from models.pretrained, got {model!r:.60}")
-    if hasattr(model, "_files") and not hasattr(model, "decode"):
+    if getattr(getattr(model, "config", None), "_heads", None) and not hasattr(model, "decode"):
         raise TypeError(
             f"a {type(model).__name__} does not predict the next token, so cannot generate"
         )
@@ -197,7 +197,7 @@ def _prompts(ids: Prompts, mask: ArrayLike | None) -> list[Tokens]:
 
 def _suggestions(model: Any) -> dict[str, Any]:
     files = getattr(model, "_files", None)
-    found = files.settings("generation_config.json") if isinstance(files, TextFiles) else {}
+    found = files.settings("generation_config.json") if isinstance(files, Files) else {}
     found = {name: value for name, value in found.items() if value is not None}
     if ignored := [name for name, off in _UNSUPPORTED.items() if found.get(name, off) != off]:
         message = f"generate does not apply {', '.join(ignored)} of generation_config.json"

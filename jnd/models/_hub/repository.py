@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,10 +13,15 @@ from jnd import io
 Weights: TypeAlias = str | os.PathLike[str]
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-_WEIGHT_FILES = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+# Under these names transformers finds no weights, and so cannot misread narrow ones.
+NARROW, NARROW_INDEX = "quantized.safetensors", "quantized.safetensors.index.json"
+_TORCH = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_WEIGHT_FILES = (WEIGHTS, INDEX, *_TORCH, NARROW, NARROW_INDEX)
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.pt)(?<!\.pth)(?<!\.bin)(?<!\.safetensors)")
 # What a hub or a mirror of one answers when asked for a file that it does not offer.
 _NOT_OFFERED = (401, 403, 404)
+# How long a model that is in the cache waits to hear of a newer one.
+_PATIENCE_SECONDS = 3
 
 
 class Repository:
@@ -25,22 +30,24 @@ class Repository:
     def __init__(self, source: Weights, revision: str | None = None) -> None:
         self.name = os.fspath(source)
         self._path = Path(source).expanduser()
-        self._remote = not self._path.exists()
+        self.is_remote = not self._path.exists()
         self._revision, self._reachable = revision, True
-        if self._remote and not (isinstance(source, str) and _REPOSITORY.fullmatch(source)):
+        if self.is_remote and not (isinstance(source, str) and _REPOSITORY.fullmatch(source)):
             raise FileNotFoundError(
                 f"there is no file or folder {self.name!r}, and it is not the name of a "
                 'Hugging Face repository with its owner, such as "timm/resnet18.a1_in1k"'
             )
-        if revision is not None and not self._remote:
+        if revision is not None and not self.is_remote:
             raise ValueError(
                 f"revision= is for a Hugging Face repository, and {self.name!r} is a path"
             )
+        if self.is_remote:
+            self._check_cache()
 
     def config(self, name: str = "config.json") -> dict[str, Any]:
         """A JSON file of settings. Weights that come alone have none."""
         path = self._find(name)
-        if path is None and self._remote:
+        if path is None and self.is_remote and name == "config.json":
             at = f" at revision {self._revision!r}" if self._revision else ""
             raise FileNotFoundError(
                 f"Hugging Face offers no {name} for {self.name!r}{at}, and there is no such local "
@@ -57,6 +64,11 @@ class Repository:
                     found[name] = path.read_bytes()
         return found
 
+    def listed(self, folder: str, usual: Iterable[str]) -> list[str]:
+        """The names of the files in a subfolder. Of a remote one, the `usual` ones are guessed."""
+        names = usual if self.is_remote else [path.name for path in (self._path / folder).glob("*")]
+        return [f"{folder}/{name}" for name in sorted(names)]
+
     def weights(self) -> Path:
         """The file of weights, or the index of their shards, which then lie beside it."""
         if self._path.is_file():
@@ -71,7 +83,7 @@ class Repository:
                 problem = problem if isinstance(problem, ConnectionError) else error
                 continue
             if path is not None:
-                if self._remote and name.endswith(".json"):
+                if self.is_remote and name.endswith(".json"):
                     listed = parse_json(path.read_bytes(), path).get("weight_map", {})
                     for shard in sorted(set(listed.values())):
                         self._find(shard)
@@ -79,16 +91,34 @@ class Repository:
         raise problem
 
     def _find(self, name: str) -> Path | None:
-        if self._remote:
+        if self.is_remote:
             return self._download(name)
         if self._path.is_file() and self._path.name not in _WEIGHT_FILES:
             return None  # A config beside a lone weights file may belong to another model.
         path = (self._path if self._path.is_dir() else self._path.parent) / name
         return path if path.is_file() else None
 
-    def _download(self, name: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+    def _check_cache(self) -> None:
+        """Ask once, and briefly, whether what is cached is current. A download would ask again."""
+        import huggingface_hub as hub
 
+        cached = hub.try_to_load_from_cache(self.name, "config.json", revision=self._revision)
+        if not isinstance(cached, str) or (commit := Path(cached).parent.name) == self._revision:
+            return
+        url = hub.hf_hub_url(self.name, "config.json", revision=self._revision)
+        try:
+            if hub.get_hf_file_metadata(url, timeout=_PATIENCE_SECONDS).commit_hash == commit:
+                self._revision = commit
+        except Exception:  # The errors differ with the library that the hub makes requests with.
+            self._reachable = False
+
+    def _download(self, name: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+        if re.fullmatch("[0-9a-f]{40}", self._revision or ""):
+            cached = try_to_load_from_cache(self.name, name, revision=self._revision)
+            if cached is not None:
+                return Path(cached) if isinstance(cached, str) else None
         options: Any = {"revision": self._revision, "local_files_only": not self._reachable}
         try:
             path = Path(hf_hub_download(self.name, name, **options))
@@ -105,6 +135,11 @@ class Repository:
         if path.parent.parent.name == "snapshots":  # All files are to come from one commit.
             self._revision = path.parent.name
         return path
+
+
+def as_json(fields: Mapping[str, Any]) -> bytes:
+    """The contents of a config file."""
+    return json.dumps(fields, indent=2).encode() + b"\n"
 
 
 def parse_json(contents: bytes, name: object) -> dict[str, Any]:

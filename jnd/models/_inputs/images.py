@@ -14,7 +14,7 @@ from jnd._core.array import Rank4
 from jnd._core.errors import check_choice
 from jnd._ops.image import IMAGENET_MEAN, IMAGENET_STD
 from jnd.io._base.byte_reader import File
-from jnd.models._config import check_field
+from jnd.models._hub.config import check_field
 
 # In the order of Pillow's numbers for them, which the configs of `transformers` use.
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
@@ -128,7 +128,9 @@ class Preprocessing:
     def _from_transformers(cls, config: Mapping[str, Any], model_type: str) -> Self:
         named = config.get("image_processor_type") or config.get("feature_extractor_type")
         kind = re.sub(
-            "(ImageProcessor|FeatureExtractor).*", "", named or _USUAL_PROCESSOR[model_type]
+            "(ImageProcessor|FeatureExtractor).*",
+            "",
+            named or _USUAL_PROCESSOR.get(model_type, "ViT"),
         )
         check_choice("image_processor_type", kind, tuple(_PROCESSORS))
         given = {name: usual for name, (_, usual) in _FIELDS.items()} | {"crop_size": 224}
@@ -154,7 +156,8 @@ class Preprocessing:
         statistics = (given["image_mean"], given["image_std"]) if given["do_normalize"] else (0, 1)
         mean, std = (tuple(np.broadcast_to(x, 3).tolist()) for x in statistics)
         white = 255 * (given["rescale_factor"] if given["do_rescale"] else 1)
-        return cls(resize, crop, _FILTERS[given["resample"]], mean, std, True, white)
+        floor = given.get("floor_margin", True) is not False
+        return cls(resize, crop, _FILTERS[given["resample"]], mean, std, floor, white)
 
     def _to_transformers(self) -> dict[str, Any]:
         def size(value: int | tuple[int, int]) -> dict[str, int]:
@@ -171,6 +174,7 @@ class Preprocessing:
             "rescale_factor": self.white / 255,
             "image_mean": self.mean,
             "image_std": self.std,
+            "floor_margin": self.floor_margin,
         }
 
 

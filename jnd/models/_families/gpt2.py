@@ -9,9 +9,9 @@ import jax
 
 from jnd import nn
 from jnd._core.array import ArrayLike, NDArray, Rank3, raw
-from jnd.models._config import ACTIVATIONS, Activation, Config
-from jnd.models._configured import Parts, State
+from jnd.models._hub.config import ACTIVATIONS, Activation, Config
 from jnd.models._language_model import LanguageModel
+from jnd.models._model import Parts, State, register
 from jnd.nn._layers.self_attention import attend, head_width, split_heads
 
 # transformers keeps these matrices as `(in, out)`.
@@ -38,7 +38,9 @@ class GPT2Config(Config):
         scale_attn_weights: Whether scores are divided by the root of a head's width.
         scale_attn_by_inverse_layer_idx: Whether they are also divided by the block's number.
         tie_word_embeddings: Whether the head's weight is the embedding table.
-        head: "lm" for logits, or "none" for the last hidden state.
+        pad_token_id: A token that a "sequence" head passes over at the end of a text.
+        num_labels: The number of outputs of a "sequence" head.
+        head: "lm", "sequence" or "none"; see `LanguageModel`.
         model_type: The family's name in transformers.
 
     >>> jnd.models.GPT2Config(n_layer=6).n_embd
@@ -60,10 +62,16 @@ class GPT2Config(Config):
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
     tie_word_embeddings: bool = True
-    head: Literal["lm", "none"] = "lm"
+    pad_token_id: int | None = None
+    num_labels: int = 2
+    head: Literal["lm", "sequence", "none"] = "lm"
     model_type: Literal["gpt2"] = "gpt2"
 
-    _heads: ClassVar = {"lm": "LMHeadModel", "none": "Model"}
+    _heads: ClassVar = {
+        "lm": "LMHeadModel",
+        "sequence": "ForSequenceClassification",
+        "none": "Model",
+    }
     _families: ClassVar = {"gpt2": "GPT2"}
     _only: ClassVar = {"is_causal": True}
 
@@ -110,6 +118,7 @@ class Block(nn.Layer):
         return x + self.dropout(self.mlp(self.ln_2(x), ctx), ctx), cache
 
 
+@register(GPT2Config)
 class GPT2(LanguageModel):
     """GPT-2: a causal transformer with learned positions. See `LanguageModel` for its methods.
 
@@ -126,7 +135,6 @@ class GPT2(LanguageModel):
     (1, 3, 50)
     """
 
-    _config_class = GPT2Config
     _prefix = "transformer"
     _unused = r".*\.attn\.(masked_)?bias"
 
@@ -147,9 +155,12 @@ class GPT2(LanguageModel):
             "ln_f": nn.LayerNorm(config.n_embd, config.layer_norm_epsilon),
         }
 
-    def _embed(self, ids: ArrayLike, positions: ArrayLike, ctx: nn.Context | None) -> Any:
-        body, at = self._body, raw(positions)
-        return body.drop(body.wte(ids) + body.wpe(at[None] if at.ndim == 1 else at), ctx)
+    def _table(self) -> Any:
+        return self._body.wte
+
+    def _placed(self, x: NDArray, positions: ArrayLike, ctx: nn.Context | None) -> Any:
+        at = raw(positions)
+        return self._body.drop(x + self._body.wpe(at[None] if at.ndim == 1 else at), ctx)
 
     def _blocks(self) -> Sequence[Any]:
         return list(self._body.h)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from jnd import nn
 from jnd._core.array import ArrayLike, NDArray, Rank3, raw
-from jnd.models._config import ACTIVATIONS, Activation, Config
-from jnd.models._configured import Parts, State, TextModel, token_count
+from jnd._core.dtypes import DTypeLike
+from jnd.models._hub.config import ACTIVATIONS, Activation, Config
+from jnd.models._model import Model, Parts, State, register, token_count
 from jnd.nn import functional as F
 from jnd.nn._layers.self_attention import attend, head_width, split_heads
 
@@ -118,7 +119,8 @@ class Block(nn.Layer):
         return self.output(self.intermediate(x, ctx), x, ctx)
 
 
-class Bert(TextModel):
+@register(BertConfig)
+class Bert(Model):
     """A BERT or a RoBERTa, with transformers' keys.
 
     The call is `model(ids, attention_mask, token_type_ids)`, each `(N, T)` and the last two
@@ -143,10 +145,21 @@ class Bert(TextModel):
     (1, 2)
     """
 
-    _config_class = BertConfig
     _unused = r".*embeddings\.(position|token_type)_ids|.*\bpooler\..*|cls\.seq_relationship\..*"
 
     config: BertConfig
+
+    def __init__(
+        self, config: BertConfig, *, key: jax.Array, dtype: DTypeLike = jnp.float32
+    ) -> None:
+        super().__init__(config)
+        self._draw(key, dtype)
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens in a text."""
+        skipped = 0 if self._prefix == "bert" else (self.config.pad_token_id or 0) + 1
+        return self.config.max_position_embeddings - skipped
 
     def __call__(
         self,
@@ -176,10 +189,9 @@ class Bert(TextModel):
     ) -> Rank3:
         """The last hidden state, `(N, T, width)`, for the arguments of a call."""
         tables, pad = self._body.embeddings, self.config.pad_token_id or 0
-        skipped = 0 if self._prefix == "bert" else pad + 1
-        tokens = token_count(input_ids, self.config.max_position_embeddings - skipped)
+        tokens = token_count(input_ids, self.max_length)
         ids, positions = raw(input_ids), jnp.arange(tokens)[None]
-        if skipped:
+        if self._prefix != "bert":
             positions = jnp.where(ids == pad, 0, jnp.cumsum(ids != pad, 1)) + pad
         types = jnp.zeros_like(ids) if token_type_ids is None else token_type_ids
         x = tables.word_embeddings(ids) + tables.token_type_embeddings(types)
@@ -189,7 +201,7 @@ class Bert(TextModel):
         return y
 
     @property
-    def _prefix(self) -> str:
+    def _prefix(self) -> str:  # type: ignore[override]
         return self.config.model_type.removeprefix("xlm-")
 
     def _body_parts(self, key: jax.Array) -> dict[str, Any]:

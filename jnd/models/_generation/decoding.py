@@ -15,7 +15,7 @@ import numpy.typing as npt
 from jnd._core.array import raw, wrap
 from jnd._core.faults import check_fault, first_fault
 from jnd._core.programs import Program
-from jnd.models._sampling import Sampling, choose
+from jnd.models._generation.sampling import Sampling, choose
 
 Tokens = npt.NDArray[np.int32]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jnd import nn
 from jnd._core.errors import check_choice
-from jnd.models._config import check_field
+from jnd.models._hub.config import check_field
 
 _TRAINED = "original_max_position_embeddings"
 # For each `rope_type`, the settings that it needs, and those that it may have.

@@ -13,9 +13,9 @@ from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import check_rank
 from jnd._ops.structure import concat
 from jnd.io._base.byte_reader import File
-from jnd.models._config import ACTIVATIONS, Activation, Config
-from jnd.models._configured import Configured, Parts, State, as_json
-from jnd.models._preprocessing import Preprocessing
+from jnd.models._hub.config import ACTIVATIONS, Activation, Config
+from jnd.models._inputs.images import Preprocessing
+from jnd.models._model import Model, Parts, State, register
 from jnd.nn import functional as F
 
 # From the model's keys, which are those of transformers' modules, to those in its files.
@@ -122,7 +122,8 @@ class Block(nn.Layer):
         return x + added(self.mlp(self.norm2(x), ctx), self.layer_scale2)
 
 
-class Dinov2(Configured):
+@register(Dinov2Config)
+class Dinov2(Model):
     """DINOv2, with transformers' keys. It takes images `(N, channels, H, W)` of any size.
 
     `model.features(x)` is the last hidden state, `(N, 1 + patches, width)`, whose first token
@@ -139,7 +140,6 @@ class Dinov2(Configured):
     (1, 7, 24)
     """
 
-    _config_class = Dinov2Config
     _prefix = "dinov2"
 
     config: Dinov2Config
@@ -148,7 +148,8 @@ class Dinov2(Configured):
     def __init__(
         self, config: Dinov2Config, *, key: jax.Array, dtype: DTypeLike = jnp.float32
     ) -> None:
-        super().__init__(config, key=key, dtype=dtype)
+        super().__init__(config)
+        self._draw(key, dtype)
         self.preprocessing = Preprocessing(filter="bicubic", floor_margin=True)
 
     def preprocess(self, *images: File) -> Rank4:
@@ -227,6 +228,3 @@ class Dinov2(Configured):
                 name = name.replace(f".{ours}.", f".{theirs}.")
             renamed[name] = x
         return {name: x for name, x in renamed.items() if ".up_proj." not in name}
-
-    def _other_files(self) -> dict[str, bytes]:
-        return {"preprocessor_config.json": as_json(self.preprocessing._to_transformers())}

@@ -1,0 +1,1 @@
+"""Writing tokens: the loop, its caches, the rules on logits, and beams."""

@@ -1,0 +1,1 @@
+"""Repositories, configs, loading and saving."""

@@ -1,0 +1,1 @@
+"""From text, conversations, images and audio to a model's input."""
