@@ -55,6 +55,15 @@ def all_equations(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
                     waiting.append(inner.eqns)
 
 
+def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    """How many of a scan's operands, or of its results, have the same rank inside it.
+
+    JAX's versions count its constants and what it carries in different ways.
+    """
+    ranks = ([len(getattr(x, "shape", ())) for x in each] for each in (outer, inner))
+    return sum(a == b for a, b in zip(*ranks, strict=True))
+
+
 def applied(equation: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
     """The outputs of one equation."""
     given = zip(equation.invars, inputs, strict=True)
@@ -178,12 +187,6 @@ class Replay:
     def _scan(self, equation: JaxprEqn, inputs: list[Any], note: Any, loops: Loops) -> Any:
         settings = equation.params
         jaxpr, length = settings["jaxpr"], settings["length"]
-
-        # JAX's versions count these in different ways. What is scanned has one more axis outside.
-        def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-            ranks = ([getattr(x, "ndim", 0) for x in each] for each in (outer, inner))
-            return sum(a == b for a, b in zip(*ranks, strict=True))
-
         carried = unstacked([var.aval for var in equation.outvars], jaxpr.out_avals)
         whole = unstacked([var.aval for var in equation.invars], jaxpr.in_avals)
         constants, start = inputs[: whole - carried], inputs[whole - carried : whole]

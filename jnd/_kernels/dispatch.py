@@ -76,9 +76,6 @@ class Kernel:
     def __call__(self, *operands: jax.Array) -> Arrays:
         from jnd._kernels import transforms  # noqa: F401  # Registers the primitive's rules.
 
-        # Forms are chosen by size, which an exported symbolic axis does not have.
-        if any(jax.export.is_symbolic_dim(n) for x in operands for n in jax.typeof(x).shape):
-            return self.plain(*operands)
         # In `shard_map`, autodiff has to see the steps in order to place its collectives.
         if jax.sharding.get_abstract_mesh().manual_axes:
             forms = {"cpu": self.portable, "default": self.plain}
@@ -131,6 +128,9 @@ def _run(*operands: jax.Array, **settings: Any) -> Any:
 def _lower(platform: str | None, ctx: Any, *values: Any, kernel: Kernel, precision: Any) -> Any:
     def form(*operands: jax.Array) -> Arrays:
         with as_called(precision):
+            # Forms are chosen by size, which an exported symbolic axis does not have.
+            if any(jax.export.is_symbolic_dim(n) for x in operands for n in x.shape):
+                return kernel.plain(*operands)
             if platform == "cpu":
                 return _on_cpu(ctx, kernel, operands)
             return _on_cuda(ctx, kernel, operands) if platform else kernel.plain(*operands)

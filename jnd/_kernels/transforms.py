@@ -135,7 +135,7 @@ class _NotNative(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Mapped(Kernel):
+class Mapped(Kernel):
     """`inner` under `vmap`. Its native forms run once for each item."""
 
     inner: Kernel
@@ -147,7 +147,7 @@ class _Mapped(Kernel):
 
     def keeping(self) -> tuple[Kernel, int | None]:
         inner, count = self.inner.keeping()
-        return _Mapped(inner, self.axes), count
+        return Mapped(inner, self.axes), count
 
     def plain(self, *operands: Any) -> Arrays:
         return jax.vmap(self.inner.plain, self.axes)(*operands)
@@ -234,7 +234,7 @@ def _vmap(_: Any, operands: Any, dims: Any, *, kernel: Kernel, precision: str | 
             outputs = kernel(*operands)
             return outputs, [None] * len(outputs)
         sized = not jax.export.is_symbolic_dim(moved[axes.index(0)].shape[0])
-        outputs = (sized and kernel.mapped(moved, axes)) or _Mapped(kernel, axes)(*moved)
+        outputs = (sized and kernel.mapped(moved, axes)) or Mapped(kernel, axes)(*moved)
     return outputs, [0] * len(outputs)
 
 

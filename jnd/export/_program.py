@@ -1,15 +1,20 @@
-"""Lowering a model to StableHLO, and the file that holds it."""
+"""Lowering a model to StableHLO, and the files that hold it or its ONNX form."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import importlib.util
+import inspect
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from jnd._core.array import NDArray, raw, wrap
-from jnd._core.dtypes import enable_x64
 from jnd._core.errors import check_choice
-from jnd.export._by_sample import Inputs, by_sample
+from jnd._core.jaxprs import all_equations
+from jnd.export._tracing import on_one_device, plain, traced
 from jnd.io._base.atomic import writing
 from jnd.io._base.byte_reader import File
 from jnd.io._base.errors import NeedsInt64
@@ -46,53 +51,21 @@ def lower(
     >>> program.call(np.zeros((5, 3), "float32")).shape
     (5, 2)
     """
-    if not callable(model):
-        raise TypeError(f"export: expected a layer or a function, got {type(model).__name__}")
-    if not inputs and not keywords:
-        raise TypeError("export: give an example of each input after the model")
     platforms = (platforms,) if isinstance(platforms, str) else tuple(platforms)
     for platform in platforms:
         check_choice("platforms", platform, (*_PLATFORMS, "rocm"))
-    examples = jax.tree.map(_described, _plain((*inputs, *keywords.values())))
-    specs = _specs(examples, shapes, constraints)
-    # Weights that were trained on a mesh would tie the program to that many devices.
-    model = jax.tree.map(_on_one_device, model)
 
-    def main(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = jax.tree.map(wrap, (args, kwargs))
-        return _plain(model(*args, **kwargs))
+    def exported(f: Callable[..., Any], *specs: Any) -> jax.export.Exported:
+        return jax.export.export(jax.jit(f), platforms=platforms)(*specs[0], **specs[1])
 
-    def split(values: tuple[Any, ...]) -> Inputs:
-        return values[: len(inputs)], dict(zip(keywords, values[len(inputs) :], strict=True))
-
-    def exported(f: Callable[..., Any]) -> jax.export.Exported:
-        args, kwargs = split(specs)
-        try:
-            return jax.export.export(jax.jit(f), platforms=platforms)(*args, **kwargs)
-        except NeedsInt64:  # A file cannot raise, so it gives those results in full.
-            with enable_x64(True):
-                widened = jax.jit(_with_int64_inputs(f))
-                return jax.export.export(widened, platforms=platforms)(*args, **kwargs)
-
-    try:
-        try:
-            return exported(main)
-        except Exception:
-            if shapes is not None:
-                raise
-        # The model may need real sizes, as one from `io.load_model` does. If it has some other
-        # fault, that is raised again here.
-        return exported(by_sample(main, split(examples)))
-    except Exception as error:
-        error.add_note(
-            f"while exporting for inputs of shapes {[x.shape for x in jax.tree.leaves(specs)]}. If "
-            'the model works only at the size of the example, pass shapes="..."'
-        )
-        raise
+    return traced(exported, model, inputs, keywords, shapes, constraints)
 
 
 def save(file: File, model: Callable[..., Any], /, *inputs: Any, **options: Any) -> None:
     """Write `lower(model, *inputs, **options)` to a file, all at once or not at all.
+
+    If the file's name ends in ".onnx", it is written as ONNX, which needs the "onnx" extra. The
+    inputs then have the names of the model's arguments, and `platforms` does not apply.
 
     Args:
         file: A path or a binary file.
@@ -106,6 +79,10 @@ def save(file: File, model: Callable[..., Any], /, *inputs: Any, **options: Any)
     """
     if callable(file):
         raise TypeError("export.save: the file comes first, as in save(path, model, example)")
+    name = os.fspath(file) if isinstance(file, str | os.PathLike) else getattr(file, "name", "")
+    if str(name).lower().endswith(".onnx"):
+        _save_onnx(file, model, inputs, **options)
+        return
     contents = lower(model, *inputs, **options).serialize()
     with writing(file) as stream:
         stream.write(contents)
@@ -126,52 +103,64 @@ def load(file: File) -> jax.export.Exported:
     except ImportError:
         raise
     except Exception as error:
-        raise ValueError(f"{file} is damaged, or is not from jnd.export.save: {error}") from error
+        raise ValueError(
+            f"{file} is damaged, or is not StableHLO from jnd.export.save. An ONNX file is run by "
+            f"ONNX Runtime. The cause: {error}"
+        ) from error
     return program
 
 
-def _with_int64_inputs(f: Callable[..., Any]) -> Callable[..., Any]:
-    """With 64-bit types on, an int32 no longer stands for torch's int64."""
+def _save_onnx(
+    file: File,
+    model: Callable[..., Any],
+    inputs: tuple[Any, ...],
+    /,
+    shapes: Any = None,
+    constraints: Sequence[str] = (),
+    **keywords: Any,
+) -> None:
+    if "platforms" in keywords:
+        raise TypeError("export: an ONNX file runs wherever its runtime does: drop platforms=")
+    if importlib.util.find_spec("onnx") is None:
+        raise ImportError('export: writing ONNX needs the "onnx" extra: pip install onnx')
+    from jnd.export._onnx.model import naming_layers, write
 
-    def main(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = jax.tree.map(
-            lambda x: x.astype("int64") if x.dtype == "int32" else x, (args, kwargs)
-        )
-        return f(*args, **kwargs)
+    def jaxpr(f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        def ordered(*given: Any) -> Any:  # A dict would be sorted.
+            return f(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
 
-    return main
+        program, results = jax.make_jaxpr(ordered, return_shape=True)(*args, *kwargs.values())
+        if any(
+            each.primitive.name == "jnd_fail_on_overflow" for each in all_equations(program.eqns)
+        ):
+            raise NeedsInt64("an int64 may not fit in int32")
+        return program, results
 
-
-def _described(example: Any) -> jax.ShapeDtypeStruct:
-    x = example if isinstance(example, jax.ShapeDtypeStruct) else raw(example)
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
-
-
-def _specs(examples: tuple[Any, ...], shapes: Any, constraints: Sequence[str]) -> Any:
-    if shapes is None:
-        found = [x.shape for x in jax.tree.leaves(examples) if x.ndim]
-        if len({shape[0] for shape in found}) > 1:
-            raise ValueError(
-                f"export: inputs of shapes {found} do not share a first axis. Say which lengths "
-                'may vary, as in shapes=("batch, ...", "...")'
-            )
-        shapes = jax.tree.map(lambda x: "batch, ..." if x.ndim else "", examples)
-    shapes = tuple(shapes) if isinstance(shapes, list) else shapes
-    return jax.export.symbolic_args_specs(examples, shapes, constraints=constraints)
-
-
-def _plain(tree: Any) -> Any:
-    """`tree` in the containers that JAX can read back with no class registered."""
-    if isinstance(tree, NDArray):
-        return tree.data
-    if isinstance(tree, Mapping):
-        return {key: _plain(value) for key, value in tree.items()}
-    if isinstance(tree, list | tuple):
-        return (list if isinstance(tree, list) else tuple)(map(_plain, tree))
-    if tree is None or jax.tree_util.all_leaves([tree]):
-        return tree
-    return _plain(tuple(jax.tree.leaves(tree, is_leaf=lambda node: node is not tree)))
+    model = on_one_device(model)
+    with naming_layers(model):
+        program, results = traced(jaxpr, model, inputs, keywords, shapes, constraints)
+    named = [*zip(_argument_names(model), inputs, strict=False), *keywords.items()]
+    examples = [leaf for name, x in named for leaf in _leaves(name, plain(x))]
+    # Tokenizers give int64, and a runtime takes only the dtype that the file declares.
+    dtypes = {
+        name: np.dtype("int64") if str(getattr(x, "dtype", None)).endswith("int64") else aval.dtype
+        for (name, x), aval in zip(examples, program.in_avals, strict=True)
+    }
+    outputs = [name for name, _ in _leaves("" if isinstance(results, dict) else "output", results)]
+    if len({*dtypes, *outputs}) < len(examples) + len(outputs):
+        names = [name for name, _ in examples] + outputs
+        raise ValueError(f"export: ONNX needs each input and output to have its own name: {names}")
+    write(file, program, dtypes, outputs)
 
 
-def _on_one_device(x: Any) -> Any:
-    return raw(jax.device_get(x)) if isinstance(x, jax.Array) and x.committed else x
+def _argument_names(model: Callable[..., Any]) -> Iterator[str]:
+    with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
+        parameters = inspect.signature(model).parameters.values()
+        yield from (p.name for p in parameters if p.kind < p.VAR_POSITIONAL and p.name != "ctx")
+    yield from (f"input_{i}" for i in itertools.count())
+
+
+def _leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        own = jax.tree_util.keystr(path, simple=True, separator="_")
+        yield "_".join(filter(None, [name, own])), leaf

@@ -1,9 +1,11 @@
 """Types and checks that the network ops share."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jnd._core.array import ArrayLike, raw
 from jnd._core.errors import check_floating, check_rank
@@ -109,3 +111,8 @@ def check_channels(shape: tuple[int, ...], axis: int, expected: int) -> None:
     elif axis == 0 and expected == 1:
         message += ". If this is a batch with no channel axis, add one: x[:, None]"
     raise ValueError(message)
+
+
+def numpy_for(lengths: Iterable[Any]) -> Any:
+    """NumPy, to make tables for these lengths; or `jax.numpy`, if an export leaves one open."""
+    return jnp if any(map(jax.export.is_symbolic_dim, lengths)) else np

@@ -238,7 +238,8 @@ def _transposed(
             f"output_padding must be smaller than stride or dilation, got "
             f"output_padding={output_padding}, stride={stride} and dilation={dilation}"
         )
-    if min(sizes := transposed_size(x.shape[2:], window, extra)) < 1:
+    sizes = transposed_size(x.shape[2:], window, extra)
+    if any(n < 1 for n in sizes):
         raise ValueError(f"padding={padding} leaves an output of size {sizes}")
     # The convolution that this transposes crops the extra outputs, however many they are.
     ends = tuple((lo, hi - e) for (lo, hi), e in zip(window.padding, extra, strict=True))

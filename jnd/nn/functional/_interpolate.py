@@ -14,7 +14,7 @@ from jnd._core.op import op
 from jnd._kernels.resample import Resample
 from jnd._ops.resample import filter_matrix, nonzeros
 from jnd.nn.functional._adaptive_pool import adaptive_avg_pool
-from jnd.nn.functional._arguments import Ints, floating, widened
+from jnd.nn.functional._arguments import Ints, floating, numpy_for, widened
 
 # For each output position, the input positions that it reads and their weights.
 _Taps: TypeAlias = tuple[npt.NDArray[Any], npt.NDArray[Any]]
@@ -59,7 +59,8 @@ def interpolate(
         return adaptive_avg_pool(len(sizes), given, sizes)
     x = given if mode in _ANY_RANK else widened(floating("input", given))
     # torch places samples in the input's precision, and its rounding decides ties.
-    real: Any = np.float64 if x.dtype == np.float64 else np.float32
+    xp = numpy_for((*x.shape[2:], *sizes))
+    real = xp.float64 if x.dtype == np.float64 else xp.float32
     for axis in reversed(range(2, x.ndim)):
         n, m, factor = x.shape[axis], sizes[axis - 2], factors[axis - 2]
         if align_corners:
@@ -67,14 +68,14 @@ def interpolate(
         else:
             step = real(1 / factor) if factor else real(n) / real(m)
         if mode in _ANY_RANK:
-            x = _nearest(x, axis, m, step, exact=mode == "nearest-exact")
+            x = _nearest(xp, x, axis, m, step, exact=mode == "nearest-exact")
         elif antialias and n != m:
             # A dense product would spread one NaN over the whole axis.
             x = _blend(x, axis, nonzeros(filter_matrix(n, m, mode, float(step))))
         elif n != m or (mode == "bicubic" and not antialias and step != 1):
-            i = np.arange(m, dtype=real)
+            i = xp.arange(m, dtype=real)
             source = step * i if align_corners else step * (i + real(0.5)) - real(0.5)
-            x = _blend(x, axis, (_cubic if mode == "bicubic" else _linear)(source, n))
+            x = _blend(x, axis, (_cubic if mode == "bicubic" else _linear)(xp, source, n))
     return wrap(x.astype(given.dtype))
 
 
@@ -122,33 +123,34 @@ def _target(
             f"{lengths}, got {name}={asked}"
         )
     if size is not None:
-        return as_ints("size", each, dims, 1), [None] * dims
-    sizes = tuple(int(n * factor) for n, factor in zip(lengths, each, strict=True))
-    if min(sizes) < 1:
+        return each if numpy_for(each) is jnp else as_ints("size", each, dims, 1), [None] * dims
+    pairs = zip(lengths, each, strict=True)
+    sizes = tuple(n * int(factor) if factor % 1 == 0 else int(n * factor) for n, factor in pairs)
+    if any(m < 1 for m in sizes):
         raise ValueError(f"scale_factor={scale_factor} leaves nothing of size {lengths}")
     return sizes, [None] * dims if recompute else each
 
 
-def _nearest(x: jax.Array, axis: int, m: int, step: np.floating[Any], exact: bool) -> jax.Array:
+def _nearest(xp: Any, x: jax.Array, axis: int, m: int, step: Any, exact: bool) -> jax.Array:
     n = x.shape[axis]
-    i = np.arange(m, dtype=step.dtype) + (0.5 if exact else 0)
-    index = np.minimum(i * step, n - 1).astype(np.int32)
-    if m % n == 0 and (index == np.arange(m) // (m // n)).all():
+    i = xp.arange(m, dtype=step.dtype) + (0.5 if exact else 0)
+    index = xp.minimum(i * step, n - 1).astype(np.int32)
+    if xp is np and m % n == 0 and (index == np.arange(m) // (m // n)).all():
         return jnp.repeat(x, m // n, axis)  # A broadcast, whose gradient needs no scatter.
     return x.take(index, axis)
 
 
-def _linear(source: npt.NDArray[Any], n: int) -> _Taps:
-    source = np.maximum(source, 0)
-    left = np.minimum(np.floor(source), n - 1)
-    t = np.clip(source - left, 0, 1)
-    return np.minimum(left[:, None] + (0, 1), n - 1), np.stack([1 - t, t], 1)
+def _linear(xp: Any, source: npt.NDArray[Any], n: int) -> _Taps:
+    source = xp.maximum(source, 0)
+    left = xp.minimum(xp.floor(source), n - 1)
+    t = xp.clip(source - left, 0, 1)
+    return xp.minimum(left[:, None] + xp.array([[0, 1]]), n - 1), xp.stack([1 - t, t], 1)
 
 
-def _cubic(source: npt.NDArray[Any], n: int) -> _Taps:
-    left = np.floor(source)
-    index = np.clip(left[:, None] + (-1, 0, 1, 2), 0, n - 1)
-    return index, np.stack(cubic_weights(source - left), 1)
+def _cubic(xp: Any, source: npt.NDArray[Any], n: int) -> _Taps:
+    left = xp.floor(source)
+    index = xp.clip(left[:, None] + xp.array([[-1, 0, 1, 2]]), 0, n - 1)
+    return index, xp.stack(cubic_weights(source - left), 1)
 
 
 def _blend(x: jax.Array, axis: int, taps: _Taps) -> jax.Array:

@@ -1,12 +1,10 @@
 """Pooling over windows of a fixed size."""
 
-import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
 from jnd._core.docstrings import documented
@@ -23,6 +21,7 @@ from jnd.nn.functional._arguments import (
     as_given,
     batched,
     floating,
+    numpy_for,
     widened,
 )
 
@@ -250,7 +249,7 @@ def _fitted(window: Window, x: jax.Array, ceil_mode: bool) -> Window:
             raise ValueError(
                 f"kernel_size={window.size} does not fit in an input of size {x.shape[2:]}"
             )
-        padding.append((p, max(p, steps * s + span - n - p)))
+        padding.append((p, jax.core.max_dim(p, steps * s + span - n - p) if ceil_mode else p))
     return window._replace(padding=tuple(padding))
 
 
@@ -269,14 +268,15 @@ def _avg_pool(
     window = _fitted(pool_window(dims, kernel_size, stride, padding), x, ceil_mode)
     if divisor_override == 0:
         raise ValueError("divisor_override must not be 0")
-    counts = []
+    counts, xp = 1, numpy_for(x.shape[2:])
     for axis, positions in enumerate(window.output_shape(x.shape[2:])):
         p = window.padding[axis][0]
-        start = np.arange(positions) * window.stride[axis] - p
+        start = xp.arange(positions) * window.stride[axis] - p
         reach = p if count_include_pad else 0
-        stop = np.minimum(start + window.size[axis], x.shape[2 + axis] + reach)
-        counts.append(stop - np.maximum(start, -reach))
-    divisor = np.asarray(divisor_override or functools.reduce(np.multiply.outer, counts), x.dtype)
+        stop = xp.minimum(start + window.size[axis], x.shape[2 + axis] + reach)
+        count = stop - xp.maximum(start, -reach)
+        counts = xp.expand_dims(counts, -1) * count.reshape(*[1] * axis, -1)
+    divisor = xp.asarray(divisor_override or counts, x.dtype)
     means = kernels.SumPool(window)(x)[0] / jax.lax.broadcast_to_rank(divisor, x.ndim)
     return wrap(as_given(means, given).astype(given.dtype))
 

@@ -34,7 +34,7 @@ GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
 
 def _check_lengths(input: ArrayLike, lengths: ArrayLike | None) -> None:
     if lengths is not None:
-        check_concrete("length", lengths, 0, len(raw(input)) + 1)
+        check_concrete("length", lengths, 0, raw(input).shape[0] + 1)
 
 
 @op(static_argnames="dropout_p", check=_check_lengths)
@@ -67,8 +67,8 @@ def recurrence(
     if lengths is not None:
         ends = integers("lengths", lengths)
         check_shape("lengths", ends, x.shape[1:2])
-        valid = in_range("length", ends, 0, len(x) + 1)[None, :, None]
-        live = (jnp.arange(len(x))[:, None] < ends[None])[..., None]
+        valid = in_range("length", ends, 0, x.shape[0] + 1)[None, :, None]
+        live = (jnp.arange(x.shape[0])[:, None] < ends[None])[..., None]
         # Whatever the padding holds, it must not reach the gradients.
         x = jnp.where(valid, jnp.where(live, x, 0), jnp.nan)
 

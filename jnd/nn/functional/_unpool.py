@@ -137,10 +137,12 @@ def unpool_to(input: ArrayLike, indices: ArrayLike, sizes: Sequence[int]) -> NDA
 
 @jax.custom_jvp
 def _scatter(zeros: jax.Array, index: jax.Array, x: jax.Array) -> jax.Array:
-    return zeros.at[jnp.arange(len(x))[:, None], index].set(x)
+    return zeros.at[jnp.arange(x.shape[0])[:, None], index].set(x)
 
 
 # Overlapping windows can share a winner. torch gives each of them the gradient.
 _scatter.defjvps(
-    None, None, lambda dx, _, zeros, index, x: zeros.at[jnp.arange(len(x))[:, None], index].add(dx)
+    None,
+    None,
+    lambda dx, _, zeros, index, x: zeros.at[jnp.arange(x.shape[0])[:, None], index].add(dx),
 )

@@ -121,7 +121,7 @@ def test_a_failed_export_leaves_the_old_file(tmp_path):
     with pytest.raises(ValueError, match=r'shapes="\.\.\."'):
         export.save(path, lambda x: x.reshape(2, 3), np.zeros((3, 2), "f"))
     assert [p.read_bytes() for p in tmp_path.iterdir()] == [b"old"]
-    with pytest.raises(ValueError, match=r"not from jnd\.export\.save"):
+    with pytest.raises(ValueError, match=r"not StableHLO from jnd\.export\.save"):
         export.load(path)
 
 

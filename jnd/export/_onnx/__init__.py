@@ -1,0 +1,1 @@
+"""Writing a traced program as ONNX. Only this package imports `onnx`."""
