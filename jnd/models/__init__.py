@@ -8,6 +8,7 @@ from jnd.models._families.llama import Llama, LlamaConfig
 from jnd.models._families.resnet import ResNet, ResNetConfig
 from jnd.models._families.vit import ViT, ViTConfig
 from jnd.models._generation.generate import generate, stream
+from jnd.models._hub.adapters import load_adapter, save_adapter
 from jnd.models._hub.config import Config
 from jnd.models._hub.pretrained import (
     pretrained,
@@ -42,6 +43,7 @@ __all__ = [
     "ViT",
     "ViTConfig",
     "generate",
+    "load_adapter",
     "pretrained",
     "register",
     "resnet18",
@@ -49,6 +51,7 @@ __all__ = [
     "resnet50",
     "resnet101",
     "resnet152",
+    "save_adapter",
     "stream",
     "vit",
 ]

@@ -237,6 +237,10 @@ class Model(nn.Layer):
     def _to_file(self, state: State) -> State:
         return state
 
+    def _to_modules(self, state: State) -> State:
+        """`_to_file`, but for the names that transformers changes as it loads. peft uses those."""
+        return self._to_file(state)
+
 
 def register(config_class: type[Config]) -> Callable[[M], M]:
     """A decorator that makes a subclass of `Model` the family of a config's `model_type`.

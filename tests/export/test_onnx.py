@@ -61,6 +61,7 @@ PROGRAMS = {
         jnp.einsum("bti,bsi->tsb", x, x),
         jnp.einsum("bti,btj->ij", x, x),
         x @ x[0, 0],
+        lax.ragged_dot(x[0], randn(3, 4, 2), jnp.array([1, 0, 2])),
         lax.conv_transpose(x, randn(3, 4, 2), (2,), "SAME"),
         lax.reduce_window(x, np.inf, lax.min, (1, 2, 1), (1, 1, 1), "VALID"),
     ],

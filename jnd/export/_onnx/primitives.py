@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jnd.export._onnx import elementwise, indexing, windows
-from jnd.export._onnx.node import node, nodes
+from jnd.export._onnx.node import Unwritable, node, nodes
 
 
 def _transpose(y: Any, x: jax.Array, permutation: Any) -> Any:
@@ -111,6 +111,17 @@ def _dot(y: Any, a: jax.Array, b: jax.Array, dimension_numbers: Any, **_: Any) -
     return node("MatMul", (*batch, *rows, columns), a, b).reshape(y.shape)
 
 
+def _ragged_dot(y: Any, rows: jax.Array, matrices: jax.Array, sizes: jax.Array, **_: Any) -> Any:
+    """ONNX has no such product, so every group takes all the rows and keeps its own."""
+    if (rows.ndim, matrices.ndim, y.ndim) != (2, 3, 2):
+        raise Unwritable("only groups of rows can be written")
+    ends, at = sizes.cumsum(), jnp.arange(rows.shape[0])[:, None]
+    result = jnp.zeros(y.shape, y.dtype)
+    for i in reversed(range(len(matrices))):
+        result = jnp.where(at < ends[i], rows.astype(y.dtype) @ matrices[i].astype(y.dtype), result)
+    return result
+
+
 def _concatenate(y: Any, *arrays: jax.Array, dimension: int) -> Any:
     return node("Concat", y.shape, *(x for x in arrays if 0 not in x.shape), axis=dimension)
 
@@ -130,6 +141,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "top_k": lambda y, x, k, axis=-1, **_: _top(x, k, axis % x.ndim, largest=True),
     "sort": _sort,
     "dot_general": _dot,
+    "ragged_dot_general": _ragged_dot,
     "transpose": _transpose,
     "slice": _slice,
     "rev": _rev,

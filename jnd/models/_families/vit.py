@@ -226,6 +226,14 @@ class ViT(Model, Classifier):
 
         return {theirs(name): x for name, x in state.items()}
 
+    def _to_modules(self, state: State) -> State:
+        def newer(name: str) -> str:
+            for ours, theirs in _MODULES.items():
+                name = name.replace(f".{_INSIDE[ours]}.", f".{theirs}.")
+            return name.replace("encoder.layer.", "layers.")
+
+        return {newer(name): x for name, x in self._to_file(state).items()}
+
 
 def _pair(size: int | tuple[int, int]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])

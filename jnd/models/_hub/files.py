@@ -32,7 +32,11 @@ class Files:
     "config.json" has only the fields that the model's config has no place for.
     """
 
-    def __init__(self, contents: Mapping[str, bytes], model_type: str = "") -> None:
+    def __init__(
+        self, contents: Mapping[str, bytes], model_type: str = "", source: str | None = None
+    ) -> None:
+        # Where the model came from. It is not compared, so that two models can be averaged.
+        self.source = source
         self.contents, self.model_type = dict(contents), model_type
         self._digests = tuple((k, hashlib.sha256(v).digest()) for k, v in sorted(contents.items()))
         self._settings: dict[str, dict[str, Any]] = {}
@@ -48,7 +52,7 @@ class Files:
         return hash(self._digests)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Files, (self.current(), self.model_type)
+        return Files, (self.current(), self.model_type, self.source)
 
     def settings(self, name: str) -> dict[str, Any]:
         """What a JSON file holds, or nothing if it is absent."""

@@ -12,6 +12,7 @@ from jnd._core.dtypes import DTypeLike
 from jnd.io._base.placement import Placement
 from jnd.models._families.resnet import NAMED, ResNet
 from jnd.models._families.vit import ViT
+from jnd.models._hub.adapters import Adapter
 from jnd.models._hub.loading import Request, load
 from jnd.models._hub.repository import Repository, Weights
 from jnd.models._model import FAMILIES
@@ -105,7 +106,8 @@ def pretrained(
 
     Args:
         weights: A Hugging Face repository, such as "distilbert/distilgpt2", or a folder laid out
-            like one. The weights may be safetensors or torch's files, whole or in shards.
+            like one. The weights may be safetensors or torch's files, whole or in shards. With
+            one of peft's adapters, the base model is loaded too, and the other arguments are its.
         dtype: The dtype of the weights. By default the file's, or float32 for ResNets and ViTs.
         revision: A branch, a tag or a commit of the repository.
         device: Where the weights go, as in `io.load`. A function is given keys of the state dict.
@@ -127,6 +129,23 @@ def pretrained(
     dtype(bfloat16)
     """
     repository = Repository(weights, revision)
+    if repository.is_adapter:
+        adapter = Adapter(repository)
+        if (
+            not (base := adapter.config.get("base_model_name_or_path"))
+            or Repository(base).is_adapter
+        ):
+            raise io.LoadError(
+                f"{repository.name}: the adapter names no base model. Load that, and give it to "
+                "models.load_adapter"
+            )
+        own: dict[str, Any] = adapter.head()
+        if own and key is None:  # The adapter's weights replace all that this draws.
+            key = jax.random.key(0)
+        own |= {k: x for k, x in [("head", head), ("num_classes", num_classes)] if x is not None}
+        own |= {"dtype": dtype, "device": device, "labels": labels, "bits": bits, "config": config}
+        model = pretrained(base, revision=adapter.config.get("revision"), key=key, **own)
+        return adapter.applied_to(model)
     fields, floats = _fields(repository), None if dtype is None else weight_dtype(dtype)
     if str(fields.get("model_type")) not in FAMILIES:
         found = fields.get("architecture") or fields.get("model_type")

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,6 +15,7 @@ Weights: TypeAlias = str | os.PathLike[str]
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # Under these names transformers finds no weights, and so cannot misread narrow ones.
 NARROW, NARROW_INDEX = "quantized.safetensors", "quantized.safetensors.index.json"
+ADAPTER = "adapter_config.json"
 _TORCH = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _WEIGHT_FILES = (WEIGHTS, INDEX, *_TORCH, NARROW, NARROW_INDEX)
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.pt)(?<!\.pth)(?<!\.bin)(?<!\.safetensors)")
@@ -55,6 +56,16 @@ class Repository:
             )
         return {} if path is None else parse_json(path.read_bytes(), path)
 
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it holds one of peft's adapters, and no model of its own."""
+        return self._find("config.json") is None and self._find(ADAPTER) is not None
+
+    @property
+    def source(self) -> str:
+        """A name that finds it from any working directory."""
+        return self.name if self.is_remote else str(self._path.resolve())
+
     def optional(self, names: Iterable[str]) -> dict[str, bytes]:
         """The contents of those of the files that can be had."""
         found = {}
@@ -69,14 +80,12 @@ class Repository:
         names = usual if self.is_remote else [path.name for path in (self._path / folder).glob("*")]
         return [f"{folder}/{name}" for name in sorted(names)]
 
-    def weights(self) -> Path:
+    def weights(self, names: Sequence[str] = _WEIGHT_FILES) -> Path:
         """The file of weights, or the index of their shards, which then lie beside it."""
         if self._path.is_file():
             return self._path
-        problem: OSError = FileNotFoundError(
-            f"{self.name!r} has none of {', '.join(_WEIGHT_FILES)}"
-        )
-        for name in _WEIGHT_FILES:
+        problem: OSError = FileNotFoundError(f"{self.name!r} has none of {', '.join(names)}")
+        for name in names:
             try:
                 path = self._find(name)
             except ConnectionError as error:  # A file later in the list may be in the cache.
