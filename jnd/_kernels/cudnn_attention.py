@@ -15,6 +15,8 @@ from jnd._kernels.dispatch import Arrays
 HEADS_AXIS = "model"
 # Shorter sequences have too few scores to gain from fusion.
 _LEAST_LENGTH = 16
+# cuDNN takes a mask as a number for each query and key. A padding mask is not spread over more.
+_MOST_BIAS = 2048 * 2048
 
 _log = logging.getLogger("jnd")
 
@@ -100,6 +102,12 @@ def _compiles(
     return True
 
 
+def _wider(x: jax.Array, feature: Any) -> jax.Array:
+    """With this feature after the others, and zeros up to cuDNN's multiple of 8."""
+    more = jnp.broadcast_to(feature, (*x.shape[:3], 1)).astype(x.dtype)
+    return jnp.concatenate([x, more, jnp.zeros((*x.shape[:3], 7), x.dtype)], 3)
+
+
 def _fused(
     causal: bool,
     q: jax.Array,
@@ -109,16 +117,25 @@ def _fused(
     masks: Arrays,
     cotangent: jax.Array | None,
 ) -> Arrays:
-    usual, mask, sees = q.shape[3] ** -0.5, None, jnp.array(True)
+    width, usual, mask, sees = q.shape[3], q.shape[3] ** -0.5, None, jnp.array(True)
+    is_long = q.shape[2] * k.shape[2] > _MOST_BIAS
+    in_keys = is_long and any(m.shape[2] == 1 and m.shape[1] in (1, k.shape[1]) for m in masks)
     if masks:
-        mask = jnp.broadcast_to(masks[0], (*masks[0].shape[:2], q.shape[2], k.shape[2]))
         sees = sees_a_key(causal, q.shape[2], masks[0])[..., None]
+    if masks and not in_keys:
+        mask = jnp.broadcast_to(masks[0], (*masks[0].shape[:2], q.shape[2], k.shape[2]))
         # cuDNN hides by a huge bias, which in a whole row could overflow the backward pass.
         mask |= ~sees
 
     def f(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         # cuDNN's scale is a constant. This factor is exactly 1 unless the caller gave a scale.
         q = (q * (scale / jnp.float32(usual))).astype(q.dtype)
+        if in_keys:  # One more feature, whose product sinks the score of each hidden key.
+            q, k, v = (
+                _wider(q, 2.0**12),
+                _wider(k, jnp.where(masks[0], 0, -(2.0**15)).mT),
+                _wider(v, 0),
+            )
         y = jax.nn.dot_product_attention(
             q.swapaxes(1, 2),
             k.swapaxes(1, 2),
@@ -128,7 +145,7 @@ def _fused(
             is_causal=causal,
             implementation="cudnn",
         )
-        return jnp.where(sees, y.swapaxes(1, 2), 0)
+        return jnp.where(sees, y.swapaxes(1, 2)[..., :width], 0)
 
     # The forward pass is written as for training in both cases, so that XLA can merge the two.
     y, pull_back = jax.vjp(f, q, k, v)

@@ -11,6 +11,7 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
 import jnd.nn.functional as F
+from jnd import nn
 from jnd._kernels import cudnn_attention, dispatch
 
 LENGTH = 32
@@ -88,6 +89,27 @@ def assert_follows_the_definition(arrays, **settings):
 def test_values_and_gradients(imitated, settings):
     assert_follows_the_definition(operands(), **settings)
     assert imitated is None or len(imitated) == 2
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_long_padding_mask_rides_in_the_keys(imitated, monkeypatch, dtype):
+    monkeypatch.setattr(cudnn_attention, "_MOST_BIAS", 0)
+    holes = LEFT_PADDING & (np.arange(LENGTH) % 7 != 0)
+    assert_follows_the_definition(operands(dtype), mask=holes, is_causal=True)
+    assert imitated is None or {shape[3] for shape in imitated} == {24}
+
+
+def test_a_long_padding_mask_is_no_bias(with_cudnn):
+    q = jax.ShapeDtypeStruct((2, 4, 2**15, 64), jnp.bfloat16)
+    mask = jax.ShapeDtypeStruct((2, 1, 1, 2**15), bool)
+    assert set(cudnn_calls(attend, q, q, q, mask)) == {"Softmax"}
+
+
+def test_two_boolean_masks_are_fused(with_cudnn):
+    layer = nn.MultiheadAttention(32, 2, batch_first=True, key=jax.random.key(0))
+    masks = {"key_padding_mask": ~LEFT_PADDING[:, 0, 0], "attn_mask": ~np.tri(LENGTH, dtype=bool)}
+    x = jnp.ones((2, LENGTH, 32), jnp.bfloat16)
+    assert cudnn_calls(lambda x: layer(x, x, x, need_weights=False, **masks)[0], x)
 
 
 @pytest.mark.parametrize("mask, name", [(None, "Softmax"), (LEFT_PADDING, "ScaleBiasSoftmax")])

@@ -80,6 +80,10 @@ def narrow(x):
     return jax.value_and_grad(lambda x: (layer(x) ** 2).sum().data)(jax.numpy.sign(x))
 
 
+def dropped(x):
+    return nn.train(nn.Dropout(0.5), x, key=jax.random.key(0))[0].data
+
+
 def arguments():
     rng = np.random.default_rng(0)
     x, weight = rng.standard_normal((2, 4, 16, 16), "f"), rng.standard_normal((4, 4, 3, 3), "f")
@@ -90,10 +94,10 @@ def arguments():
 def test_an_export_holds_no_native_call_and_gives_the_same(form):
     x, weight, cell = arguments()
     trained = jax.value_and_grad(lambda x, weight: mixed(x, weight, cell), (0, 1))
-    f = jax.jit(lambda x, weight: (trained(x, weight), decoded(x), narrow(x)))
+    f = jax.jit(lambda x, weight: (trained(x, weight), decoded(x), narrow(x), dropped(x)))
     names = set(re.findall(r'jnd_kernel.*kernel = "(\w+)"', f.lower(x, weight).as_text()))
     assert names == set(re.findall(r"JND_KERNEL\((\w+)", SOURCES))
-    exported = jax.export.export(f)(x, weight)
+    exported = jax.export.export(f, platforms=["cpu", "cuda", "tpu"])(x, weight)
     assert "@jnd_kernel" not in exported.mlir_module()
     for a, b in zip(*map(jax.tree.leaves, (exported.call(x, weight), f(x, weight))), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max())

@@ -191,3 +191,14 @@ def test_refusals():
 def test_importing_porting_leaves_torch_alone():
     code = "import sys, jnd.porting; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_an_int64_step_under_vmap_and_jit():
+    class Last(torch.nn.Module):
+        def forward(self, x, ids):
+            return x[torch.arange(len(x)), ids.to(torch.int32).argmax(-1)]
+
+    x, ids = torch.randn(3, 2, 4), torch.randint(99, (3, 2, 4))
+    model = porting.from_torch(Last(), x[0], ids[0])
+    got = jax.jit(jax.vmap(lambda x, ids: model(x, ids)))(x.numpy(), ids.int().numpy())
+    np.testing.assert_array_equal(got, x.gather(2, ids.argmax(-1, keepdim=True))[..., 0])

@@ -289,7 +289,9 @@ def _attended(
 
     shared = k.ndim > 2 and k.shape[-3:-2] == v.shape[-3:-2]
     k, v = (at_rank_4(x, k.shape[-3] if shared else heads) for x in (k, v))
-    if len(masks) > 1:
+    if len(masks) > 1 and all(m.dtype == bool for m in masks):  # cuDNN takes only such a mask.
+        masks = [functools.reduce(jnp.logical_and, map(at_rank_4, masks))]
+    elif len(masks) > 1:
         added = (jnp.where(m, 0, -jnp.inf) if m.dtype == bool else m for m in masks)
         masks = [functools.reduce(jnp.add, map(at_rank_4, added))]
     factor = jnp.asarray(scale, jnp.promote_types(q.dtype, jnp.float32))

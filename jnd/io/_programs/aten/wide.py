@@ -109,7 +109,8 @@ def _lower(ctx: Any, *operands: Any, jaxpr: Any) -> Any:
 
 def _vmap(operands: Any, axes: Any, *, jaxpr: Any) -> Any:
     mapped = jax.vmap(functools.partial(_evaluate, jaxpr=jaxpr), tuple(axes))
-    results = call(lambda: mapped(*operands))
+    with _borrowing():  # Not `call`: this may run inside one, which has turned the types on.
+        results = _sealed(lambda: mapped(*operands))
     return results, [0] * len(results)
 
 
