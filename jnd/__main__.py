@@ -1,11 +1,13 @@
-"""Classify photos, generate text, inspect and convert files, and check this installation."""
+"""Classify photos, generate text, transcribe speech, handle files, and check this installation."""
 
 import argparse
+import itertools
 import math
 import os
+import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 import jax
@@ -14,12 +16,19 @@ import jnd
 from jnd import io, models, nn
 from jnd._core.dtypes import enable_x64
 from jnd._core.errors import printable
-from jnd._core.extras import text_library
+from jnd._kernels.program_cache import keep_programs
+from jnd.io._audio import decode
+from jnd.models._generation.settings import merged
 from jnd.models._hub.repository import Repository
+from jnd.models._inputs.pieces import pieces
+from jnd.models._transcribe import stretches
 
 # It comes with the names of ImageNet's classes, which timm's repositories lack.
 _DEFAULT_MODEL = "microsoft/resnet-50"
 _CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SPEECH_MODEL = "openai/whisper-tiny"
+# Control characters but for tabs and line feeds, those that turn text around, and stray bytes.
+_STEERING = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,6 +39,7 @@ class _Parser(argparse.ArgumentParser):
 def _classify(args: argparse.Namespace) -> int:
     for photo in args.photos:  # Before a download, rather than after.
         open(photo, "rb").close()
+    keep_programs()
     model = models.pretrained(args.model)
     head = "fc" if isinstance(model, models.Classifier) else "classifier"
     if not hasattr(model, head) or not hasattr(model, "preprocess"):
@@ -58,29 +68,65 @@ def _borrowed_labels(classes: int) -> Sequence[str]:
 
 
 def _generate(args: argparse.Namespace) -> int:
-    pieces = text_library("tokenizers.decoders").DecodeStream(skip_special_tokens=True)
-    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
-    model = models.pretrained(args.model, dtype=args.dtype)
-    if not isinstance(model, models.LanguageModel):
-        raise ValueError(f"{args.model} is a {type(model).__name__}, which does not write text")
+    prompt = _as_text(sys.stdin.buffer.read() if args.prompt == "-" else os.fsencode(args.prompt))
+    keep_programs()
+    model = models.pretrained(args.model, dtype=args.dtype, bits=args.bits)
+    if not hasattr(model, "decode") or isinstance(model, models.Whisper):
+        raise ValueError(f"{args.model} is a {type(model).__name__}, which does not answer text")
+    before = []
     if args.raw or not model._files.chat_templates():
         if args.system is not None:
             raise ValueError("--system needs a model with a chat template, and no --raw")
         ids = model.tokenizer.encode(prompt).ids
-        for token in ids:  # How a token is spelt can depend on the one before it.
-            pieces.step(model.tokenizer, token)
-        print(printable(prompt, "\n\t"), end="")
+        if not isinstance(model, models.T5):
+            before = ids
+            _write(prompt)
     else:
-        system = [] if args.system is None else [{"role": "system", "content": args.system}]
-        ids = model.chat_ids([*system, {"role": "user", "content": prompt}])
-    settings = {name: vars(args)[name] for name in ("temperature", "top_k", "top_p")}
-    key = jnd.random.key(args.seed or 0)
-    sampled = args.seed is not None or any(settings.values())
+        system = [] if args.system is None else [("system", _as_text(os.fsencode(args.system)))]
+        turns = [{"role": role, "content": text} for role, text in [*system, ("user", prompt)]]
+        ids = model.tokenize_chat(turns, max_length=getattr(model, "max_length", None) or 2**31)[
+            "input_ids"
+        ]
+    settings = {name: vars(args)[name] for name in ("temperature", "top_k", "top_p", "min_p")}
+    if args.seed is not None or any(settings.values()):
+        settings |= {"key": jnd.random.key(args.seed or 0), "num_beams": args.num_beams or 1}
+    elif args.num_beams:
+        settings["num_beams"] = args.num_beams
     most = args.max_new_tokens
-    for (token,) in models.stream(model, ids, most, **settings, key=key if sampled else None):
-        print(printable(pieces.step(model.tokenizer, int(token)) or "", "\n\t"), end="", flush=True)
+    tokens: Iterable[int]
+    if merged(model, settings).get("num_beams", 1) > 1:
+        made = models.generate(model, ids, most, details=True, **settings)
+        tokens = made.ids.tolist()[-len(made.log_probs) :]
+    else:
+        tokens = (int(step[0]) for step in models.stream(model, ids, most, **settings))
+    for text in pieces(model.tokenizer, tokens, before):
+        _write(text)
     print()
     return 0
+
+
+def _transcribe(args: argparse.Namespace) -> int:
+    sound = decode(args.file, None)  # Before a download, rather than after.
+    keep_programs()
+    model = models.pretrained(args.model)
+    if not isinstance(model, models.Whisper):
+        raise ValueError(f"{args.model} is a {type(model).__name__}, which does not take speech")
+    given = {"language": args.language, "num_beams": args.num_beams, "task": args.task}
+    parts = stretches(model, sound, {name: x for name, x in given.items() if x is not None})
+    for i, text in enumerate(pieces(model.tokenizer, itertools.chain.from_iterable(parts))):
+        _write(text if i else text.lstrip())
+    print()
+    return 0
+
+
+def _as_text(given: bytes) -> str:
+    return given.decode(sys.getfilesystemencoding(), "replace")
+
+
+def _write(text: str) -> None:
+    """Show text at once and as it is, but for what could steer a terminal or not be encoded."""
+    text, encoding = _STEERING.sub(lambda found: printable(found[0]), text), sys.stdout.encoding
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
 def _inspect(args: argparse.Namespace) -> int:
@@ -189,9 +235,24 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--temperature", type=float, help="sample, with this temperature")
     generate.add_argument("--top-k", type=_positive, help="sample among this many tokens")
     generate.add_argument("--top-p", type=float, help="sample within this much probability")
+    generate.add_argument("--min-p", type=float, help="sample down to this share of the likeliest")
+    generate.add_argument("--num-beams", type=_positive, help="search with this many beams")
     generate.add_argument("--seed", type=int, help="sample, from this seed (0)")
     generate.add_argument("--dtype", choices=["float32", "bfloat16"], help="by default the file's")
+    generate.add_argument("--bits", type=int, choices=[4, 8], help="quantise the weights")
     generate.set_defaults(run=_generate)
+
+    transcribe = commands.add_parser("transcribe", help="print the words of a recording")
+    transcribe.add_argument("file", metavar="FILE", help="WAV, FLAC, OGG or MP3")
+    transcribe.add_argument(
+        "--model", default=_SPEECH_MODEL, help="a Hugging Face repository or a folder (%(default)s)"
+    )
+    transcribe.add_argument("--language", help="a code such as en; by default it is detected")
+    transcribe.add_argument(
+        "--task", choices=["transcribe", "translate"], help="translate gives English"
+    )
+    transcribe.add_argument("--num-beams", type=_positive, help="search with this many beams")
+    transcribe.set_defaults(run=_transcribe)
 
     inspect = commands.add_parser("inspect", help="list a file's arrays, or its unsupported ops")
     inspect.add_argument("file", metavar="FILE")

@@ -1,4 +1,4 @@
-"""Fourier transforms, as in the array API standard.
+"""Fourier transforms, as in the array API standard, and spectrograms.
 
 `n` and `s` give the lengths to which the input is cut or padded with zeros. `norm` says which
 direction is divided by the length: "backward", "forward", or "ortho" for its root in both.
@@ -26,6 +26,7 @@ from jnd._ops.fft import (
     rfftfreq,
     rfftn,
 )
+from jnd._ops.spectra import mel_spectrogram, stft
 
 __all__ = [
     "fft",
@@ -42,9 +43,11 @@ __all__ = [
     "irfft",
     "irfft2",
     "irfftn",
+    "mel_spectrogram",
     "rfft",
     "rfft2",
     "rfftfreq",
     "rfftn",
+    "stft",
 ]
 _describe_arguments(globals(), _texts.FFT, _texts.REDUCING)

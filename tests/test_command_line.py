@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -6,7 +7,8 @@ import pytest
 
 import jnd
 from jnd import io
-from jnd.__main__ import main
+from jnd.__main__ import _write, main
+from jnd.models._inputs.pieces import pieces
 from tests.support.hub import downloaded
 from tests.support.shared import shared
 
@@ -15,6 +17,7 @@ from tests.support.shared import shared
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jnd, "tune_cpu", lambda: False)  # It would outlast the test.
+    monkeypatch.setattr("jnd.__main__.keep_programs", lambda: None)
 
 
 @pytest.mark.parametrize("model", ["microsoft/resnet-50", "timm/resnet18.a1_in1k"])
@@ -72,6 +75,7 @@ def test_saved_models(capsys):
         ["inspect", "."],
         ["convert", __file__, "b.npy"],
         ["classify", "a.png"],
+        ["transcribe", __file__],
     ],
 )
 def test_an_error_is_one_line(arguments, capsys):
@@ -110,3 +114,29 @@ def test_generate_follows_the_chat_template_and_spells_out_control_characters(ca
     assert "\x1b" in want and capsys.readouterr().out == want.replace("\x1b", r"\x1b") + "\n"
     assert main(["classify", __file__, "--model=model"]) == 1
     assert "does not classify images" in capsys.readouterr().err
+
+
+def test_text_is_written_as_it_is_and_survives_a_stray_byte(capsys):
+    tokenizers = pytest.importorskip("tokenizers")
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = tokenizers.decoders.ByteFallback()
+    text = "\U0001f9d1\u200d\U0001f373 5\u00a0km\n\u96e8"
+    for piece in pieces(tokenizer, [*text.encode(), 0xFF, 256, *"\x9b\u202e".encode(), 256, 0xE9]):
+        _write(piece)
+    assert capsys.readouterr().out == text + "\ufffda" + r"\x9b\u202e" + "a\ufffd"
+
+
+@pytest.mark.end_to_end
+def test_a_second_run_compiles_nothing(tmp_path):
+    jnd.models.ViT(8, 4, 4, 1, 1, 4, 3, key=jnd.random.key(0)).save_pretrained("model")
+    io.save_image("a.png", np.zeros((3, 8, 8)))
+    command = [sys.executable, "-m", "jnd", "classify", "a.png", "--model=model"]
+    own = {"XDG_CACHE_HOME": str(tmp_path), "JND_NATIVE": "0", "JAX_LOG_COMPILES": "1"}
+    own["PYTHONPATH"] = os.path.dirname(jnd.__path__[0])
+    runs = [
+        subprocess.run(command, env=os.environ | own, capture_output=True, text=True) for _ in "12"
+    ]
+    assert runs[0].stdout == runs[1].stdout != ""
+    hits, compiled = (runs[1].stderr.count(text) for text in ("cache hit for", "Finished XLA"))
+    assert hits == compiled > 0

@@ -24,3 +24,14 @@ def text_library(name: str) -> Any:
             "working with text needs two more packages: run `pip install tokenizers jinja2`, "
             'or in a clone of jnd `pip install ".[text]"`'
         ) from error
+
+
+def audio_library(name: str) -> Any:
+    """`soundfile` or `soxr`, or an error that says how to get it."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(
+            "working with audio needs two more packages: run `pip install soundfile soxr`, "
+            'or in a clone of jnd `pip install ".[audio]"`'
+        ) from error

@@ -1,6 +1,7 @@
-"""Reading and writing arrays, checkpoints, images and saved models, without torch."""
+"""Reading and writing arrays, checkpoints, images, audio and saved models, without torch."""
 
 from jnd._core.naming import publish as _publish
+from jnd.io._audio import load_audio
 from jnd.io._base.errors import LoadError, UnsupportedOps
 from jnd.io._base.limits import Limits
 from jnd.io._base.placeholder import Placeholder
@@ -19,6 +20,7 @@ __all__ = [
     "UnsupportedOps",
     "inspect",
     "load",
+    "load_audio",
     "load_image",
     "load_model",
     "register_op",

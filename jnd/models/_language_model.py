@@ -1,24 +1,22 @@
 """What the models that predict the next token have in common."""
 
 import abc
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jnd import nn
 from jnd._core.array import ArrayLike, NDArray, Rank3, raw, wrap
-from jnd._core.dtypes import DType, DTypeLike, as_dtype
+from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import check_rank
-from jnd._kernels.cudnn_attention import HEADS_AXIS
+from jnd.models._generation.caches import empty_caches
 from jnd.models._inputs import chat
 from jnd.models._model import Model, token_count
 from jnd.nn._layers.self_attention import within_texts
 
-Cache = tuple[nn.KVCache, ...]
+Cache = tuple[Any, ...]
 
 
 class LanguageModel(Model):
@@ -56,7 +54,7 @@ class LanguageModel(Model):
     ) -> NDArray:
         x = self.features(input_ids, attention_mask, position_ids, ctx, inputs_embeds=inputs_embeds)
         if self.config.head != "sequence":
-            return x if self.config.head == "none" else self.lm_head(x, ctx)
+            return x if self.config.head == "none" else self.logits(x, ctx)
         real = jnp.ones(x.shape[:2], bool) if attention_mask is None else raw(attention_mask) != 0
         if input_ids is not None and self.config.pad_token_id is not None:
             real &= raw(input_ids) != self.config.pad_token_id
@@ -79,22 +77,26 @@ class LanguageModel(Model):
         mask = within_texts(position_ids, attention_mask, x.shape[:2])
         return self._run(x, mask, position_ids, None, ctx)[0]
 
+    def logits(self, hidden: ArrayLike, ctx: nn.Context | None = None) -> NDArray:
+        """The head: from some of what `features` gives, `(..., width)`, to `(..., vocabulary)`."""
+        if self.config.head != "lm":
+            raise ValueError('this model has no head to give logits: load it with head="lm"')
+        return self.lm_head(hidden, ctx)
+
     def get_input_embeddings(self) -> nn.Layer:
         """The layer from token ids to the vectors that `inputs_embeds` takes."""
         table: nn.Layer = self._table()
         return table
 
     def init_cache(self, batch: int, length: int, dtype: DTypeLike | None = None) -> Cache:
-        """An empty `nn.KVCache` for each block, for `batch` sequences of up to `length` tokens.
+        """An empty cache for each block, for `batch` sequences of up to `length` tokens.
 
-        Its `dtype` is that of the embeddings by default. If the model lies on a mesh with an axis
+        Each is an `nn.KVCache`, or an `nn.WindowCache` where the block has a sliding window. Its
+        `dtype` is that of the embeddings by default. If the model lies on a mesh with an axis
         "model", each device holds only its own heads.
         """
         heads, width = self._cache_heads()
-        table = jax.tree.leaves(self._body)[0]
-        floats = self._float_dtype() if dtype is None else as_dtype(dtype)
-        make = _cache_maker((batch, heads, length, width), floats, _by_heads(table, heads))
-        return tuple(make() for _ in self._blocks())
+        return empty_caches(self, (batch, heads, length, width), self._windows(), dtype)
 
     def decode(
         self, input_ids: ArrayLike, positions: ArrayLike, cache: Cache
@@ -106,10 +108,8 @@ class LanguageModel(Model):
             positions: Where each of them stands in its sequence: `(T,)` or `(N, T)`.
             cache: From `init_cache`, or from the last call.
         """
-        if self.config.head != "lm":
-            raise ValueError('this model has no head to give logits: load it with head="lm"')
         hidden, cache = self._run(self._embedded(input_ids), None, positions, cache, None)
-        return self.lm_head(hidden), cache
+        return self.logits(hidden), cache
 
     def chat_ids(
         self, messages: str | Sequence[Mapping[str, Any]], *, reply: bool = True, **options: Any
@@ -123,6 +123,9 @@ class LanguageModel(Model):
         """
         text = chat.rendered(self._files, messages, reply, options)
         return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def _packed_features(self, ids: jax.Array, mask: jax.Array, positions: jax.Array) -> NDArray:
+        return self.features(ids, mask, positions)
 
     def _embedded(
         self, ids: ArrayLike | None, vectors: ArrayLike | None = None, limited: bool = False
@@ -153,6 +156,9 @@ class LanguageModel(Model):
             return {"score": nn.Linear(width, self.config.num_labels, False, key=key)}
         return {"lm_head": nn.Linear(width, self.config.vocab_size, False, key=key)}
 
+    def _windows(self) -> Sequence[int | None]:
+        return [None] * len(self._blocks())
+
     def _placed(self, x: NDArray, positions: ArrayLike, ctx: nn.Context | None) -> NDArray:
         """What the first block takes, for these embeddings."""
         return x
@@ -174,19 +180,3 @@ class LanguageModel(Model):
     def predicts_next_token(self) -> bool:
         """Whether a call gives the logits of next tokens, so that `fit` shifts the labels."""
         return bool(self.config.head == "lm")
-
-
-def _by_heads(weight: Any, heads: int) -> NamedSharding | None:
-    """The sharding of a cache on the mesh of `weight`, if that can split this many heads."""
-    mesh = getattr(getattr(weight, "sharding", None), "mesh", None)
-    if not isinstance(mesh, Mesh) or HEADS_AXIS not in mesh.shape or heads % mesh.shape[HEADS_AXIS]:
-        return None
-    return NamedSharding(mesh, PartitionSpec(None, HEADS_AXIS))
-
-
-@functools.lru_cache(maxsize=16)
-def _cache_maker(
-    shape: tuple[int, ...], dtype: DType, sharding: NamedSharding | None
-) -> Callable[[], nn.KVCache]:
-    make = functools.partial(nn.KVCache, *shape, dtype=dtype)
-    return make if sharding is None else jax.jit(make, out_shardings=sharding)

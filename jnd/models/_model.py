@@ -18,6 +18,7 @@ from jnd.models._hub.files import Files
 from jnd.models._inputs import chat, texts
 from jnd.models._vocabulary import resized
 from jnd.nn._base import fresh_weights
+from jnd.nn._base.parameters import buffers
 from jnd.nn._base.pytree import arrays, follow
 
 State = dict[str, Any]
@@ -59,6 +60,9 @@ class Model(nn.Layer):
         r"(lm_head|cls|classifier|qa_outputs|score|multiple_choice_head)\..*"
     )
     _unused: ClassVar[str] = r"(?!)"
+    # The dtypes of files that are kept by default. Others become float32.
+    _halves: ClassVar[tuple[Any, ...]] = (jnp.bfloat16, jnp.float16)
+    _more_files: ClassVar[tuple[str, ...]] = ()
 
     config: Any
 
@@ -190,9 +194,13 @@ class Model(nn.Layer):
         else:  # The layers' own first weights are never computed.
             blank, floats = jax.eval_shape(self._parts, first), fresh_weights.weight_dtype(dtype)
             keys = iter(fresh_weights.split(key, len(jax.tree.leaves(blank))))
-            parts = nn.map_parameters(
-                lambda name, p: self._first_value(name, p.shape, next(keys)).astype(floats), blank
-            )
+
+            def first_value(name: str, like: Any) -> jax.Array:
+                return self._first_value(name, like.shape, next(keys)).astype(floats)
+
+            parts = nn.map_parameters(first_value, blank)
+            for name, like in nn.state_dict(buffers(blank)).items():
+                parts = nn.set_at(parts, name, wrap(first_value(name, like)))
         vars(self).update({name: vars(parts)[name] for name in parts._structure.names})
         for source, other in self._ties():
             nn.tie(self, source, other)

@@ -57,8 +57,9 @@ from jnd.nn._layers.dropout import (
     FeatureAlphaDropout,
 )
 from jnd.nn._layers.embedding import Embedding, EmbeddingBag
+from jnd.nn._layers.experts import MixtureOfExperts
 from jnd.nn._layers.gated_mlp import GatedMLP
-from jnd.nn._layers.kv_cache import KVCache
+from jnd.nn._layers.kv_cache import KVCache, WindowCache
 from jnd.nn._layers.linear import Bilinear, Linear
 from jnd.nn._layers.loss import (
     BCELoss,
@@ -271,6 +272,7 @@ __all__ = [
     "MaxUnpool2d",
     "MaxUnpool3d",
     "Mish",
+    "MixtureOfExperts",
     "ModuleDict",
     "ModuleList",
     "MultiLabelMarginLoss",
@@ -324,6 +326,7 @@ __all__ = [
     "Unflatten",
     "Unfold",
     "Upsample",
+    "WindowCache",
     "ZeroPad1d",
     "ZeroPad2d",
     "ZeroPad3d",

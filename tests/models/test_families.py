@@ -53,6 +53,26 @@ CASES = [
         {"attention_bias": True, "rope_parameters": {"rope_type": "yarn", "factor": 2.0} | ROPE},
         PADDED,
     ),
+    ("MixtralForCausalLM", ONE | {"sliding_window": 4}, PADDED),
+    ("Qwen3MoeForCausalLM", {"mlp_only_layers": [0], "moe_intermediate_size": 12}, PADDED),
+    ("DistilBertForMaskedLM", {"activation": "relu"}, PADDED),
+    ("DistilBertForSequenceClassification", {"num_labels": 3}, PADDED),
+    (
+        "T5ForConditionalGeneration",
+        {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 6},
+        PADDED | {"decoder_input_ids": IDS[::-1].copy(), "decoder_attention_mask": MASK},
+    ),
+    (
+        "T5ForConditionalGeneration",
+        {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_layers": 1},
+        {"input_ids": IDS, "labels": np.where(MASK, IDS, -100)[:, 2:]},
+    ),
+    ("T5EncoderModel", {"num_layers": 1}, {"input_ids": np.resize(IDS, (1, 140))}),
+    (
+        "WhisperForConditionalGeneration",
+        {},
+        {"input_features": randn(2, 5, 12), "decoder_input_ids": IDS},
+    ),
     ("BertModel", {"hidden_act": "gelu_new", "layer_norm_eps": 0.1}, TYPED),
     ("BertForSequenceClassification", {"num_labels": 3, "num_hidden_layers": 1}, TYPED),
     ("BertForMaskedLM", {"num_hidden_layers": 1}, PADDED),
@@ -77,7 +97,9 @@ def call(model, inputs, convert=lambda x: x):
 
 def output_of(theirs, inputs):
     result = call(theirs, inputs, torch.tensor)
-    return torch.stack(result[:2], -1) if "start_logits" in result else result[0]
+    return (
+        torch.stack(result[:2], -1) if "start_logits" in result else result.get("logits", result[0])
+    )
 
 
 @pytest.mark.parametrize("architecture, settings, inputs", CASES, ids=[case[0] for case in CASES])
@@ -220,6 +242,21 @@ def test_a_head_that_differs_from_the_table_is_not_tied(tmp_path):
     theirs = saved(tmp_path, "LlamaForCausalLM", **ONE)
     model = models.pretrained(tmp_path, config={"tie_word_embeddings": True})
     assert_close(model.lm_head.weight, theirs.lm_head.weight)
+
+
+def test_the_balancing_loss_is_that_of_transformers(tmp_path):
+    theirs = saved(
+        tmp_path, "MixtralForCausalLM", output_router_logits=True, router_aux_loss_coef=0.5
+    )
+    want = 0.5 * call(theirs, PADDED, torch.tensor).aux_loss
+    want.backward()
+
+    def loss(model):
+        return nn.train_with_losses(model, **PADDED)[2]["balance"]
+
+    got, grads = jax.jit(nn.value_and_grad(loss))(models.pretrained(tmp_path))
+    assert_close(got, want)
+    assert_close(grads.model.layers[0].mlp.gate.weight, theirs.model.layers[0].mlp.gate.weight.grad)
 
 
 def test_mistakes(bert, llama):

@@ -59,6 +59,8 @@ ARGUMENTS = {
     linalg.eigvalsh linalg.inv linalg.matrix_norm linalg.matrix_rank linalg.matrix_transpose
     linalg.pinv linalg.qr linalg.slogdet linalg.svd linalg.svdvals linalg.trace
     linalg.vector_norm""": (SQUARE,),
+    "fft.stft": (X, 4),
+    "fft.mel_spectrogram": (X, 8, 4, 1, 2),
     "linalg.matrix_power": (SQUARE, -2),
     """fft.fft fft.fftn fft.fftshift fft.hfft fft.ifft fft.ifftn fft.ifftshift fft.ihfft fft.irfft
     fft.irfftn fft.rfft fft.rfftn""": (X,),

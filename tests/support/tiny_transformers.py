@@ -10,6 +10,14 @@ TEXT = SMALL | {"vocab_size": 37, "intermediate_size": 24, "max_position_embeddi
 SIZES = {
     "GPT2": {"vocab_size": 37, "n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 40},
     "Dinov2": SMALL | {"image_size": 12, "patch_size": 4},
+    "Mixtral": TEXT | {"num_key_value_heads": 2, "num_local_experts": 4},
+    "Qwen3Moe": TEXT | {"num_key_value_heads": 2, "num_experts": 5, "num_experts_per_tok": 3},
+    "DistilBert": {"vocab_size": 37, "dim": 16, "n_layers": 1, "n_heads": 4, "hidden_dim": 24},
+    "T5": {"vocab_size": 37, "d_model": 16, "d_kv": 6, "d_ff": 24, "num_layers": 2, "num_heads": 2}
+    | {"decoder_start_token_id": 0},
+    "Whisper": {"vocab_size": 37, "d_model": 12, "num_mel_bins": 5, "max_source_positions": 6}
+    | {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 20}
+    | {"decoder_attention_heads": 2, "pad_token_id": 0, "decoder_start_token_id": 3},
     "ViT": SMALL | {"image_size": 12, "patch_size": 4, "intermediate_size": 24},
     "ResNet": {"embedding_size": 4, "hidden_sizes": [8, 16], "depths": [1, 2]},
     "Mistral": TEXT | {"num_key_value_heads": 2},

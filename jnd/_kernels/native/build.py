@@ -78,11 +78,11 @@ def built() -> Path:
 
 
 def _path() -> Path:
-    identity = [target(), _compiler(), _processor(), jaxlib.version.__version__]
+    identity = [target(), _compiler(), processor(), jaxlib.version.__version__]
     return platformdirs.user_cache_path("jnd") / f"kernels-{_digest(repr(identity).encode())}.so"
 
 
-def _processor() -> str:
+def processor() -> str:
     """Its instruction sets, since the machines of a cluster may share a cache folder."""
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         return next((line for line in lines if re.match("flags|Features", line)), "")

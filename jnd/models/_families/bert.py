@@ -13,7 +13,7 @@ from jnd._core.dtypes import DTypeLike
 from jnd.models._hub.config import ACTIVATIONS, Activation, Config
 from jnd.models._model import Model, Parts, State, register, token_count
 from jnd.nn import functional as F
-from jnd.nn._layers.self_attention import attend, head_width, split_heads
+from jnd.nn._layers.self_attention import attend, head_width, split_heads, within_texts
 
 _ROBERTA = {"vocab_size": 50265, "pad_token_id": 1}
 
@@ -188,16 +188,29 @@ class Bert(Model):
         ctx: nn.Context | None = None,
     ) -> Rank3:
         """The last hidden state, `(N, T, width)`, for the arguments of a call."""
-        tables, pad = self._body.embeddings, self.config.pad_token_id or 0
-        tokens = token_count(input_ids, self.max_length)
-        ids, positions = raw(input_ids), jnp.arange(tokens)[None]
+        positions = jnp.arange(token_count(input_ids, self.max_length))[None]
         if self._prefix != "bert":
-            positions = jnp.where(ids == pad, 0, jnp.cumsum(ids != pad, 1)) + pad
-        types = jnp.zeros_like(ids) if token_type_ids is None else token_type_ids
+            positions = jnp.cumsum(raw(input_ids) != (self.config.pad_token_id or 0), 1) - 1
+        return self._run(raw(input_ids), attention_mask, token_type_ids, positions, ctx)
+
+    def _packed_features(self, ids: jax.Array, mask: jax.Array, positions: jax.Array) -> Rank3:
+        seen, pad = within_texts(positions, mask, ids.shape), self.config.pad_token_id or 0
+        if self._prefix != "bert":  # A padding token inside a text takes up no position.
+            before = jnp.tril(seen[:, 0]) & (ids == pad)[:, None]
+            positions -= before.sum(2) * mask
+        return self._run(ids, seen, None, positions, None)
+
+    def _run(
+        self, ids: jax.Array, mask: Any, types: Any, positions: jax.Array, ctx: nn.Context | None
+    ) -> Rank3:
+        tables, pad = self._body.embeddings, self.config.pad_token_id or 0
+        if self._prefix != "bert":
+            positions = jnp.where(ids == pad, 0, positions + 1) + pad
+        types = jnp.zeros_like(ids) if types is None else types
         x = tables.word_embeddings(ids) + tables.token_type_embeddings(types)
         y: Rank3 = tables.dropout(tables.LayerNorm(x + tables.position_embeddings(positions)), ctx)
         for block in self._body.encoder.layer:
-            y = block(y, attention_mask, ctx=ctx)
+            y = block(y, mask, ctx=ctx)
         return y
 
     @property

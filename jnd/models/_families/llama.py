@@ -30,6 +30,8 @@ _ABSENT = {
     "mistral": ("attention_bias", "mlp_bias", "layer_types"),
     "qwen2": ("mlp_bias",),
     "qwen3": ("mlp_bias",),
+    "mixtral": ("attention_bias", "mlp_bias", "layer_types"),
+    "qwen3_moe": ("mlp_bias", "layer_types"),
 }
 
 
@@ -119,7 +121,7 @@ class LlamaConfig(Config):
 
     @classmethod
     def _translated(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        fields = _DEFAULTS[fields["model_type"]] | fields
+        fields = _DEFAULTS.get(fields["model_type"], {}) | fields
         if fields.get("pad_token_id") == -1:  # Early Llama files use -1 for no padding token.
             del fields["pad_token_id"]
         newer = fields.pop("rope_parameters", None)
@@ -128,7 +130,7 @@ class LlamaConfig(Config):
             lifted = rope.keys() & {"rope_theta", "partial_rotary_factor"}
             fields |= {name: rope.pop(name) for name in lifted}
             fields["rope_scaling"] = fields.get("rope_scaling") or rope
-        if fields["model_type"].startswith("qwen"):
+        if fields["model_type"] in ("qwen2", "qwen3"):
             if not fields.pop("use_sliding_window", False):
                 fields["sliding_window"] = None
             full, depth = fields.get("max_window_layers", 28), fields.get("num_hidden_layers", 32)
@@ -155,7 +157,9 @@ class LlamaConfig(Config):
 class Block(nn.Layer):
     """Grouped-query attention and a gated perceptron, each after a norm and beside a shortcut."""
 
-    def __init__(self, config: LlamaConfig, window: int | None, key: jax.Array) -> None:
+    def __init__(
+        self, config: LlamaConfig, window: int | None, mlp: nn.Layer, key: jax.Array
+    ) -> None:
         width, eps, family = config.hidden_size, config.rms_norm_eps, config.model_type
         groups, head_dim = config._heads_of_keys()
         reach = config.max_position_embeddings
@@ -166,16 +170,13 @@ class Block(nn.Layer):
             head_dim,
             window=window,
             rotary=rotary(head_dim, config.rope_theta, config.rope_scaling, reach),
-            qk_norm_eps=eps if family == "qwen3" else None,
+            qk_norm_eps=eps if family.startswith("qwen3") else None,
             bias=config.attention_bias or family == "qwen2",
             out_bias=config.attention_bias and family != "qwen2",
             dropout=config.attention_dropout,
             key=key,
         )
-        activation = ACTIVATIONS[config.hidden_act]
-        self.mlp = nn.GatedMLP(
-            width, config.intermediate_size, activation, config.mlp_bias, key=key
-        )
+        self.mlp = mlp
         self.input_layernorm = nn.RMSNorm(width, eps)
         self.post_attention_layernorm = nn.RMSNorm(width, eps)
 
@@ -213,9 +214,16 @@ class Llama(LanguageModel):
         config, width = self.config, self.config.hidden_size
         return {
             "embed_tokens": nn.Embedding(config.vocab_size, width, config.pad_token_id, key=key),
-            "layers": [Block(config, window, key) for window in config._windows()],
+            "layers": [self._block(i, window, key) for i, window in enumerate(config._windows())],
             "norm": nn.RMSNorm(width, config.rms_norm_eps),
         }
+
+    def _block(self, index: int, window: int | None, key: jax.Array) -> nn.Layer:
+        config, act = self.config, ACTIVATIONS[self.config.hidden_act]
+        mlp = nn.GatedMLP(
+            config.hidden_size, config.intermediate_size, act, config.mlp_bias, key=key
+        )
+        return Block(config, window, mlp, key)
 
     def _table(self) -> Any:
         return self._body.embed_tokens
@@ -226,6 +234,9 @@ class Llama(LanguageModel):
     def _last_norm(self, x: NDArray) -> Rank3:
         y: Rank3 = self._body.norm(x)
         return y
+
+    def _windows(self) -> Sequence[int | None]:
+        return self.config._windows()
 
     def _cache_heads(self) -> tuple[int, int]:
         return self.config._heads_of_keys()

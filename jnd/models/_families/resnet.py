@@ -143,6 +143,7 @@ class ResNet(Model, Classifier):
     """
 
     _head_keys = r"fc\..*"
+    _halves = ()
 
     config: ResNetConfig
 

@@ -137,6 +137,7 @@ class ViT(Model, Classifier):
     """
 
     _head_keys = r"fc\..*"
+    _halves = ()
     _unused = r"pooler\..*|embeddings\.mask_token"
 
     config: ViTConfig

@@ -1,75 +1,101 @@
-"""Continuing prompts with a language model."""
+"""`generate` and `stream`."""
 
-import math
-import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jnd._core.array import ArrayLike, NDArray, wrap
-from jnd._core.bounds import check_concrete
-from jnd._core.errors import as_int
-from jnd.models._generation.decoding import Tokens, decode
-from jnd.models._generation.sampling import Sampling
-from jnd.models._hub.files import Files
+from jnd.models._generation import beams
+from jnd.models._generation.loop import Step, steps_of
+from jnd.models._generation.prompts import Prompts, prompts_of, stacked
+from jnd.models._generation.rows import Kept, Rows
+from jnd.models._generation.settings import Plan, merged, planned
+from jnd.models._generation.stopping import Stopping
+from jnd.models._inputs.texts import padded_length
 
-Prompts = ArrayLike | Sequence[Any]
+Inputs = ArrayLike | Sequence[Any] | Mapping[str, Any]
+Rule = Callable[[NDArray, NDArray, NDArray], ArrayLike]
 
-# Settings of a generation_config.json that would change the tokens, with their values when off.
-_UNSUPPORTED = {
-    "num_beams": 1,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "min_p": 0,
-    "typical_p": 1,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
-    "sequence_bias": [],
-    "stop_strings": [],
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-}
+
+class Generation(NamedTuple):
+    """What `generate` and `stream` give with `details=True`.
+
+    Attributes:
+        ids: What they give without it.
+        log_probs: For each new token, its log-probability under the model, before any rule or
+            temperature. It is 0 after a row has stopped.
+        cache: For `cache=` in a later call. It is None with beams, for an encoder-decoder or a
+            model with no cache, and in all but the last step of `stream`.
+
+    >>> def uniform(ids):
+    ...     return jnd.zeros((*ids.shape, 4))
+    >>> jnd.models.generate(uniform, [3], 2, details=True).log_probs.exp().tolist()
+    [0.25, 0.25]
+    """
+
+    ids: Any
+    log_probs: Any
+    cache: Any
 
 
 def generate(
     model: Any,
-    ids: Prompts,
-    max_new_tokens: int = 64,
+    ids: Inputs,
+    max_new_tokens: int | None = None,
     *,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
     repetition_penalty: float | None = None,
+    num_beams: int | None = None,
     stop_tokens: int | Sequence[int] | None = None,
+    stop_strings: str | Sequence[str] | None = None,
+    rules: Sequence[Rule] = (),
     attention_mask: ArrayLike | None = None,
+    cache: Any = None,
+    details: bool = False,
     key: jax.Array | None = None,
+    **settings: Any,
 ) -> Any:
     """Each prompt, followed by the tokens that the model writes after it.
 
+    For an encoder-decoder, the prompt goes to the encoder, and the result is the decoder's tokens.
     A setting that is None is taken from the generation_config.json that came with the model, and is
     otherwise off. Without a key, the likeliest token is chosen each time.
 
     Args:
-        model: A `LanguageModel`, or any causal model from ids `(N, T)` to logits `(N, T, V)`. Yours
-            is far quicker if it also has that class's `init_cache` and `decode`. A `max_length`
-            attribute gives its most tokens, or is None.
-        ids: The prompts: an array `(N, T)` or `(T,)`, or a list of prompts of any lengths.
-        max_new_tokens: The most tokens to add.
+        model: A `LanguageModel`, a `T5`, a `Whisper`, or any causal model from ids `(N, T)` to
+            logits `(N, T, V)`. Yours is far quicker if it also has `init_cache` and `decode`. A
+            `max_length` attribute gives its most tokens, or is None.
+        ids: The prompts: the dict from `model.tokenize`, an array `(N, T)` or `(T,)`, or a list of
+            prompts of any lengths.
+        max_new_tokens: The most tokens to add: 64, unless the model's settings give a limit.
         temperature: Divides the logits. 0 chooses the likeliest token, and needs no key.
         top_k: Sample among this many of the likeliest tokens. 0 is off.
         top_p: Then sample among the fewest whose probabilities add up to this.
+        min_p: Then among those that are at least this times as likely as the likeliest.
         repetition_penalty: Above 1, it makes the tokens that a row already holds less likely.
+        num_beams: Above 1, search with this many beams for the likeliest whole. It takes no key.
         stop_tokens: A row ends once it has written one of these. `()` never stops.
+        stop_strings: A row also ends with the token that completes one of these texts.
+        rules: Pure functions `(logits, tokens, lengths) -> logits`, applied before sampling. The
+            logits are `(N, V)`. `tokens` is `(N, S)`, with -1 from each row's length on.
         attention_mask: For an array of padded prompts: 1 for a token and 0 for padding.
+        cache: That of an earlier `Generation`. What the prompts share with its tokens is not read
+            again. It is not changed, and one row serves any number of prompts.
+        details: Whether to give a `Generation`, with log-probabilities and the cache.
         key: The source of randomness.
+        **settings: Any other field of a generation_config.json, such as `no_repeat_ngram_size` or
+            `length_penalty`. Here None turns one off.
 
     Returns:
-        For an array, an array that is longer by the new tokens. A row that has stopped repeats its
-        stop token until all have. For a list of prompts, a list of arrays of their own lengths.
+        For an array or a dict, an array that is longer by the new tokens. A row that has stopped
+        repeats its stop token until all have; that of an encoder-decoder is padded. For a list of
+        prompts, a list of arrays of their own lengths.
 
     >>> config = jnd.models.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2)
     >>> model = jnd.models.GPT2(config, key=jax.random.key(0))
@@ -77,42 +103,65 @@ def generate(
     >>> jnd.models.generate(model, ids, 5, top_p=0.9, key=jax.random.key(1)).shape
     (1, 8)
     """
-    settings = (temperature, top_k, top_p, repetition_penalty, stop_tokens, attention_mask, key)
-    prompts, stops, steps = _begin(model, ids, max_new_tokens, *settings)
-    new = np.array(list(steps), np.int32).reshape(-1, len(prompts)).T
-    if not _is_list_of_prompts(ids):
-        given = np.asarray(ids, np.int32)
-        return _on_device(np.concatenate([given, new[0] if given.ndim == 1 else new], -1))
-    ends = [next((i + 1 for i, token in enumerate(row) if token in stops), None) for row in new]
-    return [_on_device(np.r_[a, b[:end]]) for a, b, end in zip(prompts, new, ends, strict=True)]
+    named = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k}
+    named |= {"top_p": top_p, "min_p": min_p, "repetition_penalty": repetition_penalty}
+    given = _given(
+        settings, named, num_beams=num_beams, eos_token_id=stop_tokens, stop_strings=stop_strings
+    )
+    run = _Run(model, ids, attention_mask, given, rules, cache, key)
+    new, log_probs = run.whole(details)
+    prompts = run.prompts
+    if prompts.padded is None:
+        rows = [np.array([*a, *b], np.int32) for a, b in zip(prompts.rows, new, strict=True)]
+        found: Any = rows, [np.array(row, np.float32) for row in log_probs]
+    else:
+        most = max(map(len, new))
+        full = [row + [run.fill(row[-1])] * (most - len(row)) if row else row for row in new]
+        whole = np.concatenate([prompts.padded, np.array(full, np.int32)], 1)
+        found = whole, np.array([row + [0] * (most - len(row)) for row in log_probs], np.float32)
+        found = (found[0][0], found[1][0]) if prompts.is_single and len(full) == 1 else found
+    found = jax.tree.map(wrap, jax.device_put(found if details else found[0]))
+    return Generation(found[0], found[1], run.kept()) if details else found
 
 
 def stream(
     model: Any,
-    ids: Prompts,
-    max_new_tokens: int = 64,
+    ids: Inputs,
+    max_new_tokens: int | None = None,
     *,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
     repetition_penalty: float | None = None,
     stop_tokens: int | Sequence[int] | None = None,
+    stop_strings: str | Sequence[str] | None = None,
+    rules: Sequence[Rule] = (),
     attention_mask: ArrayLike | None = None,
+    cache: Any = None,
+    details: bool = False,
     key: jax.Array | None = None,
-) -> Iterator[Tokens]:
-    """The new tokens of `generate`, one step at a time as they are made.
+    **settings: Any,
+) -> Iterator[Any]:
+    """The new tokens of `generate`, one step at a time as they are made. It has no beams.
 
     Args:
         model: As in `generate`.
-        ids: The prompts: an array `(N, T)` or `(T,)`, or a list of prompts of any lengths.
+        ids: The prompts, as in `generate`.
         max_new_tokens: The most steps.
         temperature: Divides the logits. 0 chooses the likeliest token, and needs no key.
         top_k: Sample among this many of the likeliest tokens.
         top_p: Then sample among the fewest whose probabilities add up to this.
+        min_p: Then among those that are at least this times as likely as the likeliest.
         repetition_penalty: Above 1, it makes the tokens that a row already holds less likely.
         stop_tokens: A row repeats one of these once it has written it, until all rows have.
+        stop_strings: A row also ends with the token that completes one of these texts.
+        rules: Pure functions `(logits, tokens, lengths) -> logits`, as in `generate`.
         attention_mask: For an array of padded prompts: 1 for a token and 0 for padding.
+        cache: That of an earlier `Generation`.
+        details: Whether each step is a `Generation`. The last one has the cache.
         key: The source of randomness.
+        **settings: Any other field of a generation_config.json.
 
     Yields:
         NumPy arrays of shape `(N,)`.
@@ -122,120 +171,131 @@ def stream(
     >>> [int(tokens[0]) for tokens in jnd.models.stream(count_on, [[4, 5]], stop_tokens=9)]
     [6, 7, 8, 9]
     """
-    settings = (temperature, top_k, top_p, repetition_penalty, stop_tokens, attention_mask, key)
-    return _begin(model, ids, max_new_tokens, *settings)[2]
+    named = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k}
+    named |= {"top_p": top_p, "min_p": min_p, "repetition_penalty": repetition_penalty}
+    given = _given(settings, named, eos_token_id=stop_tokens, stop_strings=stop_strings)
+    run = _Run(model, ids, attention_mask, given, rules, cache, key)
+    if run.plan.beams > 1:
+        raise ValueError("beams settle only at the end: use generate, or pass num_beams=1")
+
+    def each() -> Iterator[Any]:
+        tokens = np.zeros(len(run.prompts.rows), np.int32)
+        for step in run.steps(details):
+            tokens = np.where(
+                step.is_live, step.tokens, list(map(run.fill, tokens.tolist()))
+            ).astype(np.int32)
+            if details:
+                log_probs = np.where(step.is_live, step.log_probs, 0)
+                yield Generation(tokens.copy(), log_probs, run.kept() if step.is_last else None)
+            else:
+                yield tokens.copy()
+
+    return each()
 
 
-def _begin(
-    model: Any,
-    ids: Prompts,
-    max_new_tokens: int,
-    temperature: float | None,
-    top_k: int | None,
-    top_p: float | None,
-    penalty: float | None,
-    stop_tokens: int | Sequence[int] | None,
-    mask: ArrayLike | None,
-    key: jax.Array | None,
-) -> tuple[list[Tokens], list[int], Iterator[Tokens]]:
-    """Check the arguments. It gives the prompts, the stop tokens, and the steps yet to be run."""
+def _given(settings: dict[str, Any], named: Mapping[str, Any], **more: Any) -> dict[str, Any]:
+    return settings | {name: x for name, x in {**named, **more}.items() if x is not None}
+
+
+class _Run:
+    """One call, with its arguments checked."""
+
+    def __init__(
+        self,
+        model: Any,
+        ids: Inputs,
+        mask: ArrayLike | None,
+        given: dict[str, Any],
+        rules: Sequence[Rule],
+        cache: Any,
+        key: jax.Array | None,
+    ) -> None:
+        _check_call(model, (ids, mask, key), rules, cache)
+        settings = merged(model, given) | {"rules": list(rules)}
+        prompts = prompts_of(model, ids, mask, settings)
+        own = settings.pop("rules")
+        plan = planned(model, settings, given, prompts.rows, key)
+        if cache is not None and (prompts.encoded or not hasattr(model, "init_cache")):
+            raise ValueError("cache= is for a model that has a cache and no encoder")
+        self._model, self._cache, self._stopping = model, cache, Stopping(model, plan)
+        self._rows: Rows | None = None
+        # Samples are rows of their own from the start. Beams share their prompt.
+        self._start = _repeated(prompts, plan.copies) if plan.beams == 1 else prompts
+        self.prompts = _repeated(prompts._replace(encoded=()), plan.copies)
+        rules_of_call: dict[str, Any] = {"own": own} if own else {}
+        if any(name.startswith("encoder_") for name in plan.rules):
+            if (source := self._start.source) is None:
+                raise ValueError("the settings that begin with encoder_ need a prompt of tokens")
+            ids = stacked(source, padded_length(max(map(len, source)), None))
+            rules_of_call["source"] = jax.device_put(ids.repeat(plan.beams, 0))
+        self.plan: Plan = dataclasses.replace(plan, rules=plan.rules | rules_of_call)
+
+    def steps(self, details: bool) -> Iterator[Step]:
+        """The steps without beams."""
+        if self.plan.steps:
+            yield from steps_of(self._begin(), self._start.rows, self.plan, self._stopping, details)
+
+    def whole(self, details: bool) -> tuple[list[list[int]], list[list[float]]]:
+        """Each row's new tokens, and their log-probabilities if those are asked for."""
+        if self.plan.beams > 1 and self.plan.steps:
+            found = beams.search(self._begin(), self._start.rows, self.plan, self._stopping)
+            return [x.tokens[-len(x.log_probs) :] for x in found], [x.log_probs for x in found]
+        tokens: list[list[int]] = [[] for _ in self.prompts.rows]
+        log_probs: list[list[float]] = [[] for _ in tokens]
+        for step in self.steps(details):
+            for i in np.flatnonzero(step.is_live):
+                tokens[i].append(step.tokens[i])
+                log_probs[i].append(step.log_probs[i] if details else 0)
+        return tokens, log_probs
+
+    def fill(self, last: int) -> int:
+        """The token after `last` in a row that has stopped."""
+        pad, stops = self.plan.fill, self.plan.stops
+        if last in stops and not (self._start.encoded and pad is not None):
+            return last
+        return pad if pad is not None and pad >= 0 else stops[0] if stops else last
+
+    def kept(self) -> Kept | None:
+        """The cache for a later call."""
+        if self._rows is None:
+            kept: Kept | None = self._cache
+            return kept
+        return self._rows.kept() if self.plan.beams == 1 else None
+
+    def _begin(self) -> Rows:
+        start, width = self._start, self.plan.beams
+        self._rows = Rows(
+            self._model, start.rows, self.plan.steps, start.encoded, self._cache, width
+        )
+        return self._rows
+
+
+def _check_call(model: Any, arrays: Any, rules: Sequence[Rule], cache: Any) -> None:
     if not callable(model):
         raise TypeError(f"the model comes first, as from models.pretrained, got {model!r:.60}")
-    if getattr(getattr(model, "config", None), "_heads", None) and not hasattr(model, "decode"):
+    config = getattr(model, "config", None)
+    if getattr(config, "_heads", None) and getattr(config, "head", None) != "lm":
+        hint = ': load it with head="lm"' if hasattr(model, "decode") else ""
         raise TypeError(
-            f"a {type(model).__name__} does not predict the next token, so cannot generate"
+            f"this {type(model).__name__} does not predict the next token, so cannot generate{hint}"
         )
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((model, ids, mask, key))):
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((model, arrays))):
         raise TypeError(
             "generate compiles its own steps: call it outside jit, vmap and grad. For several "
             "samples of one prompt, repeat it along the batch"
         )
-    steps, prompts = as_int("max_new_tokens", max_new_tokens, 0), _prompts(ids, mask)
-    vocabulary = getattr(getattr(model, "config", None), "vocab_size", 2**31)
-    check_concrete("token", np.concatenate(prompts), 0, vocabulary)
-    suggested = _suggestions(model)
-    how = _sampling(suggested, temperature, top_k, top_p, penalty, key)
-    stop_tokens = suggested.get("eos_token_id", ()) if stop_tokens is None else stop_tokens
-    stops = [as_int("stop_tokens", token, 0) for token in np.ravel(stop_tokens).tolist()]
-    prompts = [prompt.astype(np.int32) for prompt in prompts]
-
-    def until_stopped() -> Iterator[Tokens]:
-        tokens = np.full(len(prompts), -1, np.int32)
-        for new in decode(model, prompts, steps, how) if steps else ():
-            tokens = np.where(np.isin(tokens, stops), tokens, new)
-            yield tokens.copy()
-            if np.isin(tokens, stops).all():
-                return
-
-    return prompts, stops, until_stopped()
+    if not isinstance(rules, Sequence) or not all(map(callable, rules)):
+        raise TypeError(f"rules must be a list of functions, got {rules!r:.60}")
+    if not isinstance(cache, Kept | None):
+        raise TypeError("cache= takes generate(..., details=True).cache of an earlier call")
 
 
-def _is_list_of_prompts(ids: Prompts) -> bool:
-    return isinstance(ids, list | tuple) and any(np.ndim(row) for row in ids)
-
-
-def _prompts(ids: Prompts, mask: ArrayLike | None) -> list[Tokens]:
-    given: Any = ids if _is_list_of_prompts(ids) else np.atleast_2d(np.asarray(ids))
-    rows = [np.asarray(row) for row in given]
-    if any(row.size and row.dtype.kind not in "iu" for row in rows):
-        raise TypeError(
-            "ids must be integer token ids, such as model.tokenizer.encode(text).ids or "
-            "model.chat_ids(text)"
-        )
-    if mask is not None:
-        kept = np.atleast_2d(np.asarray(mask)) != 0
-        if [row.shape for row in rows] != [row.shape for row in kept]:
-            raise ValueError(f"attention_mask must have the shape of ids, got {np.shape(mask)}")
-        rows = [row[own] for row, own in zip(rows, kept, strict=True)]
-    if not rows or any(row.ndim != 1 or not row.size for row in rows):
-        raise ValueError(
-            "ids must hold one or more prompts, each a row of one or more tokens, got shapes "
-            f"{[row.shape for row in rows][:8]}"
-        )
-    return rows
-
-
-def _suggestions(model: Any) -> dict[str, Any]:
-    files = getattr(model, "_files", None)
-    found = files.settings("generation_config.json") if isinstance(files, Files) else {}
-    found = {name: value for name, value in found.items() if value is not None}
-    if ignored := [name for name, off in _UNSUPPORTED.items() if found.get(name, off) != off]:
-        message = f"generate does not apply {', '.join(ignored)} of generation_config.json"
-        warnings.warn(message, stacklevel=4)
-    return found
-
-
-def _sampling(
-    suggested: dict[str, Any],
-    temperature: float | None,
-    top_k: int | None,
-    top_p: float | None,
-    penalty: float | None,
-    key: jax.Array | None,
-) -> Sampling:
-    if key is None and (temperature or (temperature is None and (top_k or top_p))):
-        raise ValueError("sampling needs key=jnd.random.key(seed). temperature=0 needs none")
-    if key is not None and not isinstance(key, jax.Array):
-        raise TypeError(f"key must come from jnd.random.key(seed), got key={key!r}")
-
-    def setting(name: str, given: float | None, usual: float, fits: Any, wanted: str) -> float:
-        value = suggested.get(name, usual) if given is None else given
-        if isinstance(value, str) or not fits(value):
-            raise ValueError(f"{name} must be {wanted}, got {name}={value!r}")
-        return float(value)
-
-    heat = setting("temperature", temperature, 1, lambda t: 0 <= t < math.inf, "0 or more")
-    count = as_int("top_k", suggested.get("top_k", 0) if top_k is None else top_k, 0)
-    mass = setting("top_p", top_p, 1, lambda p: 0 < p <= 1, "above 0 and at most 1")
-    penalty = setting("repetition_penalty", penalty, 1, lambda r: 0 < r < math.inf, "above 0")
-    return Sampling(
-        key if heat else None,
-        heat,
-        count or None,
-        None if mass == 1 else mass,
-        None if penalty == 1 else penalty,
+def _repeated(prompts: Prompts, count: int) -> Prompts:
+    """Each row `count` times over."""
+    if count == 1:
+        return prompts
+    rows, source = (
+        x and [row for row in x for _ in range(count)] for x in (prompts.rows, prompts.source)
     )
-
-
-def _on_device(tokens: Tokens) -> NDArray:
-    return wrap(jax.device_put(tokens))
+    padded, encoded = jax.tree.map(lambda x: x.repeat(count, 0), (prompts.padded, prompts.encoded))
+    return Prompts(rows or [], padded, prompts.is_single, source, encoded)

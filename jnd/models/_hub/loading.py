@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jnd import io, nn
@@ -25,7 +24,6 @@ from jnd.io._formats import detection
 from jnd.models._hub.config import GENERATION
 from jnd.models._hub.files import GENERATION_FILE, PREPROCESSOR, Files, text_files
 from jnd.models._hub.repository import NARROW, Repository, as_json
-from jnd.models._image_classifier import Classifier
 from jnd.models._inputs.images import Preprocessing
 from jnd.models._model import FAMILIES, Model, State
 from jnd.nn._base.pytree import path_of
@@ -131,7 +129,8 @@ def _extras(
     classifies = same_head and (head in _CLASSIFYING or not config._heads)
     extras: dict[str, Any] = {"_labels": labels if labels and classifies else None}
     if hasattr(config, "vocab_size") or not config._heads:
-        files = text_files(repository, as_encoder=head in (None, "none"))
+        files = text_files(repository, as_encoder=head in (None, "none", "encoder"))
+        files |= repository.optional(blank._more_files)
         older = {k: v for k, v in fields.items() if GENERATION.fullmatch(k) and v is not None}
         if older and GENERATION_FILE not in files and hasattr(blank, "decode"):
             files[GENERATION_FILE] = as_json(older)
@@ -157,8 +156,7 @@ def _fresh(cls: Any, config: Any, key: jax.Array, dtype: DType) -> Any:
 def _stored_dtype(cls: type[Model], path: Path) -> DType:
     floats = [info for info in io.inspect(path).values() if is_floating(info.dtype)]
     dtype = max(floats, key=lambda info: math.prod(info.shape)).dtype if floats else None
-    is_half = dtype in (jnp.bfloat16, jnp.float16) and not issubclass(cls, Classifier)
-    return np.dtype(dtype if is_half else np.float32)
+    return np.dtype(dtype if dtype in cls._halves else np.float32)
 
 
 def _read(blank: Model, path: Path, dtype: DType, asked: Request, drop_head: bool) -> State:
@@ -192,7 +190,9 @@ def _parts(path: Path, dtype: DType, device: Placement, by_layer: bool) -> Itera
             raise io.LoadError("it holds one array or object, not a state dict")
         pieces: dict[str, State] = {}
         for name, entry in stored.items():
-            layer = re.sub(r"\.experts\..*|\.[^.]*$", "", str(name)) if by_layer else ""
+            # Experts are stacked, which takes a copy, so those of each layer come apart anyway.
+            layer = re.sub(r"\.experts\..*|\.[^.]*$", "", str(name))
+            layer = layer if by_layer or ".experts." in str(name) else ""
             pieces.setdefault(layer, {})[str(name)] = entry
         for piece in pieces.values():
             yield materialise(piece, source, dtype, device)

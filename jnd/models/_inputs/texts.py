@@ -50,7 +50,7 @@ def as_texts(name: str, given: Any) -> list[str]:
 
 def limit(model: Any, asked: int | None) -> int | None:
     """The most tokens that a text may keep."""
-    own = getattr(model, "max_length", None) if not hasattr(model, "encode") else None
+    own = getattr(model, "max_length", None)
     if asked is not None:
         if as_int("max_length", asked, 1) > (own or asked):
             raise ValueError(f"the model has positions for {own} tokens, got max_length={asked}")

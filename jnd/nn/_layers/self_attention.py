@@ -15,7 +15,7 @@ from jnd.nn import functional as F
 from jnd.nn._base import fresh_weights
 from jnd.nn._base.context import Context, key_if_training
 from jnd.nn._base.layer import Layer
-from jnd.nn._layers.kv_cache import KVCache, present, visible
+from jnd.nn._layers.kv_cache import KVCache, WindowCache, biased, present, visible
 from jnd.nn._layers.linear import Linear
 from jnd.nn._layers.norm import RMSNorm
 from jnd.nn._layers.rotary import RotaryEmbedding
@@ -35,6 +35,9 @@ class GroupedQueryAttention(Layer):
       Without a cache it may also be booleans `(N, 1, T, T)`, True where a query sees a key.
     - `positions` are `(T,)` or `(N, T)`, for `rotary` and the cache. They count from 0 by default.
     - `cache` comes from `init_cache`, and the one returned holds `x` too. Without one it is None.
+    - `bias=` is added to the scores, and broadcasts to `(N, heads, T, keys)`.
+    - `memory=`, `(N, S, embed_dim)`, gives the keys and values in place of `x`: cross-attention.
+      `mask` is then `(N, S)`, and the layer must be neither causal nor rotary.
 
     Args:
         embed_dim: The width of the input and the output.
@@ -102,34 +105,53 @@ class GroupedQueryAttention(Layer):
         )
         self.rotary = rotary
 
-    def init_cache(self, batch: int, length: int, dtype: DTypeLike | None = None) -> KVCache:
+    def init_cache(self, batch: int, length: int, dtype: DTypeLike | None = None) -> Any:
         """An empty cache for `batch` sequences of up to `length` tokens.
 
-        Its `dtype` is that of the weights by default.
+        It is a `KVCache`, or with a `window` a `WindowCache`. Its `dtype` is that of the weights by
+        default.
         """
         dtype = self.k_proj.weight.dtype if dtype is None else dtype
-        return KVCache(batch, self.num_kv_heads, length, self.head_dim, dtype=dtype)
+        return new_cache((batch, self.num_kv_heads, length, self.head_dim), self.window, dtype)
 
     def __call__(
         self,
         x: ArrayLike,
         mask: ArrayLike | None = None,
         positions: ArrayLike | None = None,
-        cache: KVCache | None = None,
+        cache: KVCache | WindowCache | None = None,
         ctx: Context | None = None,
+        *,
+        bias: ArrayLike | None = None,
+        memory: ArrayLike | None = None,
     ) -> tuple[NDArray, Any]:
         check_rank("input", raw(x).shape, (3,))
+        if memory is not None:
+            check_rank("memory", raw(memory).shape, (3,))
+            if self.causal or self.rotary is not None or len(raw(memory)) != len(raw(x)):
+                raise ValueError(
+                    "memory= needs as many rows as the input, and a layer with causal=False and "
+                    "no rotary"
+                )
+        source = x if memory is None else memory
         q, k, v = (
-            split_heads(project(x, ctx), self.head_dim)
-            for project in (self.q_proj, self.k_proj, self.v_proj)
+            split_heads(project(each, ctx), self.head_dim)
+            for project, each in ((self.q_proj, x), (self.k_proj, source), (self.v_proj, source))
         )
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rotary is not None:
             q, k = self.rotary(q, positions), self.rotary(k, positions)
         settings = (self.causal, self.window, self.scale, self.dropout)
-        y, cache = attend(q, k, v, mask, positions, cache, *settings, ctx=ctx)
+        y, cache = attend(q, k, v, mask, positions, cache, *settings, bias=bias, ctx=ctx)
         return self.o_proj(y, ctx), cache
+
+
+def new_cache(shape: tuple[int, int, int, int], window: int | None, dtype: DTypeLike) -> Any:
+    """An empty cache for keys `(N, heads, length, E)`, which holds only a `window` of them."""
+    return (
+        KVCache(*shape, dtype=dtype) if window is None else WindowCache(*shape, window, dtype=dtype)
+    )
 
 
 def head_width(embed_dim: int, num_heads: int) -> int:
@@ -165,32 +187,43 @@ def attend(
     v: NDArray,
     mask: ArrayLike | None,
     positions: ArrayLike | None = None,
-    cache: KVCache | None = None,
+    cache: KVCache | WindowCache | None = None,
     causal: bool = False,
     window: int | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
     *,
+    bias: ArrayLike | None = None,
     ctx: Context | None,
-) -> tuple[NDArray, KVCache | None]:
-    """`GroupedQueryAttention` between its projections. The result has its heads joined."""
+) -> tuple[NDArray, Any]:
+    """`GroupedQueryAttention` between its projections. The result has its heads joined.
+
+    In cross-attention, runs of rows of queries may share a row of keys, as beams do.
+    """
     batch, heads, tokens, width = q.shape
     if cache is not None:
         if not causal:
             raise ValueError("a cache needs causal=True: earlier tokens cannot see later ones")
         at = jnp.arange(tokens) if positions is None else positions
-        cache = cache.write(k, v, at)
-        y = cache.attend(q, at, window=window, scale=scale, mask=mask)
+        if isinstance(cache, KVCache):
+            cache = cache.write(k, v, at)
+            y = cache.attend(q, at, window=window, scale=scale, mask=mask, bias=bias)
+        elif bias is None and window == cache.window:
+            y, cache = cache.step(q, k, v, at, scale=scale, mask=mask)
+        else:
+            raise ValueError("for bias=, or another window than its own, use an nn.KVCache")
     else:
-        seen = None if mask is None else raw(mask)
-        if seen is not None and (seen.dtype != bool or seen.shape != (batch, 1, tokens, tokens)):
-            seen = present(seen, (batch, tokens))
+        rows, seen = k.shape[0], None if mask is None else raw(mask)
+        if seen is not None and (seen.dtype != bool or seen.shape != (rows, 1, tokens, k.shape[2])):
+            seen = present(seen, (rows, k.shape[2]))
         if window is not None and not (isinstance(tokens, int) and tokens <= window):
             near = visible(jnp.arange(tokens)[None], tokens, window)
             seen = near if seen is None else seen & near
+        if rows != batch:
+            q = q.permute(0, 2, 1, 3).reshape(rows, -1, heads, width).permute(0, 2, 1, 3)
         key = key_if_training(ctx, needed=dropout > 0)
-        rate = 0.0 if key is None else dropout
+        rate, is_grouped = 0.0 if key is None else dropout, k.shape[1] != heads
         y = F.scaled_dot_product_attention(
-            q, k, v, seen, rate, causal, scale, k.shape[1] != heads, dropout_key=key
+            q, k, v, biased(seen, bias), rate, causal, scale, is_grouped, dropout_key=key
         )
     return y.permute(0, 2, 1, 3).reshape(batch, tokens, heads * width), cache

@@ -74,3 +74,47 @@ def test_a_position_beyond_the_cache_is_an_error_or_nan():
 def test_mistakes(mistake, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         mistake()
+
+
+@pytest.mark.parametrize(
+    "queries, held", [("bfloat16", "float32"), ("float32", "bfloat16"), ("float16", "bfloat16")]
+)
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_queries_and_the_cache_may_differ_in_dtype(queries, held, tokens):
+    q, k, v = RNG.normal(size=(3, 1, 4, 256, 64)).astype("f")
+    cache = nn.KVCache(1, 4, 256, 64, dtype=held).write(k, v, np.arange(256))
+    got = jax.jit(nn.KVCache.attend)(
+        cache, jnd.array(q[:, :, -tokens:], dtype=queries), np.arange(256)[-tokens:]
+    )
+    weights = np.tril(np.exp(q @ k.swapaxes(2, 3) / 8))
+    assert got.dtype == queries
+    np.testing.assert_allclose(
+        got.astype("float32"),
+        (weights @ v / weights.sum(3, keepdims=True))[:, :, -tokens:],
+        atol=0.02,
+    )
+
+
+def test_a_bias_and_a_memory():
+    layer = nn.GroupedQueryAttention(4, 2, causal=False, key=KEY)
+    x, memory, bias = (RNG.normal(size=s).astype("f") for s in [(1, 3, 4), (1, 5, 4), (2, 3, 5)])
+    q, k, v = (
+        (each[0] @ np.asarray(f.weight).T).reshape(-1, 2, 2).swapaxes(0, 1)
+        for f, each in [(layer.q_proj, x), (layer.k_proj, memory), (layer.v_proj, memory)]
+    )
+    weights = np.exp(q @ k.swapaxes(1, 2) / 2**0.5 + bias) * [1, 1, 0, 1, 1]
+    want = (weights @ v / weights.sum(2, keepdims=True)).swapaxes(0, 1).reshape(3, 4)
+    got, _ = jax.jit(lambda: layer(x, np.array([[1, 1, 0, 1, 1]]), bias=bias, memory=memory))()
+    np.testing.assert_allclose(got[0], want @ np.asarray(layer.o_proj.weight).T, atol=1e-5)
+
+
+def test_a_window_cache_cannot_go_back_on_what_it_has_dropped():
+    x = np.ones((1, 1, 9, 2), "f")
+    _, cache = nn.WindowCache(1, 1, 99, 2, window=3).step(x, x, x, np.arange(9))
+    step = jax.jit(lambda at: cache.step(x[:, :, :1], x[:, :, :1], x[:, :, :1], at)[0])
+    assert [bool(np.isnan(step(np.array([at]))).any()) for at in (7, 8, 9, 10)] == [
+        True,
+        False,
+        False,
+        True,
+    ]

@@ -172,7 +172,14 @@ def test_every_layer_has_a_case():
     tested = {c.id for c in WEIGHTLESS + WEIGHTED + INFERENCE}
     containers = {"Context", "Layer", "ModuleDict", "ModuleList", "Remat", "Scan", "Sequential"}
     tested |= {"TransformerEncoder", "TransformerDecoder"}  # Inside Transformer.
-    not_in_torch = {"GatedMLP", "GroupedQueryAttention", "KVCache", "RotaryEmbedding"}
+    not_in_torch = {
+        "GatedMLP",
+        "GroupedQueryAttention",
+        "KVCache",
+        "MixtureOfExperts",
+        "WindowCache",
+        "RotaryEmbedding",
+    }
     assert layers - tested == containers | not_in_torch | {
         "ParameterDict",
         "ParameterList",

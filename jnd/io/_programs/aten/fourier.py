@@ -1,14 +1,12 @@
 """Fourier transforms."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jnd._ops import fft
+from jnd._ops import fft, spectra
 from jnd.io._programs.aten.table import Function, aten, define
 
 # By the number that the lowest ops give them: no scaling, 1/sqrt(n), 1/n.
@@ -47,14 +45,9 @@ def _stft(
 ) -> Array:
     if align_to_window or isinstance(onesided, str):
         raise ValueError("align_to_window and the overload that centres are not supported")
-    window = jnp.ones(win_length or n_fft, self.dtype) if window is None else window
-    spare = n_fft - len(window)
-    starts = np.arange(0, self.shape[-1] - n_fft + 1, hop_length or n_fft // 4)
-    window = jnp.pad(window, (spare // 2, spare - spare // 2))
-    frames = self[..., starts[:, None] + np.arange(n_fft)] * window
-    real = frames.dtype.kind != "c"
-    transform = fft.rfft if real and onesided is not False else fft.fft
-    spectrum = transform(frames).data.swapaxes(-1, -2) / (math.sqrt(n_fft) if normalized else 1)
+    options: Any = {"center": False, "normalized": normalized, "onesided": onesided}
+    spectrum = spectra.stft(self, n_fft, hop_length, win_length, window, **options).data
+    real = self.dtype.kind != "c" and (window is None or window.dtype.kind != "c")
     as_pairs = real if return_complex is None else not return_complex
     return jnp.stack([spectrum.real, spectrum.imag], -1) if as_pairs else spectrum
 
