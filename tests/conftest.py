@@ -1,8 +1,10 @@
 import gc
+import importlib
 import os
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 # Nearly all the suite's time is compilation of tiny programs. Most of that is LLVM's optimising and
 # XLA's newer emitters. XLA aborts at a flag that it lacks, so a later JAX keeps its emitters.
@@ -27,3 +29,16 @@ def _rounds_products():
 if _rounds_products():
     jax.config.update("jax_default_matmul_precision", "highest")
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # For the processes that tests start.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--complete", action="store_true", help="fail a test that lacks a package")
+
+
+def pytest_configure(config):
+    if config.getoption("--complete"):
+        # One with a reason of its own is for a package that the dev extra leaves out.
+        skipping = pytest.importorskip
+        pytest.importorskip = lambda name, reason=None, **_: (
+            skipping(name, reason=reason) if reason else importlib.import_module(name)
+        )

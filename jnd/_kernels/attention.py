@@ -131,6 +131,13 @@ class Attention(Kernel):
     ) -> Arrays:
         """All at once, for queries whose positions begin at `first`."""
         scale, *masks = rest
+        if q.shape[2] == 1 and k.shape[1] != q.shape[1] and not self.causal:
+            # One token's heads are the queries of their group, so a cache is read once for each.
+            def grouped(x: jax.Array) -> jax.Array:
+                return x if x.shape[1] == 1 else x.reshape(x.shape[0], k.shape[1], -1, x.shape[3])
+
+            outputs = self._whole(grouped(q), k, v, scale, *map(grouped, masks))
+            return [y.reshape(*q.shape[:3], *y.shape[3:]) for y in outputs]
         if k.shape[1] not in (1, q.shape[1]):
             k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
         if self.causal:

@@ -27,5 +27,5 @@ class CacheWrite(Kernel):
             slots.size * native.ELEMENT_WORK, slots, rows
         ):
             return None
-        arrays = {"cache": slots, "positions": positions, "rows": rows}
+        arrays = {"cache": slots, "positions": positions, "rows": rows.swapaxes(1, 2)}
         return native.call("cache_write", {"y": slots}, in_place=True, **arrays)

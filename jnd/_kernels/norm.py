@@ -11,6 +11,7 @@ from jax import lax
 from jnd._kernels import native
 from jnd._kernels.convolution import by_channel
 from jnd._kernels.dispatch import Arrays, ByPosition, Kernel
+from jnd._kernels.product import READ_WORK
 
 # The native kernels run along rows, and XLA does better with shorter ones than this.
 _LEAST_ROW = 8
@@ -88,7 +89,8 @@ class RowNorm(Kernel):
         self, x: jax.Array, weight: jax.Array, bias: jax.Array, residual: jax.Array | None = None
     ) -> Arrays | None:
         """With a residual, it gives `x + residual` and then the norm of that."""
-        if not _suits(x, weight.size):
+        # For one token, XLA's steps take as long as a product of that width.
+        if not (_suits(x, weight.size) or native.suits(READ_WORK * weight.size**2, x)):
             return None
         arrays = {"x": x, "weight": weight, "bias": bias, "residual": residual}
         outputs = native.call("row_norm", {"sum": residual, "y": x}, **arrays, **vars(self))

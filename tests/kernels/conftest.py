@@ -1,3 +1,6 @@
+import os
+import shutil
+
 import jax
 import pytest
 
@@ -15,8 +18,9 @@ def form(request, monkeypatch):
     if request.param == "native":
         monkeypatch.delenv("JND_NATIVE", raising=False)
         monkeypatch.setattr(native, "LEAST_WORK", 0)
-        if not native.build.load():
-            pytest.skip("there is no C++ compiler")
+        if os.name != "posix" or not shutil.which(native.build._compiler()[0]):
+            pytest.skip("there is no C++ compiler, or the system is Windows")
+        assert native.build.load(), "the C++ does not build: `make lint` shows why"
     elif request.param == "portable":
         monkeypatch.setenv("JND_NATIVE", "0")
     else:

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import types
 
 import jax
 import numpy as np
@@ -73,6 +74,13 @@ def test_a_serialised_executable_runs_in_a_new_process(form, tmp_path):
     (tmp_path / "saved").write_bytes(pickle.dumps((serialize(lowered.compile()), x, weight)))
     flags = {"JND_CXXFLAGS": os.environ.get("JND_CXXFLAGS", "")}
     assert started(DESERIALIZE, tmp_path / "saved", **flags).communicate()[0] == "36.0\n"
+
+
+def test_windows_goes_without_it_and_says_nothing(monkeypatch, caplog):
+    monkeypatch.setattr(build, "os", types.SimpleNamespace(name="nt", environ={}))
+    monkeypatch.setattr(build, "load", lambda: pytest.fail("it was built"))
+    x = np.ones((300, 300), "f")
+    assert jax.jit(lambda x: F.linear(x, x).data)(x).min() == 300 and not caplog.text
 
 
 @pytest.mark.parametrize("fault", ["no compiler", "no cache", "switched off"])

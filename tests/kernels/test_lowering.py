@@ -63,6 +63,7 @@ def mixed(x, weight, cell):
     """An op of every native kind that has a gradient."""
     y = F.group_norm(F.conv2d(x, weight, padding=1), 2)
     y = F.interpolate(F.max_pool2d(y, 2), scale_factor=2, mode="bilinear")
+    y = F.rotary_embedding(y, np.arange(16), np.float32([1, 0.1, 0.01]))
     y = F.layer_norm(F.scaled_dot_product_attention(y, y, y, is_causal=True), 16)
     y = jnd.sort(F.gelu(F.grid_sample(y, y[:, :2].permute(0, 2, 3, 1) / 4))).cumsum(-1) / 16
     return F.linear(cell(y[0])[0][0, :2], weight.reshape(-1, 8), weight.ravel()[:18]).data.sum()

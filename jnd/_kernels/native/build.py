@@ -102,10 +102,11 @@ def _digest(data: bytes) -> str:
 
 
 def _compiler() -> list[str]:
-    # NEON is part of every 64-bit Arm processor, so only x86 needs to be told.
-    processor = ["-march=native"] if platform.machine() == "x86_64" else []
+    # NEON is part of every 64-bit Arm processor, and Apple's compiler assumes its dot products too.
+    arm = ["-march=armv8.2-a+dotprod"] * ("asimddp" in processor().split())
+    tuning = ["-march=native"] if platform.machine() == "x86_64" else arm
     more = shlex.split(os.environ.get("JND_CXXFLAGS", ""))
-    return [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS.split(), *processor, *more]
+    return [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS.split(), *tuning, *more]
 
 
 def _build(compiler: list[str], library: Path) -> None:

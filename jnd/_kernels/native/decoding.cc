@@ -124,16 +124,16 @@ void attend_by_rows(const Threads& threads, const Attention& p) {
                     });
 }
 
-// The cache (N, G, S, E) is changed in place. It gets the rows (N, G, T, E) at the positions (N,
-// T). A position outside the cache writes nothing.
+// The cache (N, G, S, E) is changed in place. It gets the rows (N, T, G, E) at the positions
+// (N, T). A position outside the cache writes nothing.
 JND_KERNEL(cache_write) {
   const Array &cache = call.array("y"), &rows = call.array("rows");
   if (call.array("cache").data != cache.data) fail("does not alias", "cache");
   const int32_t* positions = call.array("positions").int32();
-  const Index groups = cache.shape[1], slots = cache.shape[2], tokens = rows.shape[2];
+  const Index groups = cache.shape[1], slots = cache.shape[2], tokens = rows.shape[1];
   const Index bytes = cache.shape[3] * cache.element_bytes;
   for (Index i = 0; i < cache.shape[0] * groups * tokens; i++) {
-    const Index head = i / tokens, at = positions[head / groups * tokens + i % tokens];
+    const Index head = i / groups / tokens * groups + i % groups, at = positions[i / groups];
     if (at < 0 || at >= slots) continue;
     std::memcpy(static_cast<char*>(cache.data) + (head * slots + at) * bytes,
                 static_cast<const char*>(rows.data) + i * bytes, bytes);

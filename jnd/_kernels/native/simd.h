@@ -27,7 +27,7 @@ namespace jnd {
 using Index = int64_t;
 
 constexpr Index kLanes = JND_LANES;
-#if JND_LANES == 16 || defined(__aarch64__)
+#if JND_LANES == 16 || defined(__aarch64__) || defined(JND_ARM_TILES)
 constexpr int kRegisters = 32;
 #else
 constexpr int kRegisters = 16;

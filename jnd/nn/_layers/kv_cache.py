@@ -223,7 +223,7 @@ def _attended(
     query: jax.Array, k: jax.Array, v: jax.Array, seen: jax.Array, scale: float | None
 ) -> jax.Array:
     """Attention over keys and values that lie head by head, in any dtype."""
-    (batch, groups, length, width), (_, heads, tokens, _) = k.shape, query.shape
+    (_, groups, _, width), (_, heads, tokens, _) = k.shape, query.shape
     if heads % groups or query.shape[3] != width:
         raise ValueError(
             f"query must have a multiple of {groups} heads, of width {width}, to fit a cache "
@@ -234,11 +234,8 @@ def _attended(
     seen = seen if seen.dtype == bool else seen.astype(factor.dtype)
     if tokens > 1:  # cuDNN takes one dtype, and one token is not worth a copy of the cache.
         k, v = k.astype(q.dtype), v.astype(q.dtype)
-    else:  # One token's heads are the queries of their group, so the cache is read once for each.
-        q = q.reshape(batch, groups, -1, width)
-        seen = seen.reshape(len(seen), groups, -1, length) if seen.shape[1] > 1 else seen
     y = Attention(False, stored=True)(q, k, v, factor, seen)[0]
-    return y.astype(query.dtype).reshape(query.shape)
+    return y.astype(query.dtype)
 
 
 def biased(seen: Any, bias: ArrayLike | None) -> Any:

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
 from jnd._core.op import op
-from jnd.nn.functional._arguments import check_min_rank, floating, widened
+from jnd._kernels.rotation import Rotation
+from jnd.nn.functional._arguments import check_min_rank, floating
 
 
 @op
@@ -45,13 +46,7 @@ def rotary_embedding(
             f"positions must be (T,) or (N, T) for input (N, ..., T, E), got shapes {at.shape} "
             f"and {given.shape}"
         )
-    x, pairs = widened(given), len(speeds)
-    angles = at.astype(x.dtype)[..., None] * jnp.expand_dims(speeds.astype(x.dtype), range(at.ndim))
-    angles = jnp.expand_dims(angles, range(at.ndim - 1, x.ndim - 2))
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    turned, kept = x[..., : 2 * pairs], x[..., 2 * pairs :]
-    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else jnp.split(turned, 2, -1)
-    parts = [a * cos - b * sin, a * sin + b * cos]
-    if interleaved:
-        parts = [jnp.stack(parts, -1).reshape(turned.shape)]
-    return wrap(jnp.concatenate([*parts, kept], -1).astype(given.dtype))
+    wide = jnp.promote_types(given.dtype, jnp.float32)
+    angles = at.astype(wide)[..., None] * jnp.expand_dims(speeds.astype(wide), range(at.ndim))
+    angles = jnp.expand_dims(angles, range(at.ndim - 1, given.ndim - 2))
+    return wrap(Rotation(interleaved)(given, jnp.cos(angles), jnp.sin(angles))[0])
