@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
+from jnd._core.bare_hints import NOT_BARE, is_about_to_refuse
 from jnd._core.display import array_html, array_repr
 from jnd._core.dtypes import DType, narrow
 from jnd._core.fork import check_not_forked
@@ -96,11 +97,11 @@ class NDArray(Members[R]):
         """The only element, as a Python scalar."""
         if self.size != 1:
             raise ValueError(f"item: the array must have one element, got shape {self.shape}")
-        return self.data.item()
+        return readable(self.data).item()
 
     def tolist(self) -> Any:
         """The values as nested lists of Python scalars."""
-        return self.data.tolist()
+        return readable(self.data).tolist()
 
     def tobytes(self) -> bytes:
         """The elements in row-major order, in this machine's byte order."""
@@ -116,7 +117,7 @@ class NDArray(Members[R]):
         return int(self.data)
 
     def __float__(self) -> float:
-        return float(self.data)
+        return float(readable(self.data))
 
     def __complex__(self) -> complex:
         return complex(self.data)
@@ -125,13 +126,18 @@ class NDArray(Members[R]):
         return self.data.__index__()
 
     def __repr__(self) -> str:
-        return array_repr(self.data)
+        return array_repr(readable(self.data))
+
+    def __str__(self) -> str:
+        if is_about_to_refuse(sys._getframe(1).f_code):
+            raise ValueError(NOT_BARE)
+        return repr(self)
 
     def _repr_html_(self) -> str | None:
         return array_html(self.data)
 
     def __format__(self, spec: str) -> str:
-        return format(self.data, spec) if spec else repr(self)
+        return format(readable(self.data), spec) if spec else repr(self)
 
     # Hidden from type checkers, which would otherwise accept any misspelt attribute.
     if not TYPE_CHECKING:
@@ -153,11 +159,15 @@ class NDArray(Members[R]):
     def __reduce__(self) -> tuple[Callable[[Any], "NDArray"], tuple[Any]]:
         return wrap, (self.data,)
 
-    def __jax_array__(self) -> jax.Array:
-        return self.data
+    @property
+    def __jax_array__(self) -> Callable[[], jax.Array]:
+        # JAX's own error would name neither this class nor the fix.
+        if is_about_to_refuse(sys._getframe(1).f_code):
+            raise ValueError(NOT_BARE)
+        return lambda: self.data
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
-        return np.array(self.data, dtype=dtype, copy=copy)
+        return np.array(readable(self.data), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.data.__dlpack__(**options)
@@ -168,6 +178,8 @@ class NDArray(Members[R]):
     def __array_function__(
         self, func: Callable[..., Any], types: Any, args: Iterable[Any], kwargs: dict[str, Any]
     ) -> Any:
+        if func in (np.ndim, np.shape, np.size):  # JAX asks these of arrays that are traced.
+            return func(*unwrapped(args), **unwrapped(kwargs))
         # Otherwise `np.sum(x)` would call `x.sum(out=None)`.
         return func(*map(_on_host, args), **{k: _on_host(v) for k, v in kwargs.items()})
 
@@ -240,6 +252,12 @@ def unwrapped(tree: Any) -> Any:
         return isinstance(x, NDArray)
 
     return jax.tree.map(lambda x: x.data if is_array(x) else x, tree, is_leaf=is_array)
+
+
+def readable(x: Any) -> Any:
+    """Under `jax.disable_jit()`, the value of an array that is being differentiated. Else `x`."""
+    is_debugged = isinstance(x, jax.core.Tracer) and jax.config.values["jax_disable_jit"]
+    return jax.lax.stop_gradient(x) if is_debugged else x
 
 
 def _on_host(x: Any) -> Any:

@@ -20,11 +20,23 @@ class BoundsError(ValueError, IndexError):
 
 
 _PLAIN_ERRORS = (ValueError, TypeError, IndexError, OverflowError, RuntimeError, BoundsError)
+_MIXED = (
+    "An NDArray and a bare array are different pytrees to JAX. Return `x.data`, or use jnd.scan, "
+    "jnd.while_loop, jnd.fori_loop or jnd.cond, which take either kind"
+)
 
 
 def has_plain_message(error: Exception) -> bool:
     """Whether `error` is only its message, so that the message can be extended."""
     return type(error) in _PLAIN_ERRORS and len(error.args) == 1 and isinstance(error.args[0], str)
+
+
+def explain_mixed_kinds(error: Exception) -> None:
+    """Add the fix to the error of JAX's loop or branch that has met both kinds of array."""
+    text = error.args[0] if has_plain_message(error) else ""
+    is_mixed = "pytree" in text and ("CustomNode(NDArray" in text or "'jnd.NDArray'" in text)
+    if is_mixed and ("carry" in text or "cond" in text) and _MIXED not in text:
+        error.args = (f"{text.rstrip()}\n\n{_MIXED}",)
 
 
 def printable(text: object, allowed: str = "") -> str:
@@ -34,6 +46,7 @@ def printable(text: object, allowed: str = "") -> str:
 
 def name_op(error: Exception, name: str) -> None:
     """Start the message of `error` with the name of the op that it came from."""
+    explain_mixed_kinds(error)
     if not has_plain_message(error):
         error.add_note(f"in {name}")
     elif not error.args[0].startswith(f"{name}: "):

@@ -7,7 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, raw, wrap
-from jnd._core.errors import as_axes, as_axis, as_int, as_shape, check_broadcast, naming
+from jnd._core.errors import (
+    as_axes,
+    as_axis,
+    as_int,
+    as_shape,
+    check_broadcast,
+    check_choice,
+    naming,
+)
 from jnd._core.op import op
 from jnd._core.shape import Shape
 from jnd._ops.numerics import wide_gradients
@@ -23,11 +31,14 @@ def joined(name: str, first: Ints, more: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @op
-def reshape(x: ArrayLike, /, shape: Ints, *more: int, copy: bool | None = None) -> NDArray:
+def reshape(
+    x: ArrayLike, /, shape: Ints, *more: int, copy: bool | None = None, order: str = "C"
+) -> NDArray:
     """`x` in another shape of the same size. One length may be -1, and is then worked out.
 
     Args:
         copy: Taken for the array API's sake. Arrays never change, so a copy cannot be told apart.
+        order: "C" reads and places the elements with the last axis fastest, and "F" the first.
 
     >>> jnd.iota(6).reshape(2, -1).shape
     (2, 3)
@@ -40,16 +51,19 @@ def reshape(x: ArrayLike, /, shape: Ints, *more: int, copy: bool | None = None) 
         raise ValueError(
             f"cannot fit {data.size} elements of shape {data.shape} into shape={lengths}"
         )
-    return wrap(data.reshape(lengths))
+    return wrap(data.reshape(lengths, order=_order(order)))
 
 
 @op
-def flatten(x: ArrayLike, /, start_axis: int = 0, end_axis: int = -1) -> NDArray:
+def flatten(
+    x: ArrayLike, /, start_axis: int = 0, end_axis: int = -1, *, order: str = "C"
+) -> NDArray:
     """`x` with the axes from `start_axis` to `end_axis` merged into one: by default, all.
 
     Args:
         start_axis: The first axis to merge.
         end_axis: The last.
+        order: "C" or "F", as in `reshape`.
     """
     data = jnp.atleast_1d(raw(x))
     start = as_axis("start_axis", start_axis, data.ndim)
@@ -57,13 +71,23 @@ def flatten(x: ArrayLike, /, start_axis: int = 0, end_axis: int = -1) -> NDArray
     if start >= stop:
         raise ValueError(f"start_axis={start_axis} comes after end_axis={end_axis}")
     shape = data.shape
-    return wrap(data.reshape(*shape[:start], math.prod(shape[start:stop]), *shape[stop:]))
+    merged = *shape[:start], math.prod(shape[start:stop]), *shape[stop:]
+    return wrap(data.reshape(merged, order=_order(order)))
 
 
 @op
-def ravel(x: ArrayLike, /) -> Rank1:
-    """The elements in row-major order."""
-    return wrap(raw(x).ravel())
+def ravel(x: ArrayLike, /, order: str = "C") -> Rank1:
+    """The elements along one axis.
+
+    Args:
+        order: "C" for row-major order, or "F" for column-major.
+    """
+    return wrap(raw(x).ravel(_order(order)))
+
+
+def _order(order: str) -> str:
+    check_choice("order", order, ("C", "F"))
+    return order
 
 
 @op

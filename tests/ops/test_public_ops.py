@@ -93,7 +93,7 @@ CONSTANTS = {
 VALUE_SHAPED = {"nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"}
 NOT_ARRAY_OPS = """__array_namespace_info__ broadcast_shapes can_cast checked finfo from_dlpack grad
 iinfo isdtype op result_type tune_cpu value_and_grad random.fold_in random.key random.split
-image.nms image.show"""
+image.nms image.show cond fori_loop scan while_loop"""
 
 
 def public(name):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import NDArray, unwrapped, wrap
+from jnd._core.counter import Counter
 from jnd._core.dtypes import DType, as_keys
 from jnd._core.errors import printable
 from jnd._kernels.packed import PackedWeight
@@ -33,6 +34,8 @@ def restore_model(like: Layer, state: Any) -> Any:
     def placed(new: Any, old: Any) -> Any:
         if isinstance(new, PackedWeight):  # Its parts were read to their places.
             return new
+        if isinstance(new, Counter):
+            return jax.tree.map(_placed, new, old)
         return wrap(_placed(new.data, old.data)) if isinstance(new, NDArray) else _placed(new, old)
 
     try:

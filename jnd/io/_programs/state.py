@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jnd._core.array import NDArray
+from jnd._core.counter import Counter
 from jnd._core.dtypes import is_floating
 from jnd.io._base.lazy_array import Host
 from jnd.io._programs.aten.integers import narrowed
@@ -20,7 +21,7 @@ from jnd.nn._base.sealing import buffer
 # The attribute under which a model holds its `Written`, once it has one.
 WRITTEN = "_written"
 # Batch norm's count of its steps, which stays small and does not change an output.
-_BATCHES = "num_batches_tracked"
+BATCHES = "num_batches_tracked"
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +113,7 @@ class State:
         if not (written or self._assigned):
             return
         if not ((ctx := in_training(self._ctx) or self._ctx) and ctx.stateful):
-            read = [k for k, x in written.items() if not (x.memory.unread or k.endswith(_BATCHES))]
+            read = [k for k, x in written.items() if not (x.memory.unread or k.endswith(BATCHES))]
             if lost := [key for key in (*read, *self._assigned) if key not in self.unread]:
                 raise ValueError(
                     f"the model changes its state {lost[0]!r}, which a plain call would forget. "
@@ -146,7 +147,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def _kept(key: str, tensor: Tensor) -> NDArray:
-    tensor.memory.small |= key.endswith(_BATCHES)
+    tensor.memory.small |= key.endswith(BATCHES)
     return narrowed(tensor, f"the state {key!r}")
 
 
@@ -159,7 +160,7 @@ def _update(ctx: Context, owner: Layer, name: str, new: NDArray) -> None:
     if is_floating(old.dtype) and is_floating(new.dtype) and old.shape == new.shape:
         new = new.astype(old.dtype)  # Mixed precision must not change the model's dtypes.
     if not (ctx.training and name in owner._structure.fixed):
-        new = jax.lax.stop_gradient(new)
+        new = Counter.of(new.data, old) if isinstance(old, Counter) else jax.lax.stop_gradient(new)
         set_state(ctx, owner, name, new if _is_array(old) else new.data)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jnd._core.array import NDArray
+from jnd._core.counter import Counter
 from jnd._core.dtypes import ENABLE_X64, narrow_dtype
 from jnd.io._base.byte_reader import Source
 from jnd.io._base.errors import LoadError, LoadOverflowError
@@ -15,7 +16,7 @@ from jnd.io._base.materialize import cast, materialise
 from jnd.io._programs.aten import narrowing, wide
 from jnd.io._programs.aten.promotion import keep_extreme
 from jnd.io._programs.saved_model import Program, SavedModel, with_tied_keys
-from jnd.io._programs.state import WRITTEN, Slot
+from jnd.io._programs.state import BATCHES, WRITTEN, Slot
 from jnd.nn._base.sealing import buffer
 
 _RESERVED = ("", "_structure", "_marked", "_once_sealed", "_program", "_tied_keys", WRITTEN)
@@ -112,6 +113,8 @@ class Weights:
                 members = members.setdefault(step, {})
             if key in self._unnamed and role is Role.PARAMETER and np.isinf(array).any():
                 role = Role.BUFFER  # It is a mask, and weight decay would turn it into NaN.
+            if name == BATCHES and array.dtype.kind == "i" and not array.shape:
+                array = Counter.of(array.data)
             is_parameter = role is Role.PARAMETER
             members[name] = array if is_parameter else buffer(array, persistent=role is Role.BUFFER)
         return with_tied_keys(SavedModel(tree, program), self._tied)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jnd._core.errors import has_plain_message
+from jnd._core.errors import explain_mixed_kinds, has_plain_message
 from jnd._core.tracing import is_staging
 from jnd.nn._base.blocks import Blocks, blocks
 from jnd.nn._base.call_arguments import respeller
@@ -43,6 +43,7 @@ def surrounded(call: Callable[..., Any]) -> Callable[..., Any]:
                 return observe(self, lambda: call(self, *args, **kwargs))
         except Exception as error:
             if has_plain_message(error):
+                explain_mixed_kinds(error)
                 _prefix_path(error, self)
             raise
         finally:

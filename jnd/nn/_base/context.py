@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
+from jnd._core.counter import Counter
 from jnd._core.tracing import trace_state
 from jnd._kernels.dropout import fold_in
 from jnd.nn._base.fusion import fused, unfused
@@ -112,7 +113,10 @@ class Context:
             if name not in layer._structure.fixed or not self.training:
                 if new.dtype != old.dtype or jax.typeof(new).weak_type:
                     new = new.astype(old.dtype)
-                pending[name] = wrap(new) if isinstance(old, NDArray) else new
+                if isinstance(old, Counter):
+                    pending[name] = value if isinstance(value, Counter) else Counter.of(new, old)
+                else:
+                    pending[name] = wrap(new) if isinstance(old, NDArray) else new
 
     def current(self, layer: N) -> N:
         """`layer` with the updates made so far. A layer that may run twice reads buffers here."""

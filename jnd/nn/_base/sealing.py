@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import ArrayLike, NDArray, raw
+from jnd._core.counter import Counter
 from jnd._core.host import is_torch_tensor
 from jnd.nn._base import static_values
 from jnd.nn._base.attribute_roles import Structure
@@ -42,7 +43,8 @@ def buffer(x: ArrayLike, *, persistent: bool = True) -> NDArray:
     >>> list(nn.state_dict(Centre())), list(nn.state_dict(nn.parameters(Centre())))
     (['mean'], [])
     """
-    return Marked(NDArray(x), persistent)  # type: ignore[return-value]  # Assignment unwraps it.
+    array = x if isinstance(x, Counter) else NDArray(x)
+    return Marked(array, persistent)  # type: ignore[return-value]  # Assignment unwraps it.
 
 
 def check_unsealed(layer: Node, name: str) -> None:

@@ -5,8 +5,10 @@ from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank4, Rank5, raw, wrap
+from jnd._core.counter import Counter
 from jnd._core.docstrings import documented
 from jnd._core.dtypes import DTypeLike
 from jnd._core.errors import as_int, check_rank
@@ -86,7 +88,12 @@ class _Tracking(_Affine):
         if track_running_stats:
             self.running_mean = buffer(fresh_weights.constant(0, num_features, dtype))
             self.running_var = buffer(fresh_weights.constant(1, num_features, dtype))
-            self.num_batches_tracked = buffer(jnp.zeros((), int))
+            self.num_batches_tracked = buffer(Counter.of(np.int32(0)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if type(count := state["num_batches_tracked"]) is NDArray:  # As earlier releases held it.
+            vars(self)["num_batches_tracked"] = Counter.of(count.data)
 
     def _tracker(self, ctx: Context | None) -> Context | None:
         """The context to report new statistics to, or None to use those there are."""

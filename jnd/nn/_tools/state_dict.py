@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.array import NDArray, wrap
+from jnd._core.counter import Counter
 from jnd._core.dtypes import as_keys, cast_exactly
 from jnd._core.errors import printable
 from jnd._core.host import to_numpy
@@ -132,7 +133,9 @@ def _filled(layer: L, prefix: str, loaded: dict[str, Any]) -> L:
             changes[name] = _filled(child, key, loaded)
         elif key in loaded:
             new = loaded[key]
-            if isinstance(child, NDArray) and not isinstance(new, QuantizedWeight):
+            if isinstance(child, Counter):
+                new = Counter.of(new, child)
+            elif isinstance(child, NDArray) and not isinstance(new, QuantizedWeight):
                 new = packed(wrap(new)) if isinstance(child, PackedWeight) else wrap(new)
             changes[name] = new
     return with_children(layer, changes)

@@ -15,9 +15,10 @@ from jnd._kernels.quantized import QuantizedWeight
 from jnd.nn._base.layer import Layer
 from jnd.nn._base.parameters import parameters
 from jnd.nn._base.pytree import arrays, follow
+from jnd.nn._layers.scan_remat import Remat, unrolled
 from jnd.nn._tools.watch_calls import watching
 
-_HEADINGS = ("Layer", "Type", "Output", "Parameters", "FLOPs")
+_HEADINGS = ("Layer", "Type", "Output", "Parameters", "FLOPs", "Activation bytes")
 
 
 class Row(NamedTuple):
@@ -28,6 +29,7 @@ class Row(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     parameters: int
     flops: int
+    activation_bytes: int
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -39,6 +41,7 @@ class Summary:
         parameters: The number of weights, buffers left out.
         trainable: How many of those training changes.
         flops: Of the whole call.
+        activation_bytes: Of the outputs of all the layers.
 
     >>> nn.summary(nn.Linear(3, 2, key=jax.random.key(0)), jnd.ones((1, 3))).parameters
     8
@@ -49,15 +52,19 @@ class Summary:
     trainable: int
     flops: int
 
+    @property
+    def activation_bytes(self) -> int:
+        return self.rows[0].activation_bytes
+
     def __repr__(self) -> str:
         table = [_HEADINGS, *self._cells()]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        layout = "  ".join(f"{{:{side}{n}}}" for side, n in zip("<<<>>", widths, strict=True))
+        layout = "  ".join(f"{{:{side}{n}}}" for side, n in zip("<<<>>>", widths, strict=True))
         return "\n".join([*(layout.format(*row) for row in table), self._footer()])
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: tuple[str, ...]) -> str:
-            sides = ["left"] * 3 + ["right"] * 2
+            sides = ["left"] * 3 + ["right"] * 3
             return "<tr>{}</tr>".format(
                 "".join(
                     f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
@@ -71,8 +78,8 @@ class Summary:
 
     def _cells(self) -> list[tuple[str, ...]]:
         return [
-            (path or "(model)", kind, ", ".join(map(str, shapes)), f"{weights:,}", f"{flops:,}")
-            for path, kind, shapes, weights, flops in self.rows
+            (path or "(model)", kind, ", ".join(map(str, shapes)), *(f"{n:,}" for n in counts))
+            for path, kind, shapes, *counts in self.rows
         ]
 
     def _footer(self) -> str:
@@ -80,9 +87,10 @@ class Summary:
 
 
 def summary(model: Layer, /, *args: Any, depth: int | None = None, **kwargs: Any) -> Summary:
-    """Each layer's output shapes, parameters and FLOPs, for inputs like these. Nothing is run.
+    """Each layer's output shapes, parameters, FLOPs and activations, without running anything.
 
-    FLOPs are those of matrix products and convolutions, at two for each multiply-add.
+    FLOPs are those of matrix products and convolutions, at two for each multiply-add. A layer's
+    activations are its own output and those of the layers inside it, each counted once.
 
     Args:
         model: The model.
@@ -91,32 +99,37 @@ def summary(model: Layer, /, *args: Any, depth: int | None = None, **kwargs: Any
         **kwargs: Further inputs.
 
     >>> nn.summary(nn.Sequential(nn.Linear(4, 3, key=jax.random.key(0))), jnd.zeros((2, 4)))
-    Layer    Type        Output  Parameters  FLOPs
-    (model)  Sequential  (2, 3)          15     48
-    0        Linear      (2, 3)          15     48
+    Layer    Type        Output  Parameters  FLOPs  Activation bytes
+    (model)  Sequential  (2, 3)          15     48                24
+    0        Linear      (2, 3)          15     48                24
     15 parameters, 15 trainable; 48 FLOPs
     """
     if not isinstance(model, Layer):
         raise TypeError(f"nn.summary: model must be an nn.Layer, got {type(model).__name__}")
     deepest = math.inf if depth is None else as_int("depth", depth, 0)
     rows: list[Row] = []
+    outputs: list[Any] = []
 
     def note(path: str, layer: Layer, run: Callable[[], Any]) -> Any:
-        if path and path.count(".") >= deepest:
-            return run()
-        place = len(rows)
+        place, first = len(rows), len(outputs)
         output = run()
+        # A `Remat` hands on the outputs of its layer as new arrays.
+        is_own = not isinstance(layer, Remat)
+        outputs.extend((x, is_own * x.size * x.dtype.itemsize) for x in _arrays(output))
+        if path and path.count(".") >= deepest:
+            return output
+        held = sum({id(x): size for x, size in reversed(outputs[first:])}.values())
         with watching(layer, None):
             flops = _flops(jax.make_jaxpr(lambda: _arrays(run()))().jaxpr)
         shapes = tuple(tuple(x.shape) for x in _arrays(output))
-        rows.insert(place, Row(path, type(layer).__name__, shapes, _weights(layer), flops))
+        rows.insert(place, Row(path, type(layer).__name__, shapes, _weights(layer), flops, held))
         return output
 
     leaves, tree = jax.tree.flatten((model, args, kwargs))
 
     def trace(arrays: dict[int, Any]) -> None:
         model, args, kwargs = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | arrays).values())
-        with watching(model, note):
+        with watching(model, note), unrolled():
             model(*args, **kwargs)
 
     jax.eval_shape(trace, {i: x for i, x in enumerate(leaves) if hasattr(x, "shape")})

@@ -16,6 +16,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jnd import nn
+from jnd._core.counter import with_counters, with_plain_counts
 from jnd.nn._base.layer import named_layers
 from jnd.training._checkpoints.leaves import by_position, checksums, from_plain
 from jnd.training._checkpoints.storage import Folder
@@ -130,7 +131,7 @@ def verified(record: dict[str, Any], arrays: Any, remembered: Any, like: Any) ->
     stored = {item: x for item, x in remembered.items() if x.size}
     if checksums(arrays) | checksums(stored) != record["checksums"]:
         return None
-    leaves, structure = jax.tree.flatten(like)
+    leaves, structure = jax.tree.flatten(with_plain_counts(like))
     leaves = [from_plain(arrays[str(i)], x) if x.size else x for i, x in enumerate(leaves)]
     for i in _stored_in_half(like, record):
         leaves[i] = leaves[i].astype(jnp.float32)
@@ -138,13 +139,14 @@ def verified(record: dict[str, Any], arrays: Any, remembered: Any, like: Any) ->
         owner: values | {name: remembered[item] for name, (item, *_) in types.items()}
         for owner, (values, types) in record.get("callbacks", {}).items()
     }
-    return Checkpoint(jax.tree.unflatten(structure, leaves), record, memories)
+    return Checkpoint(with_counters(jax.tree.unflatten(structure, leaves), like), record, memories)
 
 
 def as_stored(state: Any, record: dict[str, Any]) -> list[Any]:
     """The leaves of `state`, in the dtypes that the record's release gave them."""
     halves = _stored_in_half(state, record)
-    return [x.astype(halves[i]) if i in halves else x for i, x in enumerate(jax.tree.leaves(state))]
+    leaves = jax.tree.leaves(with_plain_counts(state))
+    return [x.astype(halves[i]) if i in halves else x for i, x in enumerate(leaves)]
 
 
 def crc(value: Any) -> int:
@@ -191,7 +193,7 @@ def _stored_in_half(like: Any, record: dict[str, Any]) -> dict[int, Any]:
 def _layout(state: Any, record: dict[str, Any] | None = None) -> dict[str, str]:
     """The type of each array and the class of each layer, by path, as `record`'s release had it."""
     layout, halves = {}, _stored_in_half(state, record) if record else {}
-    for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(state)):
+    for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(with_plain_counts(state))):
         x = jnp.asarray(leaf)
         layout[f"array {i}"] = f"{array_name(path)} {halves.get(i, x.dtype)}{list(x.shape)}"
     model, dtypes = masters_of(state) if isinstance(state, TrainState) else (model_of(state), ())

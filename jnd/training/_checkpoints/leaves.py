@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jnd._core.counter import with_plain_counts
 from jnd._core.dtypes import as_keys
 from jnd.io._base.leaf_names import is_key
 
@@ -22,20 +23,19 @@ def from_plain(x: jax.Array, like: Any) -> Any:
 
 def by_position(state: Any) -> dict[str, jax.Array]:
     """The leaves by position, without the empty ones, which Orbax refuses."""
-    return {str(i): x for i, x in enumerate(map(plain, jax.tree.leaves(state))) if x.size}
+    leaves = jax.tree.leaves(with_plain_counts(state))
+    return {str(i): x for i, x in enumerate(map(plain, leaves)) if x.size}
 
 
 def checksums(arrays: dict[str, Any]) -> dict[str, int]:
     """A sum for each array that is the same however it is sharded. Orbax misses a flipped bit."""
-    return {name: int(np.asarray(total)) for name, total in _weighted_sums(arrays).items()}
+    sums = {name: _weighted_sum(x) for name, x in arrays.items()}
+    return {name: int(np.asarray(total)) for name, total in sums.items()}
 
 
 @jax.jit
-def _weighted_sums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    def total(x: jax.Array) -> jax.Array:
-        words = jnp.atleast_1d(x).view(f"uint{8 * min(x.dtype.itemsize, 4)}").astype(jnp.uint32)
-        # An odd weight cannot hide a change modulo 2³², and distinct ones catch a reordering.
-        weights = 2 * jnp.arange(words.size, dtype=jnp.uint32).reshape(words.shape) + 1
-        return jnp.sum(words * weights, dtype=jnp.uint32)
-
-    return {name: total(x) for name, x in arrays.items()}
+def _weighted_sum(x: jax.Array) -> jax.Array:
+    words = jnp.atleast_1d(x).view(f"uint{8 * min(x.dtype.itemsize, 4)}").astype(jnp.uint32)
+    # An odd weight cannot hide a change modulo 2³², and distinct ones catch a reordering.
+    weights = 2 * jnp.arange(words.size, dtype=jnp.uint32).reshape(words.shape) + 1
+    return jnp.sum(words * weights, dtype=jnp.uint32)

@@ -41,8 +41,6 @@ def test_running_statistics_are_not_decayed():
     np.testing.assert_allclose(
         step(model, X)[0].features[1].running_var, expected.running_var, 1e-5
     )
-    with pytest.raises(TypeError, match="int32"):
-        jax.grad(lambda m: m(X).data.sum())(model)
 
 
 def test_a_frozen_part_does_not_change():
@@ -61,7 +59,7 @@ def test_bfloat16_compute_keeps_float32_weights_and_statistics():
     exact, loss, _ = step(network(), X)
     model, half_loss, logits = step(network(), X.astype(jnp.bfloat16))
     assert (logits.dtype, half_loss.dtype) == (jnp.bfloat16, jnp.float32)
-    assert {str(x.dtype) for x in jax.tree.leaves(model)} == {"float32", "int32"}
+    assert {str(x.dtype) for x in jax.tree.leaves(model)} == {"float32"}
     np.testing.assert_allclose(half_loss, loss, rtol=0.03)
     np.testing.assert_allclose(model.features[1].running_var, exact.features[1].running_var, 0.01)
 

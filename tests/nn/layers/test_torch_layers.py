@@ -1,5 +1,6 @@
 """Every built-in layer against torch's of the same name."""
 
+import functools
 import inspect
 
 import jax
@@ -165,6 +166,16 @@ def test_training(name, args, kwargs, inputs, call):
 @pytest.mark.parametrize("name, args, kwargs, inputs, call", INFERENCE)
 def test_inference(name, args, kwargs, inputs, call):
     same_layer(twins(name, *args, **kwargs), *inputs, training=False, **call)
+
+
+def test_every_leaf_is_one_that_plain_grad_takes():
+    for name, args, kwargs, *_ in (each.values for each in WEIGHTLESS + WEIGHTED + INFERENCE):
+        cls = getattr(nn, name)
+        needs_key = "key" in inspect.signature(cls).parameters
+        key = {"key": jnd.random.key(0)} if needs_key else {}
+        if not name.startswith("Transformer"):  # They are made of the others.
+            layer = jax.eval_shape(functools.partial(cls, *args, **kwargs, **key))
+            assert all(x.dtype.kind == "f" for x in jax.tree.leaves(layer)), name
 
 
 def test_every_layer_has_a_case():
