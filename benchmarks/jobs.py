@@ -84,7 +84,9 @@ def row(job, args, folder):
     if count:
         count, data = max(1, round(count * args.size)), folder / f"{job}.json"
         data.write_text(json.dumps(samples_for(job, count)))
-        commands = [(script, job, model, data) for script in scripts]
+        more = ["float32"] * (job == "lora" and args.float32)
+        title += ", in float32" * len(more)
+        commands = [(script, job, model, data, *more) for script in scripts]
         before = [(script, "load", model, data) for script in scripts]
     else:
         given = {"generate": PROMPT, "classify": args.photo, "transcribe": args.speech}[job]
@@ -110,6 +112,11 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.jobs", description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--size", type=float, default=1, help="times as many samples, such as 10")
+    parser.add_argument(
+        "--float32",
+        action="store_true",
+        help="train SmolLM2 in it, since torch is slow in the file's bfloat16 on most CPUs",
+    )
     parser.add_argument("--rounds", type=int, default=1)
     photo = Path(importlib.util.find_spec("sklearn").origin).with_name("datasets") / "images"
     parser.add_argument("--photo", type=os.path.abspath, default=photo / "china.jpg")

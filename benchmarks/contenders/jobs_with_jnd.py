@@ -37,12 +37,12 @@ def fine_tune(name, pairs):
     return {"loss": history["loss"][0]}
 
 
-def lora(name, chats):
+def lora(name, chats, dtype=None):
     import optax
 
     from jnd import training
 
-    key, base = jnd.random.key(0), models.pretrained(name)
+    key, base = jnd.random.key(0), models.pretrained(name, dtype=dtype)
     model = nn.lora(base, "*.q_proj", "*.v_proj", rank=8, alpha=8, key=key)
     rows = [base.tokenize_chat(chat) for chat in chats]
     state = training.TrainState.create(model, optax.adamw(2e-4, weight_decay=0.01), key=key)
@@ -52,5 +52,5 @@ def lora(name, chats):
 
 
 if __name__ == "__main__":
-    job, name, data = sys.argv[1:]
-    print(json.dumps(globals()[job](name, json.loads(Path(data).read_text()))))
+    job, name, data, *more = sys.argv[1:]
+    print(json.dumps(globals()[job](name, json.loads(Path(data).read_text()), *more)))

@@ -56,12 +56,12 @@ def fine_tune(name, pairs):
     return {"loss": trained(model, rows, 16, hf.DataCollatorWithPadding(tokenizer), 2e-5)}
 
 
-def lora(name, chats):
+def lora(name, chats, dtype="auto"):
     import peft
 
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     config = peft.LoraConfig(r=8, lora_alpha=8, target_modules=["q_proj", "v_proj"])
-    model = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(name), config)
+    model = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(name, dtype=dtype), config)
 
     def ids_of(messages, **options):
         return tokenizer.apply_chat_template(messages, **options)["input_ids"]
@@ -108,9 +108,9 @@ def transcribe(name, speech):
 
 
 if __name__ == "__main__":
-    job, name, given = sys.argv[1:]
+    job, name, given, *more = sys.argv[1:]
     torch.manual_seed(0)
     if job in ("generate", "classify", "transcribe"):
         print(globals()[job](name, given))
     else:
-        print(json.dumps(globals()[job](name, json.loads(Path(given).read_text()))))
+        print(json.dumps(globals()[job](name, json.loads(Path(given).read_text()), *more)))

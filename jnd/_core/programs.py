@@ -60,6 +60,11 @@ _executables: _Recent[Callable[..., Sequence[Any]]] = _Recent()
 _traces: _Recent[Traced] = _Recent()
 
 
+def is_eager() -> bool:
+    """Whether `jax.disable_jit()` is on, under which the user's code must never be traced."""
+    return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined]
+
+
 class Program:
     """A compiled `partial(f, *fixed)`, made for one call of `fit`, `predict` or the like.
 
@@ -85,7 +90,7 @@ class Program:
 
     def __call__(self, *args: Any) -> Any:
         """The result of `f`."""
-        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        if is_eager():
             return self._apply(self._arrays, *args)
         leaves, structure = jax.tree.flatten(args)
         traced = self._find(args, leaves, structure)

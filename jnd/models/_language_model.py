@@ -14,6 +14,7 @@ from jnd._core.errors import check_rank
 from jnd.models._generation.caches import empty_caches
 from jnd.models._inputs import chat
 from jnd.models._model import Model, token_count
+from jnd.nn._layers.repacking import repacked
 from jnd.nn._layers.self_attention import within_texts
 
 Cache = tuple[Any, ...]
@@ -30,6 +31,8 @@ class LanguageModel(Model):
     With `head="sequence"` a call gives `(N, num_labels)`, from the last token of each row: the
     logits of classes, or a reward. With `head="none"` it gives what `features` does.
     """
+
+    _repacks = True
 
     lm_head: nn.Linear
     score: nn.Linear
@@ -73,7 +76,10 @@ class LanguageModel(Model):
         """The last hidden state, `(N, T, width)`, for the arguments of a call."""
         x = self._embedded(input_ids, inputs_embeds, limited=position_ids is None)
         if position_ids is None:
-            return self._run(x, attention_mask, jnp.arange(x.shape[1])[None], None, ctx)[0]
+            at = jnp.arange(x.shape[1])[None]
+            return repacked(
+                lambda x, m, at: self._run(x, m, at, None, ctx)[0], x, attention_mask, at
+            )
         mask = within_texts(position_ids, attention_mask, x.shape[:2])
         return self._run(x, mask, position_ids, None, ctx)[0]
 

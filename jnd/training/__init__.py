@@ -12,6 +12,7 @@ from jnd.training._history import History
 from jnd.training._inference.evaluate import evaluate
 from jnd.training._inference.predict import predict
 from jnd.training._loop.fit import fit
+from jnd.training._optimizers import muon, transposed
 from jnd.training._placement import placement, shard
 from jnd.training._rules import transformer_rules
 from jnd.training._state import AveragedTrainState, TrainState
@@ -39,11 +40,13 @@ __all__ = [
     "evaluate",
     "fit",
     "make_step",
+    "muon",
     "over_all",
     "placement",
     "predict",
     "shard",
     "transformer_rules",
+    "transposed",
     "weighted_mean",
 ]
 

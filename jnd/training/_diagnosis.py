@@ -1,5 +1,6 @@
 """Finding bad labels, and finding out why a loss or a state is not finite."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._core.faults import RangeError
-from jnd._core.programs import Program
+from jnd._core.programs import Program, is_eager
 from jnd.io._base.leaf_names import is_key
 from jnd.nn._base.context import call
 from jnd.training._data.batches import Arrays, take_flat
@@ -22,7 +23,7 @@ from jnd.training._steps.objective import Criterion, OutputLoss
 def check_all_labels(criterion: Criterion, model: Any, source: Feed) -> None:
     """Run the loss uncompiled on the rows of data in memory that hold its extreme labels."""
     data = source.dataset
-    if not isinstance(data, Arrays) or not isinstance(criterion, OutputLoss):
+    if not isinstance(data, Arrays) or not isinstance(criterion, OutputLoss) or is_eager():
         return
     whole = jax.tree.unflatten(data.structure, data.leaves)
     if not isinstance(whole, tuple) or is_text(whole[0]):  # The step checks their labels.
@@ -69,11 +70,10 @@ def fault_in_batch(batch: FlatBatch) -> str | None:
 
 def non_finite_arrays(state: Any) -> list[str]:
     """The paths of the arrays that hold NaN or infinity, in order."""
-    found = np.asarray(_non_finite(state))
-    if not found.any():
-        return []
-    paths = [path for path, _ in jax.tree.leaves_with_path(state)]
-    return [array_name(paths[i]) for i in np.flatnonzero(found)]
+    named = [(array_name(path), x) for path, x in jax.tree.leaves_with_path(state)]
+    # A line search keeps infinity in its state on purpose.
+    found = [(name, _is_bad(x, "opt_state" in name)) for name, x in named if not is_key(x)]
+    return [name for name, is_bad in found if np.asarray(is_bad)]
 
 
 def array_name(path: tuple[Any, ...]) -> str:
@@ -81,11 +81,7 @@ def array_name(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".data")
 
 
-@jax.jit
-def _non_finite(state: Any) -> jax.Array:
-    def is_bad(path: tuple[Any, ...], x: jax.Array) -> Any:
-        # A line search keeps infinity in its state on purpose.
-        in_optimizer = "opt_state" in array_name(path)
-        return not is_key(x) and (jnp.isnan(x) if in_optimizer else ~jnp.isfinite(x)).any()
-
-    return jnp.array([is_bad(*leaf) for leaf in jax.tree.leaves_with_path(state)])
+# One small program for each shape compiles far sooner than one for the whole state.
+@functools.partial(jax.jit, static_argnums=1)
+def _is_bad(x: jax.Array, may_be_infinite: bool) -> jax.Array:
+    return (jnp.isnan(x) if may_be_infinite else ~jnp.isfinite(x)).any()

@@ -78,7 +78,7 @@ class TrainState(StateTree):
 
         Args:
             model: The model, which is copied; or a function of no arguments that makes it.
-            optimizer: An optax transformation.
+            optimizer: An optax transformation, or `training.muon(...)`.
             key: It decides the shuffling, the dropout and the augmentation.
             ema: A decay, such as 0.999, with which to keep an average of the model in `state.ema`.
             mesh: The devices on which to create the state. With a function for `model`, no device

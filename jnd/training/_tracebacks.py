@@ -8,6 +8,8 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
+from jnd._core.errors import explain_mixed_kinds
+
 P = ParamSpec("P")
 T = TypeVar("T")
 _HIDDEN_PACKAGES = ("jnd", "jax", "contextlib")
@@ -21,6 +23,8 @@ def users_frames_only(f: Callable[P, T]) -> Callable[P, T]:
         try:
             return f(*args, **kwargs)
         except (Exception, KeyboardInterrupt) as error:
+            if isinstance(error, TypeError):
+                explain_mixed_kinds(error)
             if jax.config.values["jax_traceback_filtering"] != "off":
                 error.__traceback__ = _filtered(error.__traceback__)
             raise

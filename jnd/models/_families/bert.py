@@ -13,6 +13,7 @@ from jnd._core.dtypes import DTypeLike
 from jnd.models._hub.config import ACTIVATIONS, Activation, Config
 from jnd.models._model import Model, Parts, State, register, token_count
 from jnd.nn import functional as F
+from jnd.nn._layers.repacking import repacked
 from jnd.nn._layers.self_attention import attend, head_width, split_heads, within_texts
 
 _ROBERTA = {"vocab_size": 50265, "pad_token_id": 1}
@@ -146,6 +147,7 @@ class Bert(Model):
     """
 
     _unused = r".*embeddings\.(position|token_type)_ids|.*\bpooler\..*|cls\.seq_relationship\..*"
+    _repacks = True
 
     config: BertConfig
 
@@ -209,9 +211,13 @@ class Bert(Model):
         types = jnp.zeros_like(ids) if types is None else types
         x = tables.word_embeddings(ids) + tables.token_type_embeddings(types)
         y: Rank3 = tables.dropout(tables.LayerNorm(x + tables.position_embeddings(positions)), ctx)
-        for block in self._body.encoder.layer:
-            y = block(y, mask, ctx=ctx)
-        return y
+
+        def blocks(y: NDArray, mask: Any, _: Any) -> NDArray:
+            for block in self._body.encoder.layer:
+                y = block(y, mask, ctx=ctx)
+            return y
+
+        return repacked(blocks, y, mask, positions)
 
     @property
     def _prefix(self) -> str:  # type: ignore[override]

@@ -12,6 +12,7 @@ from jnd._core.dtypes import DTypeLike
 from jnd.models._hub.config import ACTIVATIONS, Activation, Config
 from jnd.models._model import Model, Parts, register, token_count
 from jnd.nn import functional as F
+from jnd.nn._layers.repacking import repacked
 from jnd.nn._layers.self_attention import attend, head_width, split_heads, within_texts
 
 _ALIASES = {"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"}
@@ -133,6 +134,7 @@ class DistilBert(Model):
     _prefix = "distilbert"
     _head_keys = r"((pre_)?classifier|qa_outputs|vocab_\w+)\..*"
     _unused = r".*embeddings\.position_ids"
+    _repacks = True
 
     config: DistilBertConfig
 
@@ -186,9 +188,13 @@ class DistilBert(Model):
         tables = self._body.embeddings
         x = tables.word_embeddings(ids) + tables.position_embeddings(positions)
         y: Rank3 = tables.dropout(tables.LayerNorm(x), ctx)
-        for block in self._body.transformer.layer:
-            y = block(y, mask, ctx=ctx)
-        return y
+
+        def blocks(y: NDArray, mask: Any, _: Any) -> NDArray:
+            for block in self._body.transformer.layer:
+                y = block(y, mask, ctx=ctx)
+            return y
+
+        return repacked(blocks, y, mask, positions)
 
     def _body_parts(self, key: jax.Array) -> dict[str, Any]:
         config, width = self.config, self.config.dim

@@ -27,7 +27,7 @@ def sketch(tree: Any) -> Sketch:
     arrays = by_position(tree)
     floats = {name: x for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.inexact)}
     found: dict[str, Any] = checksums({name: x for name, x in arrays.items() if name not in floats})
-    found |= {name: np.asarray(pair).tolist() for name, pair in _projected(floats).items()}
+    found |= {name: np.asarray(_projected(x)).tolist() for name, x in floats.items()}
     return [found[name] for name in arrays]
 
 
@@ -43,16 +43,13 @@ def are_alike(ours: Sketch, theirs: Sketch) -> bool:
 
 
 @jax.jit
-def _projected(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    def project(x: jax.Array) -> jax.Array:
-        x = (x.real + x.imag / 2 if jnp.iscomplexobj(x) else x).astype(jnp.float32)
-        x = jnp.where(abs(x) < 1e12, x, 1)  # A mask's values would overflow.
-        bits = jnp.arange(1, x.size + 1, dtype=jnp.uint32).reshape(x.shape) * np.uint32(0x9E3779B1)
-        bits = (bits ^ bits >> 15) * np.uint32(0x85EBCA6B)
-        direction = (bits >> 8).astype(jnp.float32) / 2**23 - 1
-        return jnp.stack([jnp.sqrt((x * x).sum()), (x * direction).sum()])
-
-    return {name: project(x) for name, x in arrays.items()}
+def _projected(x: jax.Array) -> jax.Array:
+    x = (x.real + x.imag / 2 if jnp.iscomplexobj(x) else x).astype(jnp.float32)
+    x = jnp.where(abs(x) < 1e12, x, 1)  # A mask's values would overflow.
+    bits = jnp.arange(1, x.size + 1, dtype=jnp.uint32).reshape(x.shape) * np.uint32(0x9E3779B1)
+    bits = (bits ^ bits >> 15) * np.uint32(0x85EBCA6B)
+    direction = (bits >> 8).astype(jnp.float32) / 2**23 - 1
+    return jnp.stack([jnp.sqrt((x * x).sum()), (x * direction).sum()])
 
 
 def step_print(jaxpr: Any) -> dict[str, Any]:

@@ -9,8 +9,9 @@ import numpy.typing as npt
 from flax import struct
 
 from jnd._core.errors import as_int
+from jnd.training._data.batcher import Batcher
 from jnd.training._data.kinds import recognised
-from jnd.training._data.samples import Batcher, Samples
+from jnd.training._data.samples import Samples
 from jnd.training._data.text import without_strings
 from jnd.training._data.traits import Traits
 from jnd.training._data.trees import (

@@ -110,6 +110,22 @@ class Collator:
             batch = _beside(batch, path, name, extra)
         return batch
 
+    def column_of(self, name: str) -> int | None:
+        """Which of a sample's `sizes` is the length of its one vector of this name, if any."""
+        found = [i for i, each in enumerate(self._names) if each == name and self._ranks[i] == 1]
+        return sum(self._ranks[: found[0]]) if len(found) == 1 else None
+
+    def text_shapes(self, batch: Any, needed: Sizes) -> list[tuple[int, ...]] | None:
+        """The shapes of the batch's arrays, with those of text no longer than is `needed`."""
+        if (column := self.column_of("input_ids")) is None:
+            return None
+        return [
+            (len(x), min(x.shape[1], int(needed[column])))
+            if x.ndim == 2 and text_fill(_key(path[-1]), x.dtype, 0) is not None
+            else x.shape
+            for path, x in jax.tree.leaves_with_path(batch)
+        ]
+
     def _by_array(self, sizes: Any) -> list[tuple[Any, ...]]:
         ends = np.cumsum(self._ranks)
         return [

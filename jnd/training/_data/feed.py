@@ -13,6 +13,7 @@ import numpy as np
 
 from jnd._core.array import NDArray, operand
 from jnd._core.errors import as_int
+from jnd.training._data.batcher import Batcher
 from jnd.training._data.batches import (
     Arrays,
     Batch,
@@ -26,7 +27,7 @@ from jnd.training._data.batches import (
 from jnd.training._data.kinds import check_is_batch, recognised
 from jnd.training._data.prefetch import in_background
 from jnd.training._data.rounding import Read, Rounder
-from jnd.training._data.samples import Batcher, Samples
+from jnd.training._data.samples import Samples
 from jnd.training._data.text import without_strings
 from jnd.training._data.traits import Traits
 from jnd.training._data.trees import (
@@ -127,14 +128,18 @@ class SampleFeed:
 
     def _read(self, indices: Any) -> FlatBatch:
         rows, sharding = len(indices), self._needs.sharding
-        if sharding.mesh is None:
-            return _flat(*take_flat(self.dataset, indices), rows, self._size, self._needs)
-        own = sharding.own_rows(round_up(rows, sharding.devices)) % rows
-        if isinstance(self.dataset, Batcher) and self.dataset.is_ragged:
-            # Every process must pad alike, and so must see the longest sample.
-            leaves, structure = take_flat(self.dataset, indices)
-            return _flat(take_rows(leaves, own), structure, rows, self._size, self._needs)
-        return _flat(*take_flat(self.dataset, indices[own]), rows, self._size, self._needs)
+        if isinstance(self.dataset, Batcher) and (sharding.mesh is None or self.dataset.is_ragged):
+            # Every process must pad alike, and so reads the whole batch.
+            tree, given, packing = self.dataset.padded(indices)
+            batch = _flat(*jax.tree.flatten(tree), rows, self._size, self._needs, given)
+            if sharding.mesh is not None:
+                own = sharding.own_rows(round_up(rows, sharding.devices)) % rows
+                batch.leaves = take_rows(batch.leaves, own)
+            batch.packing = packing
+            return batch
+        if sharding.mesh is not None:
+            indices = indices[sharding.own_rows(round_up(rows, sharding.devices)) % rows]
+        return _flat(*take_flat(self.dataset, indices), rows, self._size, self._needs)
 
 
 class StreamFeed:

@@ -12,7 +12,7 @@ Sizes: TypeAlias = npt.NDArray[np.int64]
 
 MOST_BUCKETS = 3
 # On a CPU, compiling a model takes about as long as training it on this many tokens.
-_TOKENS_A_COMPILATION = 4096
+TOKENS_A_COMPILATION = 4096
 _CANDIDATES, _MULTIPLE = 24, 8
 
 
@@ -40,7 +40,7 @@ def choose_buckets(batches: Sizes, rows: float, most: int = MOST_BUCKETS) -> lis
 
     def cost(chosen: tuple[int, ...]) -> float:
         counts = np.diff([0, *(held[i] for i in chosen)])
-        return float(counts @ price[list(chosen)]) + _TOKENS_A_COMPILATION * len(chosen)
+        return float(counts @ price[list(chosen)]) + TOKENS_A_COMPILATION * len(chosen)
 
     last = len(candidates) - 1
     choices = (

@@ -21,10 +21,15 @@ def text_fill(name: Any, dtype: Any, pad_id: int) -> int | None:
 
 
 def is_text(batch: Any) -> bool:
-    """Whether `batch` is a dict with tokens in it."""
-    return isinstance(batch, Mapping) and (
-        any(name in batch for name in (*MASKS, "attention_mask"))
-    )
+    """Whether `batch`, a model's inputs, is a dict with tokens in it."""
+    names = *MASKS, "attention_mask", "labels"  # A decoder's input is made of its labels.
+    return isinstance(batch, Mapping) and any(name in batch for name in names)
+
+
+def mask_of(batch: Any) -> Any:
+    """The `attention_mask` of a dict, or of a tuple's inputs. None if it has none."""
+    inputs = batch[0] if type(batch) is tuple and batch else batch
+    return inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
 
 
 def without_strings(tree: Any, taken: Collection[str] = ()) -> Any:

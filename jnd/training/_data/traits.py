@@ -15,12 +15,14 @@ class Traits(NamedTuple):
         pad_id: The token that pads.
         limit: The most tokens that it takes, which may be infinite; None if it does not say.
         is_language_model: Whether it predicts the next token.
+        repacks: Whether its blocks can run on fewer rows, with the padding left out.
     """
 
     names: tuple[str, ...] = ()
     pad_id: int = 0
     limit: float | None = None
     is_language_model: bool = False
+    repacks: bool = False
 
     @classmethod
     def of(cls, model: Any) -> "Traits":
@@ -35,6 +37,7 @@ class Traits(NamedTuple):
             pad_id if isinstance(pad_id, int) and pad_id > 0 else 0,
             math.inf if limit is None else limit if isinstance(limit, int) and limit else None,
             predicts_next_token(model),
+            getattr(type(model), "_repacks", False),
         )
 
 

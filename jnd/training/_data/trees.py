@@ -37,6 +37,7 @@ class FlatBatch:
         rows: The true number of samples.
         parts: The number of parts in which it goes through the model.
         given: If its text was rounded up, the shapes that its arrays had. No step sees them.
+        packing: Where its texts may lie in fewer rows.
     """
 
     leaves: list[Any]
@@ -44,9 +45,12 @@ class FlatBatch:
     rows: int
     parts: int = 1
     given: list[tuple[int, ...]] | None = None
+    packing: Any = None
 
 
-jax.tree_util.register_dataclass(FlatBatch, ["leaves"], ["structure", "rows", "parts"], ["given"])
+jax.tree_util.register_dataclass(
+    FlatBatch, ["leaves", "packing"], ["structure", "rows", "parts"], ["given"]
+)
 
 
 def map_arrays(

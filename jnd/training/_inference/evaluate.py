@@ -10,12 +10,13 @@ from jax.sharding import Mesh
 from jnd import nn
 from jnd._core.array import ArrayLike
 from jnd._core.faults import check_fault
-from jnd._core.programs import Program
+from jnd._core.programs import Program, is_eager
 from jnd.nn._base.context import as_step
 from jnd.nn.functional import cross_entropy
 from jnd.training._data.batches import Data
 from jnd.training._data.feed import DefaultSize, Feed, Needs, Start, feed, home_of
 from jnd.training._data.traits import Traits
+from jnd.training._data.trees import FlatBatch
 from jnd.training._rules import Rules
 from jnd.training._sharding import Sharding
 from jnd.training._state import check_key
@@ -108,13 +109,15 @@ class Evaluator:
 
     def names(self, model: Any) -> list[str]:
         """The names of the scores, found by tracing, which raises any mistake in a shape."""
+        if is_eager():
+            return list(self.scores(model, 0, self.feed.sample()))
         traced = self.program.traced(model, self.feed.sample(), self._key, np.int32(0), np.int32(0))
         scores: Scores = traced.shapes[0]
         return scores.names
 
-    def scores(self, model: Any, step: Any) -> dict[str, float]:
-        """The means over all the data."""
-        means, batches = Means(), enumerate(self.feed.epoch(Start()))
+    def scores(self, model: Any, step: Any, only: FlatBatch | None = None) -> dict[str, float]:
+        """The means over all the data, or over one batch."""
+        means, batches = Means(), enumerate(self.feed.epoch(Start()) if only is None else [only])
         step = None if step is None else np.int32(step)
         results = (self.program(model, batch, self._key, np.int32(n), step) for n, batch in batches)
         outputs = Outputs(dict(getattr(self.criterion, "metrics", ())))
@@ -122,7 +125,7 @@ class Evaluator:
             check_fault(fault)
             means.add(scores.terms, np.asarray(scores.table).tolist())
             outputs.add(scores.held_for, scores.held)
-        return means.result() | outputs.scores(self.feed.order)
+        return means.result() | outputs.scores(self.feed.order if only is None else None)
 
 
 def one_behind(results: Iterable[T]) -> Iterator[T]:

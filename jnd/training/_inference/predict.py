@@ -12,9 +12,10 @@ from jnd import nn
 from jnd._core.faults import check_fault, first_fault
 from jnd._core.programs import Program
 from jnd.nn._base.context import call
+from jnd.training._data.batcher import Batcher
 from jnd.training._data.batches import Data
 from jnd.training._data.feed import DefaultSize, Needs, Start, feed, home_of
-from jnd.training._data.samples import Batcher
+from jnd.training._data.text import mask_of
 from jnd.training._data.traits import Traits
 from jnd.training._data.trees import FlatBatch, concatenated, ordered, wrapped
 from jnd.training._gathering import call_gathered
@@ -129,9 +130,7 @@ def _prediction_step(sharding: Sharding, model: nn.Layer, inputs: _Inputs) -> An
 
 
 def _mask_of(batch: FlatBatch) -> Any:
-    tree = batch.structure.unflatten(batch.leaves)
-    inputs = tree[0] if type(tree) is tuple else tree
-    mask: Any = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+    mask = mask_of(batch.structure.unflatten(batch.leaves))
     return np.asarray(local(mask))[: batch.rows] != 0 if np.ndim(mask) == 2 else None
 
 

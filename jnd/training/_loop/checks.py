@@ -10,6 +10,7 @@ from jnd.training._checkpoints.options import Checkpoints
 from jnd.training._data.feed import Feed
 from jnd.training._diagnosis import array_name
 from jnd.training._loop.loop import LONGEST_ENTRY
+from jnd.training._loop.optimizer_checks import check_optimizer
 from jnd.training._progress import Progress
 from jnd.training._state import TrainState, check_key, model_of
 
@@ -23,6 +24,7 @@ def check_for_own_step(state: object, key: object) -> None:
         )
     if key is not None:
         raise TypeError("fit: key= goes with step=. Give this one to TrainState.create")
+    check_optimizer(state)
 
 
 def check_for_users_step(state: object, key: object, parts: int, logs: tuple[str, ...]) -> None:

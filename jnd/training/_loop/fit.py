@@ -13,10 +13,10 @@ from jnd._core.errors import as_int
 from jnd.nn.functional import cross_entropy
 from jnd.training._callbacks.protocol import Callback
 from jnd.training._checkpoints.options import Checkpoints
+from jnd.training._data.batcher import Batcher
 from jnd.training._data.batches import Data
 from jnd.training._data.feed import DefaultSize, Needs, feed, home_of
 from jnd.training._data.kinds import recognised
-from jnd.training._data.samples import Batcher
 from jnd.training._data.traits import Traits
 from jnd.training._history import History
 from jnd.training._inference.evaluate import Evaluator
@@ -142,6 +142,8 @@ def fit(
         validate_every = as_int("validate_every", validate_every, 1)
 
     home, traits = home_of(state), Traits.of(weights_of(state))
+    if mesh is not None or parts > 1 or objective or augment or step:  # These may change the rows.
+        traits = traits._replace(repacks=False)
     source = feed(data, batch_size, Needs(sharding, bool(objective or step), parts, home, traits))
     if source.is_single_use and steps is None and most_epochs > 1:
         raise checks.single_use_error("data", data, f"there are {epochs} epochs")

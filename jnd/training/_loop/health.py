@@ -7,7 +7,9 @@ from jnd.training._diagnosis import fault_in_batch, non_finite_arrays
 from jnd.training._loop.steppers import OwnStepper, Stepper
 from jnd.training._progress import Progress
 
-_DIVERGED = "Lower the learning rate, clip the gradients, or scale the inputs to about 1"
+_DIVERGED = "If the loss had been rising, lower the learning rate or clip the gradients"
+_UNTRAINED = "No weight has been trained yet: look for a log, a root or a division, or large inputs"
+_STEEP = "A sqrt, a log or a norm has no finite gradient at 0, and needs a small constant"
 
 
 class Health:
@@ -40,16 +42,24 @@ class Health:
             raise type(error)(f"fit: {where}, {error}")
         cause = fault_in_batch(batch)
         self.has_diverged = cause is None or not keeps_state
-        cause = cause or (keeps_state and self._fault_in(state)) or _DIVERGED
-        raise FloatingPointError(
-            f"fit: the loss became {str(loss).replace('nan', 'NaN')} {where}. {cause}"
-        )
+        what = f"the loss became {str(loss).replace('nan', 'NaN')}"
+        cause = cause or (self._fault_in(state) if keeps_state else _DIVERGED)
+        if cause is None and isinstance(stepper, OwnStepper):
+            found = stepper.search(state, batch)
+            # Before the first update, the learning rate cannot be the cause.
+            advice = _DIVERGED if progress.step else _UNTRAINED
+            if found is not None and found.spoilt is not None:
+                what, advice = (
+                    f"an update would leave NaN or infinity in model.{found.spoilt}",
+                    _STEEP,
+                )
+            elif found is None:
+                what += ", or the update did,"
+            cause = advice if found is None else f"{found.where}. {advice}"
+        raise FloatingPointError(f"fit: {what} {where}. {cause}")
 
     def _fault_in(self, state: Any) -> str | None:
         for name in non_finite_arrays(state):
             if name not in self._never_finite:
-                return (
-                    f"An update left NaN or infinity in {name}. {_DIVERGED}. If the loss takes a "
-                    "sqrt, a log or a norm, whose gradient at 0 is not finite, add a small constant"
-                )
+                return f"An update left NaN or infinity in {name}. {_STEEP}. {_DIVERGED}"
         return None

@@ -12,11 +12,19 @@ import numpy as np
 
 from jnd._core.array import operand
 from jnd._core.faults import NO_FAULT, check_fault, error_of, first_fault
-from jnd._core.programs import Program
+from jnd._core.programs import Program, is_eager
 from jnd.training._data.trees import FlatBatch, map_arrays
+from jnd.training._loop.nan_search import Finding, search
 from jnd.training._sharding import Sharding
 from jnd.training._state import TrainState
-from jnd.training._steps.compiled import Augment, Step, StepConfig, augmented, train_step
+from jnd.training._steps.compiled import (
+    Augment,
+    Step,
+    StepConfig,
+    augmented,
+    loss_and_grads,
+    train_step,
+)
 from jnd.training._steps.objective import Criterion
 from jnd.training._steps.scores import Scores, Term
 
@@ -41,11 +49,15 @@ class OwnStepper:
 
     def names(self, state: TrainState, batch: FlatBatch) -> list[str]:
         """The names of the scores, found by tracing, which raises any mistake in a shape."""
+        if is_eager():
+            return []
         scores: Scores = self.program.traced(state, self._fault_beside(state), batch).shapes[2]
         return scores.names
 
     def traced_alone(self, state: Any, batch: FlatBatch) -> Any:
         """The step as it would be on one device, with nothing logged."""
+        if is_eager():
+            return None
         config = self._config._replace(sharding=Sharding(None), logs=())
         batch = _as_shapes(batch, self._config.sharding)
         return jax.make_jaxpr(functools.partial(train_step, config))(state, NO_FAULT, batch)
@@ -53,6 +65,12 @@ class OwnStepper:
     def error(self) -> Exception | None:
         """The error for the first fault, if the step has found what it was."""
         return error_of(self._fault)
+
+    def search(self, state: TrainState, batch: FlatBatch) -> Finding | None:
+        """Where the step on this batch meets NaN or infinity."""
+        if self._config.sharding.processes > 1:  # Only one would hear from the devices.
+            return None
+        return search(functools.partial(loss_and_grads, self._config), state, batch)
 
     def fetch(self, scores: Scores, batch: FlatBatch) -> Fetched:
         """Wait for a step's scores."""

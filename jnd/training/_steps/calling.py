@@ -4,11 +4,9 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from jnd._core.array import raw, wrap
-from jnd.training._data.text import IGNORED, LABELS
+from jnd.training._data.text import LABELS
 from jnd.training._data.traits import innermost, inputs_of
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -61,16 +59,9 @@ def split_targets(batch: Mapping[str, Any]) -> tuple[dict[str, Any], tuple[Any, 
 
 
 def with_decoder_inputs(model: Any, inputs: dict[str, Any], targets: Any) -> dict[str, Any]:
-    """`inputs` with the labels one step late, as the input of a decoder that is given none."""
-    config = getattr(innermost(model), "config", None)
-    start = getattr(config, "decoder_start_token_id", None)
-    if start is None or not targets or "decoder_input_ids" in inputs:
-        return inputs
-    if "decoder_input_ids" not in inputs_of(model) or np.ndim(targets[0]) != 2:
-        return inputs
-    late = jnp.pad(raw(targets[0])[:, :-1], ((0, 0), (1, 0)), constant_values=start)
-    pad_id = getattr(config, "pad_token_id", None) or 0
-    return inputs | {"decoder_input_ids": wrap(jnp.where(late == IGNORED, pad_id, late))}
+    """`inputs` with the labels, for a model that makes its decoder's input of them."""
+    is_wanted = {"decoder_input_ids", "labels"} <= inputs_of(model).keys()
+    return inputs | {"labels": targets[0]} if is_wanted and targets else inputs
 
 
 def inputs_in_tuple(model: Any, batch: tuple[Any, ...]) -> int:

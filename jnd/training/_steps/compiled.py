@@ -17,9 +17,10 @@ from jnd._core.errors import as_int, check_choice
 from jnd._core.faults import first_fault, is_range_error, or_unexplained
 from jnd._core.programs import Program
 from jnd.nn._base.parameters import overlay
+from jnd.nn._layers.repacking import repacking
 from jnd.nn.functional import cross_entropy
 from jnd.training._data.batches import Batch, unpadded
-from jnd.training._data.text import without_strings
+from jnd.training._data.text import mask_of, without_strings
 from jnd.training._data.trees import (
     FlatBatch,
     InOrder,
@@ -49,6 +50,7 @@ from jnd.training._steps.objective import (
 from jnd.training._steps.optimizer import descent_direction, learning_rates, updated
 from jnd.training._steps.schedule_free import at_evaluation_point, at_training_point
 from jnd.training._steps.scores import Scores
+from jnd.training._steps.update import Update
 from jnd.training._tracebacks import users_frames_only
 
 # Called as `f(key, batch)`, it returns the batch to train on.
@@ -190,7 +192,8 @@ def _plain_step(
         config.sharding.check_divides(full, parts)
     leaves, structure = jax.tree.flatten(config.sharding.split_along(tree, 0))
     flat = FlatBatch(leaves, structure, rows, parts_for(rows, full, parts))
-    state, scores = _trained(config, state, flat)
+    scores, grads, update = _gradient_step(config, state, flat)
+    state, scores = _finished(config, update, scores, grads, rows, True)
     # The other faults are in the joining of scores, which a step does only for its parts.
     has_failed = first_fault()[0] != 0 if parts > 1 else is_range_error(first_fault())
     return state, InOrder(
@@ -204,17 +207,25 @@ def train_step(
 ) -> tuple[TrainState, jax.Array, Scores]:
     """The step of `fit`.
 
-    From the first index out of range, or loss that is not finite, `fault` tells of it, the loss is
-    not finite and the state stays as it is. So the host may read the scores late, and still has the
-    state from before the fault.
+    From the first index out of range, or loss or update that is not finite, `fault` tells of it,
+    the loss is not finite and the state stays as it is. So the host may read the scores late, and
+    still has the state from before the fault.
     """
-    new, scores = _trained(config, state, batch)
-    found = first_fault()
-    latest = or_unexplained(found, ~jnp.isfinite(scores.value("loss")))
+    scores, grads, update = _gradient_step(config, state, batch)
+    found, is_spoilt = first_fault(), update.leaves_nan(grads)
+    latest = or_unexplained(found, is_spoilt | ~jnp.isfinite(scores.value("loss")))
     fault = jnp.where(fault[0] != 0, fault, latest)
-    table = jnp.where(found[0] != 0, jnp.nan, scores.table)
-    told = config.sharding.replicated((fault, dataclasses.replace(scores, table=table)))
-    return _chosen(fault[0] == 0, new, state), *told
+    state, scores = _finished(config, update, scores, grads, batch.rows, fault[0] == 0)
+    table = jnp.where(is_spoilt | (found[0] != 0), jnp.nan, scores.table)
+    return state, *config.sharding.replicated((fault, dataclasses.replace(scores, table=table)))
+
+
+def loss_and_grads(config: StepConfig, state: TrainState, batch: FlatBatch) -> tuple[Any, Any]:
+    """Those of the step that `state` would take."""
+    criterion, arguments = _prepared(config, state, batch)
+    with repacking(mask_of(arguments[0]), batch.packing):
+        loss, _, _, grads = gradient(criterion, at_training_point(state).model, *arguments)
+    return loss, grads
 
 
 def evaluation_step(
@@ -246,13 +257,20 @@ def augmented(augment: Augment | None, step_key: jax.Array, batch: Any) -> Any:
     return wrapped(changed)
 
 
-def _trained(config: StepConfig, state: TrainState, batch: FlatBatch) -> tuple[TrainState, Scores]:
+def _prepared(config: StepConfig, state: TrainState, batch: FlatBatch) -> tuple[Criterion, Any]:
+    """The criterion of this step, and the arguments that its `train` takes after the model."""
     sharding, criterion = config.sharding, dataclasses.replace(config.criterion, step=state.step)
     tree = augmented(config.augment, state.key, sharding.unflattened(batch))
     criterion, tree = criterion.for_batch(state.model, tree, sharding)
+    return criterion, (tree, state.key, batch.parts, sharding)
 
+
+def _gradient_step(
+    config: StepConfig, state: TrainState, batch: FlatBatch
+) -> tuple[Scores, Any, Update]:
+    """The batch's scores, its gradients, and the update that follows from them."""
+    sharding, (criterion, arguments) = config.sharding, _prepared(config, state, batch)
     check_rules(sharding.rules, state.model)
-    arguments = tree, state.key, batch.parts, sharding
     before = state
     if Masters.of(masters_of(state).model).dtypes:  # Its leaves were cast, or read in by Flax.
         state = state.replace(model=Masters.of(state.model))
@@ -263,38 +281,34 @@ def _trained(config: StepConfig, state: TrainState, batch: FlatBatch) -> tuple[T
         model = masters._replace(model=overlay(masters.model, parameters)).rounded()
         return criterion.train(sharding.gathered(model), *arguments)[0]
 
-    loss, scores, written, grads = gradient(criterion, state.model, *arguments)
-    model, grads = sharding.scattered(overlay(masters.model, written)), descent_direction(grads)
-    model, opt_state = updated(state.optimizer, state.opt_state, model, grads, loss, loss_of)
-    model, opt_state = sharding.scattered((model, opt_state))
-    new = state.replace(model=masters._replace(model=model), opt_state=opt_state)
-    new = at_evaluation_point(new)
-    if isinstance(new, AveragedTrainState):
-        new = with_new_average(new)
+    with repacking(mask_of(arguments[0]), batch.packing):
+        loss, scores, written, grads = gradient(criterion, state.model, *arguments)
+    grads = descent_direction(grads)
+
+    def trained() -> TrainState:
+        model = sharding.scattered(overlay(masters.model, written))
+        model, opt_state = updated(state.optimizer, state.opt_state, model, grads, loss, loss_of)
+        model, opt_state = sharding.scattered((model, opt_state))
+        new = state.replace(model=masters._replace(model=model), opt_state=opt_state)
+        new = at_evaluation_point(new)
+        return with_new_average(new) if isinstance(new, AveragedTrainState) else new
+
+    return scores, grads, Update(trained, before, sharding.mesh is not None)
+
+
+def _finished(
+    config: StepConfig, update: Update, scores: Scores, grads: Any, rows: int, is_sound: Any
+) -> tuple[TrainState, Scores]:
+    """The state after the step, or the one before if it is not sound; and all the scores."""
+    # A batch that counts no label must not move the model by momentum or weight decay.
+    state = update.applied_if(is_sound & ~scores.is_empty("loss"))
     logs: dict[str, Any] = {}
     if "learning_rate" in config.logs:
-        logs |= learning_rates(opt_state)
+        logs |= learning_rates(state.opt_state)
     if "grad_norm" in config.logs:
         logs["grad_norm"] = optax.tree.norm(grads)
-    # A batch that counts no label must not move the model by momentum or weight decay.
-    new = _chosen(~scores.is_empty("loss"), new, before).replace(step=state.step + 1)
-    return new, sharding.replicated(scores.extended(logs, batch.rows))
-
-
-def _chosen(take_new: jax.Array, new: TrainState, old: TrainState) -> TrainState:
-    """`new` or `old`, in the structure and the dtypes of `new`."""
-    leaves, structure = jax.tree.flatten(new)
-    before = jax.tree.leaves(old)
-    if list(map(jnp.shape, leaves)) != list(map(jnp.shape, before)):
-        return new  # An optimiser that builds its state in its first update.
-    chosen: TrainState = jax.tree.unflatten(
-        structure,
-        [
-            a if a is b else jnp.where(take_new, a, b if a.dtype == b.dtype else b.astype(a.dtype))
-            for a, b in zip(map(jnp.asarray, leaves), before, strict=True)
-        ],
-    )
-    return chosen
+    scores = config.sharding.replicated(scores.extended(logs, rows))
+    return state.replace(step=state.step + is_sound), scores
 
 
 def _array(x: Any) -> Any:

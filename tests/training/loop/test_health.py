@@ -1,5 +1,6 @@
 """Faults are found before the first step if they can be, and NaN is never kept."""
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -25,6 +26,48 @@ def test_an_update_that_leaves_nan_is_not_returned_and_evicts_nothing(epochs, tm
         assert not hasattr(caught.value, "state")
     kept = saving.restore(state)
     assert kept.step == 2 and np.isfinite(kept.model.weight).all()
+
+
+class Root(nn.Layer):
+    def __call__(self, x):
+        return x + (0 * x).sqrt()
+
+
+class Log(nn.Layer):
+    def __call__(self, x):
+        return x.log()
+
+
+@pytest.mark.parametrize(
+    "culprit, options, text",
+    [
+        (Log, {}, r"first output that was not finite is that of layer '1.0.1' \(Log\)"),
+        (Root, {"accumulate": 2}, r"update would leave NaN.*gradient of layer '1.1.1' \(Root\)"),
+        (nn.Identity, {"loss": lambda y, _: y.log().mean()}, "it began in the loss"),
+    ],
+)
+def test_the_layer_in_which_nan_begins_is_named(culprit, options, text):
+    def build():
+        blocks = [nn.Sequential(nn.Linear(4, 4, key=KEY), culprit()) for _ in range(2)]
+        return nn.Sequential(linear(), nn.Scan(blocks))
+
+    with pytest.raises(FloatingPointError, match=text) as caught:
+        run(state=start(build), **options)
+    assert "in step 1 " in str(caught.value) and "learning rate" not in str(caught.value)
+
+
+def test_without_jit_the_users_code_sees_values(tmp_path):
+    seen = []
+
+    def objective(model, batch, ctx):
+        loss = model(batch).square().mean()
+        seen.append((float(loss), "traced" in repr(loss)))
+        return loss
+
+    options = {"objective": objective, "epochs": 1, "checkpoints": tmp_path}
+    with jax.disable_jit():
+        _, history = run(ROWS[:8], start(linear), validation=ROWS[:8], **options)
+    assert seen[1:] == [(history["loss"][0], False), (history["val_loss"][0], False)]
 
 
 class Masked(nn.Layer):
