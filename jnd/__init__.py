@@ -61,10 +61,12 @@ from jnd._ops.products import (
 )
 from jnd._ops.quantiles import median, nanmedian, nanpercentile, nanquantile, percentile, quantile
 from jnd._ops.reduction import (
-    all, allclose, any, argmax, argmin, array_equal, count_nonzero, cumulative_prod, cumulative_sum,
+    all, allclose, amax, amin, any, argmax, argmin, array_equal, count_nonzero,
     diff, is_valid, logsumexp, max, mean, min, prod, std, sum, sum_masked, var,
 )
-from jnd._ops.running import cummax, cummin, cumprod, cumsum, logcumsumexp
+from jnd._ops.running import (
+    cummax, cummin, cumprod, cumsum, cumulative_prod, cumulative_sum, logcumsumexp,
+)
 from jnd._ops.scattering import gather, index_add, index_select, masked_fill, scatter, scatter_add
 from jnd._ops.selecting import (
     apply_along_axis, argpartition, argwhere, flatnonzero, intersect1d, lexsort, partition,
@@ -93,7 +95,7 @@ from jnd._ops.splitting import (
     dynamic_update_slice, dynamic_update_slice_in_dim, hsplit, hstack, insert, narrow, split,
     split_with_sizes, vsplit, vstack,
 )
-from jnd._ops.statistics import amax, amin, average, corrcoef, cov, ptp
+from jnd._ops.statistics import average, corrcoef, cov, ptp
 from jnd._ops.structure import (
     concat, dilate, flip, kernel_rot, pad, repeat, roll, shrink, stack, tile, tril, triu, unstack,
 )

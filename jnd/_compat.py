@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from jnd._core.array import NDArray, wrap
+from jnd._ops import reduction, running
 
 _NOW_PUBLIC = {
     "jnd.nn": "activation attention containers context conv dropout embedding flax layer linear "
@@ -64,4 +65,5 @@ class _MovedModule(ModuleType):
         return getattr(importlib.import_module(_MOVED[self.__name__]), _RENAMED.get(name, name))
 
 
+vars(reduction).update({k: vars(running)[k] for k in ("cumulative_sum", "cumulative_prod")})
 sys.modules.update({name: _MovedModule(name) for name in _MOVED})

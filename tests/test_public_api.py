@@ -6,7 +6,10 @@ To write it again: python -m tests.test_public_api
 
 import importlib
 import inspect
+import pickle
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -62,6 +65,21 @@ def test_everything_public_is_documented(name):
     public = [getattr(module, each) for each in module.__all__]
     defined = [each for each in public if inspect.isclass(each) or inspect.isfunction(each)]
     assert not [each for each in defined if is_ours(each) and not each.__doc__]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_public_class_has_its_source_and_its_pickle(name):
+    module = importlib.import_module(name)
+    for each in map(vars(module).get, module.__all__):
+        if isinstance(each, type) and is_ours(each) and not issubclass(each, BaseException):
+            assert f"class {each.__name__}" in inspect.getsource(each)
+            assert pickle.loads(pickle.dumps(each)) is each
+
+
+def test_a_fresh_process_reads_such_a_pickle():
+    pickled = pickle.dumps(importlib.import_module("jnd.nn").ReLU())
+    script = "import pickle, sys; assert pickle.load(sys.stdin.buffer)(-1.0) == 0"
+    subprocess.run([sys.executable, "-c", script], input=pickled, check=True)
 
 
 if __name__ == "__main__":

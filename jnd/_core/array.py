@@ -1,6 +1,5 @@
 """`NDArray`, and the conversion of other things to arrays."""
 
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
@@ -16,7 +15,7 @@ from jnd._core.fork import check_not_forked
 from jnd._core.host import to_numpy
 from jnd._core.members import Members
 from jnd._core.members import R as R
-from jnd._core.serialization import FLAX, register_export, register_node, tell_flax, waiting
+from jnd._core.serialization import register_export, register_node
 from jnd._core.shape import Shape
 from jnd._core.torch_spellings import missing_member
 
@@ -200,8 +199,6 @@ _set_data = NDArray.__dict__["data"].__set__
 
 def wrap(data: Any) -> NDArray:
     """An `NDArray` around `data`, unchecked. Pickles name this function, so it must stay here."""
-    if waiting and FLAX in sys.modules:
-        tell_flax()
     x: NDArray = object.__new__(NDArray)
     _set_data(x, data)
     return x

@@ -88,8 +88,8 @@ def with_gradients(case: Case, dtype: Any) -> list[Any]:
 
     def run(*xs: jax.Array) -> list[jax.Array]:
         y, pull_back = jax.vjp(lambda *xs: case.function(*map(jnd.asarray, xs)).data, *xs)
-        slope = rng.standard_normal(y.shape, np.float32)
-        return [y, *pull_back(jnp.asarray(slope, y.dtype))]
+        cotangent = rng.standard_normal(y.shape, np.float32)
+        return [y, *pull_back(jnp.asarray(cotangent, y.dtype))]
 
     return list(jax.jit(run)(*(x.astype(dtype) for x in inputs)))
 

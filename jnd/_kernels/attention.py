@@ -50,7 +50,7 @@ class Attention(Kernel):
     stored: bool = False
     kept = (0, 1, 2)
 
-    def outline(self, q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array) -> Arrays:
+    def abstract(self, q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array) -> Arrays:
         return self._whole(q, k, v, *rest)
 
     def plain(self, q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array) -> Arrays:

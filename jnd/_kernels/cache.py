@@ -19,7 +19,7 @@ class CacheWrite(Kernel):
 
         return [jax.vmap(one)(slots, positions, rows)]
 
-    def outline(self, slots: jax.Array, *rest: jax.Array) -> Arrays:
+    def abstract(self, slots: jax.Array, *rest: jax.Array) -> Arrays:
         return [slots]
 
     def native(self, slots: jax.Array, positions: jax.Array, rows: jax.Array) -> Arrays | None:

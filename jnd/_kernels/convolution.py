@@ -31,7 +31,7 @@ class _Family(OwnRules):
         a, b = operands[:2]
         terms = [self(*pair)[0] for pair in _each_changed(a, b, tangents)]
         if 2 in tangents:
-            y = jax.eval_shape(self.outline, a, b)[0]
+            y = jax.eval_shape(self.abstract, a, b)[0]
             terms.append(_spread(tangents[2], y.shape).astype(y.dtype))
         total: jax.Array = functools.reduce(operator.add, terms)
         return total

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
+from jnd._core.mesh_axes import HEADS_AXIS
 from jnd._kernels.dispatch import Arrays
 
-# The name of the mesh axis that splits heads. Every other axis splits the batch.
-HEADS_AXIS = "model"
 # Shorter sequences have too few scores to gain from fusion.
 _LEAST_LENGTH = 16
 # cuDNN takes a mask as a number for each query and key. A padding mask is not spread over more.

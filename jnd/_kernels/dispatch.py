@@ -45,7 +45,7 @@ class Kernel:
         """Calls into NVIDIA's libraries, in a program for this many GPUs, or None."""
         return None
 
-    def outline(self, *operands: Any) -> Arrays:
+    def abstract(self, *operands: Any) -> Arrays:
         """Anything with the outputs' shapes, dtypes and shardings, if it is quicker to trace."""
         return self.plain(*operands)
 
@@ -83,16 +83,16 @@ class Kernel:
             return outputs
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         bind = functools.partial(kernel_p.bind, kernel=self, precision=precision)
-        return list(with_auto_axes(bind, self.outline, *operands))
+        return list(with_auto_axes(bind, self.abstract, *operands))
 
 
-def with_auto_axes(f: Callable[..., Any], outline: Callable[..., Any], *arrays: jax.Array) -> Any:
-    """`f(*arrays)`, sharded as `outline(*arrays)` would be.
+def with_auto_axes(f: Callable[..., Any], abstract: Callable[..., Any], *arrays: jax.Array) -> Any:
+    """`f(*arrays)`, sharded as `abstract(*arrays)` would be.
 
     A mesh's explicit axes refuse reshapes and weight gradients, so inside `f` the compiler decides.
     """
     if any(any(jax.typeof(x).sharding.spec) for x in arrays):
-        shardings = jax.tree.map(lambda y: y.sharding, jax.eval_shape(outline, *arrays))
+        shardings = jax.tree.map(lambda y: y.sharding, jax.eval_shape(abstract, *arrays))
         f = jax.sharding.auto_axes(f, out_sharding=shardings)
     return f(*arrays)
 
@@ -111,13 +111,13 @@ def as_called(precision: str | None) -> Iterator[None]:
 kernel_p = Primitive("jnd_kernel")
 kernel_p.multiple_results = True
 
-_outlined = jax.make_jaxpr(lambda kernel, *xs: list(kernel.outline(*xs)), static_argnums=0)
+_abstracted = jax.make_jaxpr(lambda kernel, *xs: list(kernel.abstract(*xs)), static_argnums=0)
 _compiled = jax.jit(kernel_p.bind, static_argnames=("kernel", "precision"))
 
 
 def _types(*operands: Any, kernel: Kernel, precision: str | None) -> Any:
     with as_called(precision):
-        return _outlined(kernel, *operands).out_avals
+        return _abstracted(kernel, *operands).out_avals
 
 
 def _run(*operands: jax.Array, **settings: Any) -> Any:

@@ -37,8 +37,8 @@ class WithEpilogue(Composite):
             (y,) = jax.tree.leaves(step.apply(y, *own))
         return [y]
 
-    def outline(self, *operands: jax.Array) -> Arrays:
-        return self.product.outline(*operands[: self.count])
+    def abstract(self, *operands: jax.Array) -> Arrays:
+        return self.product.abstract(*operands[: self.count])
 
     def native(self, *operands: jax.Array) -> Arrays | None:
         arguments: dict[str, Any] = {}

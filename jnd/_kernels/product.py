@@ -115,7 +115,7 @@ class Product(OwnRules):
         pairs = [(tangents[0], b) if i == 0 else (a, tangents[1]) for i in tangents if i < 2]
         terms = [self(*pair)[0] for pair in pairs]
         if 2 in tangents:
-            shape = jax.eval_shape(self.outline, a, b)[0].shape
+            shape = jax.eval_shape(self.abstract, a, b)[0].shape
             terms += _Rows(shape, self.dtype, tangents[2].dtype)(tangents[2])
         total: jax.Array = functools.reduce(operator.add, terms)
         return total

@@ -208,7 +208,7 @@ class QuantizedProduct(OwnRules):
         weight = _widened(self.layout, panels, scales).astype(x.dtype)
         return [product.linear(x, weight.T if self.backwards else weight)]
 
-    def outline(self, x: jax.Array, *_: jax.Array) -> Arrays:
+    def abstract(self, x: jax.Array, *_: jax.Array) -> Arrays:
         length = self.layout.inputs if self.backwards else self.layout.outputs
         return [jnp.broadcast_to(x.sum(-1, keepdims=True), (*x.shape[:-1], length))]
 

@@ -54,7 +54,7 @@ class Recurrence(Kernel):
     def keeping(self) -> tuple[Kernel, int | None]:
         return dataclasses.replace(self, keeps=True), 2 + self.keeps
 
-    def outline(self, from_input: jax.Array, h: jax.Array, c: jax.Array, *_: jax.Array) -> Arrays:
+    def abstract(self, from_input: jax.Array, h: jax.Array, c: jax.Array, *_: jax.Array) -> Arrays:
         return [from_input[..., : h.shape[1]], from_input[..., : c.shape[1]], from_input][
             : 2 + self.keeps
         ]

@@ -27,7 +27,7 @@ class Rotation(Kernel):
             parts = [jnp.stack(parts, -1).reshape(turned.shape)]
         return [jnp.concatenate([*parts, kept], -1).astype(given.dtype)]
 
-    def outline(self, x: jax.Array, *_: jax.Array) -> Arrays:
+    def abstract(self, x: jax.Array, *_: jax.Array) -> Arrays:
         return [x]
 
     def native(self, x: jax.Array, cos: jax.Array, sin: jax.Array) -> Arrays | None:

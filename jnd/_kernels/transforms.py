@@ -96,8 +96,8 @@ class _Tangent(_Derivative):
         )[1]
         return found
 
-    def outline(self, *given: Any) -> Arrays:
-        outputs = self.inner.outline(*given[: self.count])
+    def abstract(self, *given: Any) -> Arrays:
+        outputs = self.inner.abstract(*given[: self.count])
         return [outputs[i] for i in self.results]
 
 
@@ -126,7 +126,7 @@ class _Gradient(_Derivative):
         found = self.inner.cuda_backward(devices, operands, by_result, self.varied)
         return None if found is None else [found[i] for i in self.varied]
 
-    def outline(self, *given: Any) -> Arrays:
+    def abstract(self, *given: Any) -> Arrays:
         return [given[i] for i in self.varied]
 
 
@@ -155,8 +155,8 @@ class Mapped(Kernel):
     def portable(self, *operands: Any) -> Arrays:
         return jax.vmap(self.inner.portable, self.axes)(*operands)
 
-    def outline(self, *operands: Any) -> Arrays:
-        return jax.vmap(self.inner.outline, self.axes)(*operands)
+    def abstract(self, *operands: Any) -> Arrays:
+        return jax.vmap(self.inner.abstract, self.axes)(*operands)
 
     def native(self, *operands: Any) -> Arrays | None:
         outputs: Arrays | None = self._each(lambda xs: self.inner.native(*xs), operands)

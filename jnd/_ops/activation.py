@@ -1,4 +1,4 @@
-"""The activations of `torch.nn.functional`, with torch's slopes at their kinks.
+"""The activations of `torch.nn.functional`, with torch's gradients at their kinks.
 
 Each is written so that NaN passes through, and so that the branch not taken cannot overflow into
 the gradient.
@@ -223,7 +223,7 @@ def elu(input: Like[R], alpha: float = 1.0) -> NDArray[R]:
 @documented(_ELEMENTWISE)
 @op(static_argnames="alpha")
 def celu(input: Like[R], alpha: float = 1.0) -> NDArray[R]:
-    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` elsewhere, so that the slope has no jump.
+    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` elsewhere, so that its gradient is smooth.
 
     Args:
         alpha: How far below 0 the result can go.

@@ -24,7 +24,7 @@ def _copysign(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _atan2(a: jax.Array, b: jax.Array) -> jax.Array:
-    # The slope at the origin is 0, not NaN.
+    # The gradient at the origin is 0, not NaN.
     origin = (a == 0) & (b == 0)
     a, b = (jnp.where(origin, lax.stop_gradient(v), v) for v in (a, b))
     return jnp.atan2(a, b)
@@ -38,7 +38,7 @@ def _floor_divide(a: jax.Array, b: jax.Array) -> jax.Array:
 def _power(a: jax.Array, b: jax.Array) -> jax.Array:
     dtype = jnp.result_type(a, b)
     if jnp.issubdtype(dtype, jnp.inexact):
-        # The slope of x**0 at 0 is 0, not NaN.
+        # The gradient of x**0 at 0 is 0, not NaN.
         return lax.pow(
             *jnp.broadcast_arrays(
                 jnp.where((a == 0) & (b == 0), 1, a).astype(dtype), b.astype(dtype)
@@ -70,7 +70,7 @@ def _arithmetic(
     return watched("x1", "x2", in_floats=in_floats)(binary(name, f, doc))
 
 
-abs = watched("x")(unary("abs", magnitude, "The absolute value. Its slope at 0 is 0."))
+abs = watched("x")(unary("abs", magnitude, "The absolute value. Its gradient at 0 is 0."))
 acos = unary("acos", jnp.acos, "The inverse cosine.")
 acosh = unary("acosh", jnp.acosh, "The inverse hyperbolic cosine.")
 asin = unary("asin", jnp.asin, "The inverse sine.")
@@ -209,7 +209,7 @@ def round(x: Like[R], /, decimals: int = 0) -> NDArray[R]:
 
 @naming
 def clip(x: Like[R], /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> NDArray[R]:
-    """`x` held between `min` and `max`, either of which may be None. Its slope at a bound is 1.
+    """`x` held between `min` and `max`, either of which may be None. Its gradient at a bound is 1.
 
     Args:
         min: The lower bound: a number, or an array that broadcasts.

@@ -262,7 +262,7 @@ def svdvals(x: ArrayLike, /) -> NDArray:
 def vector_norm(
     x: ArrayLike, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
 ) -> NDArray:
-    """`sum(abs(x) ** ord) ** (1 / ord)`, with slope 0 at 0. `ord=0` counts what is not zero.
+    """`sum(abs(x) ** ord) ** (1 / ord)`, with gradient 0 at 0. `ord=0` counts what is not zero.
 
     Args:
         x: The array.

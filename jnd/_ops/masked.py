@@ -251,7 +251,7 @@ def _pair(data: Any, mask: Any) -> Masked:
 
 
 def _ratio(total: NDArray, count: NDArray) -> NDArray:
-    """`total / count`; NaN, with slope 0, where there is no count."""
+    """`total / count`; NaN, with gradient 0, where there is no count."""
     return where(count > 0, total / where(count > 0, count, 1), np.nan)
 
 

@@ -1,4 +1,4 @@
-"""Steps on bare arrays that many ops share, with torch's accuracy and its slopes at kinks."""
+"""Steps on bare arrays that many ops share, with torch's accuracy and its gradients at kinks."""
 
 import functools
 import math
@@ -74,12 +74,12 @@ _real_abs.defjvps(lambda dx, _, x: dx * lax.sign(x))
 
 
 def magnitude(x: jax.Array) -> jax.Array:
-    """`|x|`, with slope 0 at 0, where JAX has 1."""
+    """`|x|`, with gradient 0 at 0, where JAX has 1."""
     return _real_abs(x) if is_floating(x.dtype) else jnp.abs(x)
 
 
 def root(x: jax.Array, p: float = 2) -> jax.Array:
-    """The `p`-th root, with slope 0 at 0, as torch has it in `std` and the norms."""
+    """The `p`-th root, with gradient 0 at 0, as torch has it in `std` and the norms."""
     safe = jnp.where(x == 0, 1, x)
     return jnp.where(x == 0, 0, jnp.sqrt(safe) if p == 2 else safe ** (1 / p))
 
@@ -106,7 +106,7 @@ def extreme(
 
 
 def p_norm(x: jax.Array, p: float, axes: tuple[int, ...], keepdims: bool = False) -> jax.Array:
-    """The `p`-norm, with slope 0 where it has none. `p=0` counts what is not zero."""
+    """The `p`-norm, with gradient 0 where it has none. `p=0` counts what is not zero."""
     sizes = magnitude(x)
     if math.isinf(p):
         f, initial = (jnp.max, None if x.size else 0) if p > 0 else (jnp.min, None)

@@ -1,4 +1,4 @@
-"""Reductions and running totals.
+"""Reductions.
 
 `axis` is None for all axes, an int or a tuple; `keepdims=True` keeps them, with length 1. `where`
 holds booleans that say which elements take part.
@@ -18,7 +18,6 @@ from jnd._core.dtypes import DTypeLike, as_dtype
 from jnd._core.errors import as_axes, as_axis, as_int, naming
 from jnd._core.op import op
 from jnd._core.overflow import watched
-from jnd._kernels import rows
 from jnd._ops.elementwise import isclose
 from jnd._ops.numerics import extreme, inexact, root, widened
 from jnd._ops.scalars import comparable
@@ -147,6 +146,18 @@ def min(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> NDArra
     return _reduce(functools.partial(extreme, jnp.min), x, axis, keepdims)
 
 
+@naming
+def amax(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> NDArray:
+    """`max`. Under this name torch too gives values alone, so it takes `dim=`."""
+    return max(x, axis, keepdims=keepdims)
+
+
+@naming
+def amin(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> NDArray:
+    """`min`. Under this name torch too gives values alone, so it takes `dim=`."""
+    return min(x, axis, keepdims=keepdims)
+
+
 @op
 def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) -> NDArray:
     """The first index of what `max` gives; without an axis, its row-major position.
@@ -189,7 +200,7 @@ def count_nonzero(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False)
 
 @op
 def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> NDArray:
-    """`log(sum(exp(x)))`, without overflow. A row of minus infinity gives that, with slope 0."""
+    """`log(sum(exp(x)))`, without overflow. A row of minus infinity gives that, with gradient 0."""
     data = widened(raw(x))
     axes = reduced_axes(axis, data.ndim)
     peak = lax.stop_gradient(jnp.max(data.real, axes, keepdims=True, initial=-jnp.inf))
@@ -197,59 +208,6 @@ def logsumexp(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> 
     total = jnp.exp(data - peak).sum(axes, keepdims=True)
     y = jnp.where(total == 0, -jnp.inf, jnp.log(jnp.where(total == 0, 1, total)) + peak)
     return wrap((y if keepdims else y.squeeze(axes)).astype(inexact(raw(x)).dtype))
-
-
-def _running_sum(x: jax.Array, axis: int, include_initial: bool) -> jax.Array:
-    if include_initial or not rows.is_worthwhile(x):
-        return jnp.cumulative_sum(x, axis=axis, include_initial=include_initial)
-    return rows.RunningSum(axis)(x)[0]
-
-
-def _accumulate(
-    f: Callable[..., jax.Array],
-    x: ArrayLike,
-    axis: int | None,
-    dtype: DTypeLike | None,
-    initial: bool,
-) -> NDArray:
-    data = jnp.atleast_1d(raw(x))
-    if axis is None and data.ndim > 1:
-        raise ValueError(f"an array of shape {data.shape} needs an axis, got axis=None")
-    # The dtype of a sum: JAX's running totals would stay in narrow integers, and wrap.
-    target = jax.eval_shape(jnp.sum, data).dtype if dtype is None else as_dtype(dtype)
-    along = as_axis("axis", axis or 0, data.ndim)
-    data = data.astype(target)
-    work = widened(data) if jnp.issubdtype(target, jnp.inexact) else data
-    totals = f(work, axis=along, include_initial=initial).astype(target)
-    return wrap(totals if initial else totals.reshape(raw(x).shape))
-
-
-@watched("x", total=True)
-@op
-def cumulative_sum(
-    x: ArrayLike,
-    /,
-    axis: int | None = None,
-    *,
-    dtype: DTypeLike | None = None,
-    include_initial: bool = False,
-) -> NDArray:
-    """The running sums along `axis`, after a leading 0 with `include_initial`."""
-    return _accumulate(_running_sum, x, axis, dtype, include_initial)
-
-
-@watched("x", total=True)
-@op
-def cumulative_prod(
-    x: ArrayLike,
-    /,
-    axis: int | None = None,
-    *,
-    dtype: DTypeLike | None = None,
-    include_initial: bool = False,
-) -> NDArray:
-    """The running products along `axis`, after a leading 1 with `include_initial`."""
-    return _accumulate(jnp.cumulative_prod, x, axis, dtype, include_initial)
 
 
 @watched("x")

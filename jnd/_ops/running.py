@@ -1,4 +1,4 @@
-"""Running totals and extremes under NumPy's and torch's names."""
+"""Running totals and extremes under NumPy's, the array API's and torch's names."""
 
 from collections.abc import Callable
 
@@ -7,13 +7,67 @@ import jax.numpy as jnp
 from jax import lax
 
 from jnd._core.array import ArrayLike, Like, NDArray, R, raw, wrap
-from jnd._core.dtypes import DTypeLike
+from jnd._core.dtypes import DTypeLike, as_dtype
 from jnd._core.errors import as_axis, naming
 from jnd._core.op import op
+from jnd._core.overflow import watched
+from jnd._kernels import rows
 from jnd._ops.numerics import inexact, widened
-from jnd._ops.reduction import cumulative_prod, cumulative_sum
 from jnd._ops.shaping import flatten
 from jnd._ops.sorting import Picked
+
+
+def _running_sum(x: jax.Array, axis: int, include_initial: bool) -> jax.Array:
+    if include_initial or not rows.is_worthwhile(x):
+        return jnp.cumulative_sum(x, axis=axis, include_initial=include_initial)
+    return rows.RunningSum(axis)(x)[0]
+
+
+def _accumulate(
+    f: Callable[..., jax.Array],
+    x: ArrayLike,
+    axis: int | None,
+    dtype: DTypeLike | None,
+    initial: bool,
+) -> NDArray:
+    data = jnp.atleast_1d(raw(x))
+    if axis is None and data.ndim > 1:
+        raise ValueError(f"an array of shape {data.shape} needs an axis, got axis=None")
+    # The dtype of a sum: JAX's running totals would stay in narrow integers, and wrap.
+    target = jax.eval_shape(jnp.sum, data).dtype if dtype is None else as_dtype(dtype)
+    along = as_axis("axis", axis or 0, data.ndim)
+    data = data.astype(target)
+    work = widened(data) if jnp.issubdtype(target, jnp.inexact) else data
+    totals = f(work, axis=along, include_initial=initial).astype(target)
+    return wrap(totals if initial else totals.reshape(raw(x).shape))
+
+
+@watched("x", total=True)
+@op
+def cumulative_sum(
+    x: ArrayLike,
+    /,
+    axis: int | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    include_initial: bool = False,
+) -> NDArray:
+    """The running sums along `axis`, after a leading 0 with `include_initial`."""
+    return _accumulate(_running_sum, x, axis, dtype, include_initial)
+
+
+@watched("x", total=True)
+@op
+def cumulative_prod(
+    x: ArrayLike,
+    /,
+    axis: int | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    include_initial: bool = False,
+) -> NDArray:
+    """The running products along `axis`, after a leading 1 with `include_initial`."""
+    return _accumulate(jnp.cumulative_prod, x, axis, dtype, include_initial)
 
 
 @naming

@@ -1,4 +1,4 @@
-"""Sampled functions: interpolation, slopes, areas, convolution, polynomials and windows."""
+"""Sampled functions: interpolation, derivatives, areas, convolution, polynomials and windows."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -40,15 +40,15 @@ def interp(
 
 @op
 def gradient(f: ArrayLike, /, *spacings: ArrayLike, axis: Axes = None) -> NDArray | list[NDArray]:
-    """The slopes of samples by central differences: an array, or a list with one for each axis.
+    """Derivatives by central differences: an array, or a list with one for each axis.
 
     Args:
         f: The samples.
         *spacings: The distance between samples: one for all axes, or one for each.
         axis: One axis or several. With None, all of them.
     """
-    slopes = jnp.gradient(raw(f), *map(raw, spacings), axis=axis)
-    return list(map(wrap, slopes)) if isinstance(slopes, list | tuple) else wrap(slopes)
+    grads = jnp.gradient(raw(f), *map(raw, spacings), axis=axis)
+    return list(map(wrap, grads)) if isinstance(grads, list | tuple) else wrap(grads)
 
 
 @op

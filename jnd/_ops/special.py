@@ -33,7 +33,7 @@ def _binary(f: Callable[..., jax.Array], doc: str) -> lifting.Binary:
 
 
 def _digamma(x: jax.Array) -> jax.Array:
-    """JAX's is NaN at 0, and its slope is wrong below that, so those values are reflected."""
+    """JAX's is NaN at 0, and its gradient is wrong below that, so those values are reflected."""
     below = x < 0
     turn = jnp.pi / jnp.tan(jnp.pi * jnp.where(below, x - jnp.round(x), 0.5))
     y = special.digamma(jnp.where(below, 1 - x, x)) - jnp.where(below, turn, 0)
@@ -41,7 +41,7 @@ def _digamma(x: jax.Array) -> jax.Array:
 
 
 def _i0(x: jax.Array) -> jax.Array:
-    return jnp.exp(magnitude(x)) * special.i0e(x)  # JAX's has slope 1 at 0.
+    return jnp.exp(magnitude(x)) * special.i0e(x)  # JAX's has gradient 1 at 0.
 
 
 digamma = _unary(_digamma, "The derivative of `gammaln`.")
@@ -95,8 +95,8 @@ def polygamma(n: int, x: Like[R]) -> NDArray[R]:
     def derivative(order: int, x: jax.Array) -> jax.Array:
         if not order:
             return _digamma(x)
-        slope: jax.Array = jax.jvp(lambda x: derivative(order - 1, x), [x], [jnp.ones_like(x)])[1]
-        return slope
+        grad: jax.Array = jax.jvp(lambda x: derivative(order - 1, x), [x], [jnp.ones_like(x)])[1]
+        return grad
 
     return wrap(_of_floats(lambda x: derivative(as_int("n", n, 0), x))(raw(x)))
 

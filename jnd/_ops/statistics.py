@@ -1,26 +1,12 @@
-"""Weighted means, ranges and correlations, and extremes under their second names."""
+"""Weighted means, ranges and correlations."""
 
 import jax.numpy as jnp
 
 from jnd._core.array import ArrayLike, NDArray, raw, wrap
-from jnd._core.errors import naming
 from jnd._core.op import op
 from jnd._core.overflow import watched
-from jnd._ops import reduction
 from jnd._ops.numerics import inexact, widened
-from jnd._ops.reduction import Axes
-
-
-@naming
-def amax(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> NDArray:
-    """`max`. Under this name torch too gives values alone, so it takes `dim=`."""
-    return reduction.max(x, axis, keepdims=keepdims)
-
-
-@naming
-def amin(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> NDArray:
-    """`min`. Under this name torch too gives values alone, so it takes `dim=`."""
-    return reduction.min(x, axis, keepdims=keepdims)
+from jnd._ops.reduction import Axes, amax, amin
 
 
 @watched("x")

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 
 from jnd import nn
 from jnd._core.array import NDArray
-from jnd._kernels.cudnn_attention import HEADS_AXIS
+from jnd._core.mesh_axes import HEADS_AXIS
 from jnd.nn._base.pytree import path_of
 
 Rules: TypeAlias = Mapping[str, PartitionSpec]

@@ -148,15 +148,12 @@ assert jnd.io.load and not hasattr(jnd, "nonsense")
     "setup",
     [
         "from flax import serialization; x = jnd.ones(2) + 1",
-        "x = jnd.nn.BatchNorm1d(2); from flax import serialization",
+        "x = jnd.nn.PReLU(); assert 'flax' not in sys.modules; from flax import serialization",
     ],
 )
-def test_flax_is_told_without_an_import_hook(setup):
+def test_flax_is_told_whenever_it_is_imported(setup):
     script = f"""
-import sys, jax
-finders = list(sys.meta_path)
-import jnd
-assert sys.meta_path == finders
+import sys, jnd
 {setup}
 assert type(serialization.from_bytes(x, serialization.to_bytes(x))) is type(x)
 """

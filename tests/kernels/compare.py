@@ -46,16 +46,16 @@ def check(form, ours, theirs, *arrays, gradients=True, has_native=True, toleranc
     """The value and the gradients."""
     tensors = _doubles(arrays)
     want = theirs(*tensors)
-    slope = normal(np.random.default_rng(1), *want.shape)
+    cotangent = normal(np.random.default_rng(1), *want.shape)
 
-    def both(slope, *arrays):
+    def both(cotangent, *arrays):
         y, pull = jax.vjp(lambda *each: jnp.asarray(ours(*each)), *arrays)
-        return (y, *pull(slope.astype(y.dtype))) if gradients else y
+        return (y, *pull(cotangent.astype(y.dtype))) if gradients else y
 
     if gradients:
-        want = want, *torch.autograd.grad(want, tensors, torch.tensor(np.float64(slope)))
+        want = want, *torch.autograd.grad(want, tensors, torch.tensor(np.float64(cotangent)))
     native = form == "native" if has_native else None
-    assert_near(compiled(both, slope, *arrays, native=native), want, tolerance)
+    assert_near(compiled(both, cotangent, *arrays, native=native), want, tolerance)
 
 
 def check_transforms(form, ours, theirs, *arrays):
@@ -86,13 +86,13 @@ def check_transforms(form, ours, theirs, *arrays):
 
     at, along, moved = map(_doubles, (arrays, tangents, others))
     curvature = torch.autograd.functional.vhp(loss, at, along)[1]
-    slopes = torch.autograd.grad(loss(*at), at)
+    grads = torch.autograd.grad(loss(*at), at)
     want = (
         torch.autograd.functional.jvp(theirs, at, along)[1],
         curvature,
         curvature,
         torch.autograd.grad(loss(*moved), moved),
-        slopes[1:] or torch.stack([slopes[0], 0 * slopes[0]], -1),
+        grads[1:] or torch.stack([grads[0], 0 * grads[0]], -1),
     )
     got = compiled(transformed, arrays, tangents, others, native=form == "native")
     assert_near(got, want, 5e-4)

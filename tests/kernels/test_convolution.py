@@ -196,9 +196,11 @@ def test_an_empty_batch(form, name):
 @pytest.mark.parametrize("form", ["native", "portable"], indirect=True)
 def test_half_precision_is_summed_in_float32(form, dtype):
     x, weight = jnp.ones((40, 4, 10, 10), dtype), jnp.ones((4, 1, 3, 3), dtype)
-    slope = compiled(jax.grad(lambda w: F.conv2d(x, w, groups=4).data.sum()), weight, native=None)
-    assert slope.dtype == dtype
-    assert_near(slope, np.full(weight.shape, 40.0 * 8 * 8))
+    gradient = compiled(
+        jax.grad(lambda w: F.conv2d(x, w, groups=4).data.sum()), weight, native=None
+    )
+    assert gradient.dtype == dtype
+    assert_near(gradient, np.full(weight.shape, 40.0 * 8 * 8))
 
 
 @pytest.mark.parametrize("form", ["native"], indirect=True)

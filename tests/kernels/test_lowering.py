@@ -128,9 +128,9 @@ def test_derivatives_agree_with_each_other_under_vmap(form):
     def f(x):
         return mixed(x, weight, cell)
 
-    slopes = jax.jit(jax.vmap(jax.grad(f)))(np.stack([x, x + 1]))
+    grads = jax.jit(jax.vmap(jax.grad(f)))(np.stack([x, x + 1]))
     forward = jax.jit(lambda x: jax.jvp(f, [x], [x])[1])(x + 1)
-    np.testing.assert_allclose((slopes[1] * (x + 1)).sum(), forward, atol=1e-3)
+    np.testing.assert_allclose((grads[1] * (x + 1)).sum(), forward, atol=1e-3)
 
 
 def test_a_small_program_never_asks_for_the_library(monkeypatch):

@@ -16,7 +16,7 @@ from tests.support.half_sums import half_sums_of
 MANY, SOME = np.zeros(70_000, int), np.zeros(5_000, int)
 
 
-def slope(f):
+def gradient(f):
     return jnd.grad(lambda x: f(x).astype(jnd.float32).sum())
 
 
@@ -26,15 +26,15 @@ def spread(x):
 
 # Functions of a (1, 1) array that holds 1, and the first element of the result.
 CASES = {
-    "broadcast": (slope(lambda x: spread(x).mean()), 1),
-    "expand": (slope(lambda x: x.expand(5_000, 1)), 5_000),
-    "tied maxima": (slope(lambda x: spread(x).max()), 1),
-    "index": (slope(lambda x: x[SOME]), 5_000),
-    "take": (slope(lambda x: x.take(SOME)), 5_000),
-    "take_along_axis": (slope(lambda x: jnd.take_along_axis(x, SOME[None])), 5_000),
-    "repeat": (slope(lambda x: jnd.repeat(x.tile(2), [5_000, 0], 1)), 5_000),
-    "embedding": (slope(lambda x: F.embedding(SOME, x)), 5_000),
-    "by frequency": (slope(lambda x: F.embedding(MANY, x, scale_grad_by_freq=True)), 1),
+    "broadcast": (gradient(lambda x: spread(x).mean()), 1),
+    "expand": (gradient(lambda x: x.expand(5_000, 1)), 5_000),
+    "tied maxima": (gradient(lambda x: spread(x).max()), 1),
+    "index": (gradient(lambda x: x[SOME]), 5_000),
+    "take": (gradient(lambda x: x.take(SOME)), 5_000),
+    "take_along_axis": (gradient(lambda x: jnd.take_along_axis(x, SOME[None])), 5_000),
+    "repeat": (gradient(lambda x: jnd.repeat(x.tile(2), [5_000, 0], 1)), 5_000),
+    "embedding": (gradient(lambda x: F.embedding(SOME, x)), 5_000),
+    "by frequency": (gradient(lambda x: F.embedding(MANY, x, scale_grad_by_freq=True)), 1),
     "max_norm": (lambda x: F.embedding(SOME[:1], x * 300, max_norm=2.0), 2),
     "bag mean": (lambda x: F.embedding_bag(MANY[None], x), 1),
     "bag sum": (lambda x: F.embedding_bag(SOME[None], x, mode="sum"), 5_000),

@@ -57,7 +57,7 @@ void transpose_filters(const Convolution& conv, const Array& filters, const floa
   });
 }
 
-struct Plan {
+struct Blocking {
   Index chunk;         // The input channels of one pass.
   Index most_outputs;  // The output channels of one job.
   Index positions;     // Those of one block.
@@ -65,33 +65,33 @@ struct Plan {
   bool tiled;  // Whether a matrix unit does the work, which takes all the outputs at once.
 };
 
-Plan plan(const Convolution& conv) {
+Blocking blocking_for(const Convolution& conv) {
   const Geometry& g = conv.geometry;
   const Index inputs = conv.inputs(), outputs = conv.outputs();
-  Plan plan{};
-  plan.tiled = conv.has_matrix_unit();
-  const Index depth = plan.tiled ? 2 * kDepth : kDepth;
+  Blocking blocking{};
+  blocking.tiled = conv.has_matrix_unit();
+  const Index depth = blocking.tiled ? 2 * kDepth : kDepth;
   const Index passes = ceil_div(inputs, std::max<Index>(1, depth * g.phases() / g.taps));
-  plan.chunk = ceil_div(inputs, passes);
+  blocking.chunk = ceil_div(inputs, passes);
 
   // Work on positions that are thrown away grows with the outputs. Copying more planes does not.
   const Block sample = Blocks(g.positions(), 192)[0];
   const Index wasted = Planes(g, sample).span - sample.count();
-  plan.dense = wasted * outputs > 3 * sample.count() && outputs >= 16;
-  const Index copies = ceil_div(Planes(g, sample, plan.dense).pitch, sample.count());
-  plan.positions =
-      std::clamp<Index>(plane_floats() / (plan.chunk * copies), 96, plan.tiled ? 256 : 2048);
-  if (wasted && !plan.dense) {  // The most is wasted between samples.
-    plan.positions =
-        std::min(plan.positions, g.positions()[1] * g.positions()[2] * g.positions()[3]);
+  blocking.dense = wasted * outputs > 3 * sample.count() && outputs >= 16;
+  const Index copies = ceil_div(Planes(g, sample, blocking.dense).pitch, sample.count());
+  blocking.positions = std::clamp<Index>(plane_floats() / (blocking.chunk * copies), 96,
+                                         blocking.tiled ? 256 : 2048);
+  if (wasted && !blocking.dense) {  // The most is wasted between samples.
+    blocking.positions =
+        std::min(blocking.positions, g.positions()[1] * g.positions()[2] * g.positions()[3]);
   }
-  plan.most_outputs = outputs;
-  if (passes > 1 || plan.tiled) {  // The sums then wait in memory.
+  blocking.most_outputs = outputs;
+  if (passes > 1 || blocking.tiled) {  // The sums then wait in memory.
     const Index waiting = std::min<Index>(outputs, 256) * g.phases();
-    plan.positions = std::min(plan.positions, std::max<Index>(96, sum_floats() / waiting));
-    plan.most_outputs = 256;
+    blocking.positions = std::min(blocking.positions, std::max<Index>(96, sum_floats() / waiting));
+    blocking.most_outputs = 256;
   }
-  return plan;
+  return blocking;
 }
 
 // Whether results can go from the registers to the target, a run at a time, with little to spare.
@@ -164,28 +164,28 @@ void pointwise(const Convolution& conv, const float* weights, const Output& outp
   });
 }
 
-void direct_job(const Convolution& conv, const Plan& plan, const Block& block, Range groups,
+void direct_job(const Convolution& conv, const Blocking& blocking, const Block& block, Range groups,
                 Range outputs, Floats weights, const Output& output) {
   const Geometry& g = conv.geometry;
   const Index inputs = conv.inputs();
-  const Planes planes(g, block, plan.dense);
+  const Planes planes(g, block, blocking.dense);
   std::vector<std::vector<Index>> offsets;
   std::vector<Placement> placements;
   for (Index phase = 0; phase < g.phases(); phase++) {
-    offsets.push_back(planes.offsets(plan.chunk, phase));
+    offsets.push_back(planes.offsets(blocking.chunk, phase));
     placements.emplace_back(g, block, planes.steps, phase);
   }
-  const bool one_pass = plan.chunk == inputs;
-  const bool directly = !plan.tiled && writes_directly(g, planes, placements[0], output);
-  const Index pitch = row_pitch(planes.span), most = plan.tiled ? outputs.size : kTileRows;
+  const bool one_pass = blocking.chunk == inputs;
+  const bool directly = !blocking.tiled && writes_directly(g, planes, placements[0], output);
+  const Index pitch = row_pitch(planes.span), most = blocking.tiled ? outputs.size : kTileRows;
   const Index bands = ceil_div(outputs.size, most);
-  const Scratch packed(planes.room(plan.chunk)), spare(2 * pitch);
+  const Scratch packed(planes.room(blocking.chunk)), spare(2 * pitch);
   const Scratch sums(pitch * (one_pass ? most : g.phases() * outputs.size));
-  planes.pad(packed, plan.chunk);
+  planes.pad(packed, blocking.chunk);
 
   for (Index group = groups.begin; group < groups.end(); group++) {
-    for (Index c = 0; c < inputs; c += plan.chunk) {
-      const Index channels = std::min(plan.chunk, inputs - c);
+    for (Index c = 0; c < inputs; c += blocking.chunk) {
+      const Index channels = std::min(blocking.chunk, inputs - c);
       const bool last = c + channels == inputs;
       planes.pack(packed, conv.source + (group * inputs + c) * g.source_size, channels);
       for (Index b = 0; b < bands; b++) {
@@ -193,7 +193,7 @@ void direct_job(const Convolution& conv, const Plan& plan, const Block& block, R
         const Index first = group * conv.outputs() + outputs.begin + band.begin;
         Floats matrix = weights;
         for (Index phase = 0; phase < g.phases(); phase++) {
-          const Index taps = offsets[phase].size() / plan.chunk;
+          const Index taps = offsets[phase].size() / blocking.chunk;
           float* rows = sums + (one_pass ? 0 : (phase * outputs.size + band.begin) * pitch);
           const Sizes sizes{band.size, planes.span, channels * taps};
           const Matrix filters{matrix + (first * inputs + c) * taps, inputs * taps};
@@ -211,7 +211,7 @@ void direct_job(const Convolution& conv, const Plan& plan, const Block& block, R
             continue;
           }
           gemm(sizes, filters, source, {rows, pitch, c > 0},
-               plan.tiled ? conv.precision : Precision::kWhole);
+               blocking.tiled ? conv.precision : Precision::kWhole);
           for (Index i = 0; last && i < band.size; i++) {
             output.write(first + i, placements[phase], rows + i * pitch, spare, planes.span);
           }
@@ -222,7 +222,7 @@ void direct_job(const Convolution& conv, const Plan& plan, const Block& block, R
 }
 
 void direct(const Convolution& conv, Floats weights, const Output& output) {
-  const Plan chosen = plan(conv);
+  const Blocking chosen = blocking_for(conv);
   const Blocks blocks(conv.geometry.positions(), chosen.positions);
   const Index outputs = conv.outputs(), threads = conv.threads.count();
   const Index bundles = std::min(conv.groups, ceil_div(8 * threads, blocks.count()));

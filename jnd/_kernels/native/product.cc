@@ -30,12 +30,12 @@ const Engine* checked(const Engine* engine) {
   return engine;
 }
 
-struct Plan {
+struct Blocking {
   const Engine& engine;
   Index depth;    // That of one pass.
   Index columns;  // Those of a block of B, which stays in the second cache.
 
-  Plan(const Engine& engine, Sizes sizes) : engine(engine) {
+  Blocking(const Engine& engine, Sizes sizes) : engine(engine) {
     const Index each = engine.right_room(kPanel, 64) / kPanel;  // Words for a depth of 64.
     // Vectors keep a band of A in the first cache. Tiles, and a few rows, gain more from long
     // passes.
@@ -76,14 +76,14 @@ Words right_block(const Problem& p, const Engine& engine, const Matrix& b, Index
 }
 
 // Some rows and columns of one matrix. False if an operand cannot be split.
-bool job(const Problem& p, const Plan& plan, Index matrix, Range rows, Range columns) {
-  const Engine& engine = plan.engine;
+bool job(const Problem& p, const Blocking& blocking, Index matrix, Range rows, Range columns) {
+  const Engine& engine = blocking.engine;
   const Sizes& all = p.sizes;
   Matrix a = p.a, b = p.b;
   a.data = a.data + matrix * all.rows * all.depth;
   b.data = b.data + matrix * all.columns * all.depth;
-  const Index top = matrix * all.rows + rows.begin, depth = std::min(plan.depth, all.depth);
-  const Index width = std::min(plan.columns, round_up(columns.size, kPanel));
+  const Index top = matrix * all.rows + rows.begin, depth = std::min(blocking.depth, all.depth);
+  const Index width = std::min(blocking.columns, round_up(columns.size, kPanel));
   // Sums wait for the next pass in the result, if that can hold them.
   const bool in_result = !p.epilogue.result.is_half() && all.columns % kLanes == 0;
   const bool waits = all.depth > depth, shifts = p.shift && !p.scale && all.columns % kLanes == 0;
@@ -178,11 +178,11 @@ void gemm(Sizes sizes, const Matrix& a, const Matrix& b, Target c, Precision pre
 void multiply(const Threads& threads, const Problem& p) {
   const Sizes& all = p.sizes;
   const Engine* engine = &engine_for(all, p.precision, p.b.data.type());
-  const Plan by_vectors(engine_for(all, Precision::kWhole, p.b.data.type()), all);
+  const Blocking by_vectors(engine_for(all, Precision::kWhole, p.b.data.type()), all);
   // Stored pairs are read as they are, so tiles need a depth that fills them.
   if (p.packed && p.b.data.is_half() && (all.depth % engine->unit || engine->parts() > 1))
     engine = &by_vectors.engine;
-  const Plan plan(*engine, all);
+  const Blocking blocking_for(*engine, all);
 
   // A job packs its own rows of A and columns of B, so each cut repeats some packing. These are
   // its costs for an element, in multiply-adds.
@@ -192,8 +192,8 @@ void multiply(const Threads& threads, const Problem& p) {
   const Index cycles =
       all.rows * all.columns * all.depth / (2 * kLanes) + all.columns * all.depth / 2;
   const Index count = std::min(threads.count(), ceil_div(p.batch * cycles, 20000));
-  Index tall = ceil_div(all.rows, 16 * cache_floats(2) / 4 / plan.depth), wide = 1;
-  if (plan.depth < all.depth) wide = ceil_div(all.columns * ceil_div(all.rows, tall), 1 << 21);
+  Index tall = ceil_div(all.rows, 16 * cache_floats(2) / 4 / blocking.depth), wide = 1;
+  if (blocking.depth < all.depth) wide = ceil_div(all.columns * ceil_div(all.rows, tall), 1 << 21);
   const Index most_tall = ceil_div(all.rows, 4 * kTileRows + engine->rows),
               most_wide = ceil_div(all.columns, 64);
   wide = std::min(wide, most_wide);
@@ -217,7 +217,7 @@ void multiply(const Threads& threads, const Problem& p) {
                       for (Index i = begin; i < end; i++) {
                         const Range rows(all.rows, tall, i / wide % tall, engine->rows),
                             columns(all.columns, wide, i % wide, kPanel);
-                        if (!job(p, plan, i / wide / tall, rows, columns))
+                        if (!job(p, blocking, i / wide / tall, rows, columns))
                           job(p, by_vectors, i / wide / tall, rows, columns);
                       }
                     });

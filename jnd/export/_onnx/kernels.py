@@ -88,7 +88,7 @@ def written(kernel: Kernel, known: Sequence[Any], *operands: jax.Array) -> Array
         case RowNorm() | StoredNorm() | ChannelNorm():
             return _norm(kernel, x, *(each.astype(x.dtype) for each in rest))
         case Attention():
-            return [_attention(kernel, known[3], *operands), *kernel.outline(*operands)[1:]]
+            return [_attention(kernel, known[3], *operands), *kernel.abstract(*operands)[1:]]
         case Recurrence():
             return recurrence(kernel, [x, jnp.eye(x.shape[-1], dtype=x.dtype)], *rest)
         case Mapped(inner, axes) if (

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jnd import nn
 from jnd._core.dtypes import DType, DTypeLike, as_dtype
-from jnd._kernels.cudnn_attention import HEADS_AXIS
+from jnd._core.mesh_axes import HEADS_AXIS
 from jnd.nn._layers.self_attention import new_cache
 
 Shape = tuple[int, int, int, int]

@@ -13,7 +13,7 @@ from jnd.nn._base.pytree import Node, attributes
 def layer_repr(layer: Node) -> str:
     """The layer's settings and arrays, on one line unless it holds other layers."""
     shown = _shown(layer)
-    settings = [f"{name}={_Outline(value)}" for name, value in shown.items()]
+    settings = [f"{name}={_View(value)}" for name, value in shown.items()]
     if not any(isinstance(value, Node) for value in shown.values()):
         return f"{type(layer).__name__}({', '.join(settings)})"
     lines = "".join(f"\n{setting}," for setting in settings).replace("\n", "\n  ")
@@ -24,14 +24,14 @@ def layer_html(layer: Node) -> str:
     """The same, as treescope draws it."""
     import treescope
 
-    return str(treescope.render_to_html(_Outline(layer), compressed=False))
+    return str(treescope.render_to_html(_View(layer), compressed=False))
 
 
 def _shown(layer: Node) -> dict[str, Any]:
     return {name: value for name, value in attributes(layer).items() if name[0] != "_"}
 
 
-class _Outline:
+class _View:
     """A stand-in for an attribute. Treescope would call a real layer's `_repr_html_` for ever."""
 
     def __init__(self, value: Any) -> None:
@@ -49,6 +49,6 @@ class _Outline:
         if not isinstance(self.value, Node):
             return rendering_parts.build_one_line_tree_node(rendering_parts.text(repr(self)))
         cls = type(self.value)
-        parts = {name: _Outline(value) for name, value in _shown(self.value).items()}
+        parts = {name: _View(value) for name, value in _shown(self.value).items()}
         color = formatting_util.color_from_string(cls.__qualname__)
         return repr_lib.render_object_constructor(cls, parts, None, subtree_renderer, color=color)

@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from jnd._core.serialization import tell_flax
 from jnd.nn._base import ownership, sharing, static_values
 from jnd.nn._base.attribute_roles import Structure
 from jnd.nn._base.call_wrapper import fusing, is_asked_for_labels, surrounded
@@ -20,7 +19,6 @@ class _LayerType(abc.ABCMeta):
     if not TYPE_CHECKING:
 
         def __call__(cls, /, *args, **kwargs):
-            tell_flax()
             layer = super().__call__(*args, **kwargs)
             edits = vars(layer).pop("_once_sealed", ())
             names = list(vars(layer))

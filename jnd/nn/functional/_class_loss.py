@@ -438,7 +438,7 @@ def _binary_entropy(x: jax.Array, t: jax.Array) -> jax.Array:
     return (t - 1) * at_least(jnp.log1p(-x), -100) - t * at_least(jnp.log(x), -100)
 
 
-# torch's slopes, which stay finite and nonzero where the logs are held at -100.
+# torch's gradients, which stay finite and nonzero where the logs are held at -100.
 _binary_entropy.defjvps(
     lambda dx, _, x, t: dx * ((x - t) / jnp.maximum(x * (1 - x), 1e-12)),
     lambda dt, _, x, t: dt * (jnp.log1p(-x) - jnp.log(x)),

@@ -102,11 +102,11 @@ def _rows(
     if padding_idx is not None:
         scale = jnp.where(index == padding_row(padding_idx, len(table)), 0, scale)
     if scale_grad_by_freq or padding_idx is not None:
-        rows = _with_slope(rows, scale[..., None], rows)
+        rows = _with_derivative(rows, scale[..., None], rows)
     if max_norm is not None:
         norm = p_norm(rows, norm_type, (-1,), keepdims=True)
         shrunk = jnp.where(norm > max_norm, rows * (max_norm / (norm + 1e-7)), rows)
-        rows = _with_slope(rows, jnp.ones_like(norm), shrunk)
+        rows = _with_derivative(rows, jnp.ones_like(norm), shrunk)
     return jnp.where(valid, rows, jnp.nan)
 
 
@@ -212,12 +212,12 @@ def padding_row(padding_idx: int, rows: int) -> int:
 
 
 @jax.custom_jvp
-def _with_slope(x: jax.Array, slope: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, differentiated as if it were `slope * x`."""
+def _with_derivative(x: jax.Array, factor: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, differentiated as if it were `factor * x`."""
     return value
 
 
-_with_slope.defjvps(lambda dx, _, x, slope, value: dx * slope, None, None)
+_with_derivative.defjvps(lambda dx, _, x, factor, value: dx * factor, None, None)
 
 
 def _first_largest(rows: jax.Array, bag: jax.Array, bags: int) -> jax.Array:

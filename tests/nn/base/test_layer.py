@@ -89,10 +89,10 @@ def test_replace():
 
 
 def test_models_from_one_constructor_share_a_structure():
-    def make(slope):
-        return nn.Sequential(nn.PReLU(), lambda x: F.leaky_relu(x, slope))
+    def make(gradient):
+        return nn.Sequential(nn.PReLU(), lambda x: F.leaky_relu(x, gradient))
 
-    structures = [jax.tree.structure(make(slope)) for slope in (0.1, 0.1, 0.2)]
+    structures = [jax.tree.structure(make(gradient)) for gradient in (0.1, 0.1, 0.2)]
     assert structures[0] == structures[1] != structures[2]
 
 

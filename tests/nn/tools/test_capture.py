@@ -14,12 +14,12 @@ X = jnd.iota((2, 3))
 def test_outputs_and_gradients_under_jit(compose):
     model = nn.Sequential(compose(LAYERS), nn.Identity())
     y, seen, grads = jax.jit(lambda m: nn.capture_grad(jnd.sum, m, X, at="0.*"))(model)
-    hidden, slope = np.asarray(X), np.ones((2, 3))
+    hidden, gradient = np.asarray(X), np.ones((2, 3))
     for i, layer in enumerate(LAYERS):
         hidden = hidden @ np.asarray(layer.weight).T + np.asarray(layer.bias)
         np.testing.assert_allclose(seen[f"0.{i}"], hidden, atol=1e-5)
-        np.testing.assert_allclose(grads[f"0.{2 - i}"], slope, atol=1e-5)
-        slope = slope @ np.asarray(LAYERS[2 - i].weight)
+        np.testing.assert_allclose(grads[f"0.{2 - i}"], gradient, atol=1e-5)
+        gradient = gradient @ np.asarray(LAYERS[2 - i].weight)
     np.testing.assert_allclose(y, hidden, atol=1e-5)
 
 
