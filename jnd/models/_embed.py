@@ -47,8 +47,14 @@ def embed(
     >>> jnd.models.embed(model, ["A cat.", "Two dogs run."]).shape  # doctest: +SKIP
     (2, 384)
     """
-    if not isinstance(model, Model) or not hasattr(model, "features"):
-        raise TypeError(f"embed takes a model of text from models.pretrained, got {model!r:.60}")
+    if (
+        not isinstance(model, Model)
+        or not hasattr(model, "features")
+        or hasattr(model, "preprocess")
+    ):
+        raise TypeError(
+            f"embed takes a model of text from models.pretrained, got a {type(model).__name__}"
+        )
     given, pooling = text_inputs.as_texts("texts", texts), Pooling(model, prompt, normalize)
     stated = min(
         filter(None, (pooling.max_length, getattr(model, "max_length", None))), default=None

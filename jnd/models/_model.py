@@ -1,6 +1,5 @@
 """The base of every model that a config describes, and the register of their families."""
 
-import contextvars
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
@@ -25,7 +24,6 @@ State = dict[str, Any]
 M = TypeVar("M", bound="type[Model]")
 
 FAMILIES: "dict[str, type[Model]]" = {}
-_only_shapes = contextvars.ContextVar("only_shapes", default=False)
 
 
 class Parts(nn.Layer):
@@ -164,11 +162,7 @@ class Model(nn.Layer):
     def _blank(cls, config: Any) -> Self:
         """The model with shapes in place of its arrays."""
         build: Any = cls
-        token = _only_shapes.set(True)
-        try:
-            blank: Self = jax.eval_shape(lambda: build(config, key=jax.random.key(0)))
-        finally:
-            _only_shapes.reset(token)
+        blank: Self = fresh_weights.shapes_of(lambda key: build(config, key=key))
         if "_files" not in vars(blank):
             raise TypeError(f"{cls.__name__}.__init__ must call super().__init__(config)")
         return blank
@@ -189,10 +183,10 @@ class Model(nn.Layer):
     def _draw(self, key: jax.Array, dtype: DTypeLike) -> None:
         """In `__init__`, give the model the layers of `_body_parts` and `_head_parts`."""
         first = fresh_weights.split(key, 1)[0]
-        if _only_shapes.get():
+        if fresh_weights.only_shapes.get():
             parts = self._parts(first)
         else:  # The layers' own first weights are never computed.
-            blank, floats = jax.eval_shape(self._parts, first), fresh_weights.weight_dtype(dtype)
+            blank, floats = fresh_weights.shapes_of(self._parts), fresh_weights.weight_dtype(dtype)
             keys = iter(fresh_weights.split(key, len(jax.tree.leaves(blank))))
 
             def first_value(name: str, like: Any) -> jax.Array:

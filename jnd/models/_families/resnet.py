@@ -8,13 +8,14 @@ from typing import Any, ClassVar, Literal
 
 import jax
 
-from jnd import nn, random
+from jnd import nn
 from jnd._core.array import Like, NDArray, Rank2, Rank4
 from jnd.models._hub.config import Config
 from jnd.models._image_classifier import Classifier, last_layer
 from jnd.models._inputs.images import Preprocessing
 from jnd.models._model import Model, State, register
 from jnd.nn import functional as F
+from jnd.nn._base import fresh_weights
 
 _BASIC = {"layer_type": "basic", "hidden_sizes": (64, 128, 256, 512)}
 _BOTTLENECK = {"layer_type": "bottleneck", "hidden_sizes": (256, 512, 1024, 2048)}
@@ -91,7 +92,7 @@ class BasicBlock(nn.Layer):
     """Two 3×3 convolutions beside a shortcut."""
 
     def __init__(self, inputs: int, width: int, stride: int, *, key: jax.Array) -> None:
-        keys = random.split(key, 3)
+        keys = fresh_weights.split(key, 3)
         self.conv1 = _conv(inputs, width, 3, stride, keys[0])
         self.bn1 = nn.BatchNorm2d(width)
         self.conv2 = _conv(width, width, 3, 1, keys[1])
@@ -110,7 +111,7 @@ class Bottleneck(nn.Layer):
     def __init__(
         self, inputs: int, outputs: int, stride: int, early: bool, *, key: jax.Array
     ) -> None:
-        keys, width = random.split(key, 4), outputs // 4
+        keys, width = fresh_weights.split(key, 4), outputs // 4
         self.conv1 = _conv(inputs, width, 1, stride if early else 1, keys[0])
         self.bn1 = nn.BatchNorm2d(width)
         self.conv2 = _conv(width, width, 3, 1 if early else stride, keys[1])
@@ -162,7 +163,7 @@ class ResNet(Model, Classifier):
             raise TypeError("beside a config, ResNet takes only key=: put the rest in the config")
         super().__init__(config := depths)
         self.preprocessing = Preprocessing()
-        keys, inputs = iter(random.split(key, sum(config.depths) + 2)), config.embedding_size
+        keys, inputs = iter(fresh_weights.split(key, sum(config.depths) + 2)), config.embedding_size
 
         def block(inputs: int, width: int, stride: int) -> nn.Layer:
             if config.layer_type == "basic":
@@ -228,11 +229,13 @@ class ResNet(Model, Classifier):
 
 def _conv(inputs: int, outputs: int, size: int, stride: int, key: jax.Array) -> nn.Conv2d:
     # He's initialisation by fan-out, as in torchvision, in place of the layer's own.
-    conv: nn.Conv2d = jax.eval_shape(
-        lambda: nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False, key=key)
-    )
-    std = math.sqrt(2 / (outputs * size * size))
-    return conv.replace(weight=std * random.normal(key, conv.weight.shape))
+    def build(key: jax.Array) -> nn.Conv2d:
+        return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False, key=key)
+
+    if fresh_weights.only_shapes.get():
+        return build(key)
+    conv, std = fresh_weights.shapes_of(build), math.sqrt(2 / (outputs * size * size))
+    return conv.replace(weight=fresh_weights.normal(key, conv.weight.shape, std, conv.weight.dtype))
 
 
 def _shortcut(inputs: int, outputs: int, stride: int, key: jax.Array) -> nn.Sequential:

@@ -1,6 +1,9 @@
 """Drawing fresh weights."""
 
+import contextvars
 import math
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,22 +19,40 @@ Args:
     dtype: The dtype of the weights. A call computes in the dtype of its input.
 """
 
+T = TypeVar("T")
 
-def split(key: jax.Array, count: int) -> jax.Array:
+only_shapes = contextvars.ContextVar("only_shapes", default=False)
+
+
+def shapes_of(build: Callable[[jax.Array], T]) -> T:
+    """`jax.eval_shape` of a function of a key. Its layers trace no draws, which halves the time."""
+    token = only_shapes.set(True)
+    try:
+        blank: T = jax.eval_shape(lambda: build(jax.random.key(0)))
+    finally:
+        only_shapes.reset(token)
+    return blank
+
+
+def split(key: jax.Array, count: int) -> Any:
     """`count` keys from a constructor's `key`."""
     if not isinstance(key, jax.Array):
         raise TypeError(f"key must come from jnd.random.key(seed), got key={key!r}")
-    return jax.random.split(key, count)
+    return [key] * count if only_shapes.get() else jax.random.split(key, count)
 
 
 def uniform(key: jax.Array, shape: tuple[int, ...], fan_in: float, dtype: DTypeLike) -> NDArray:
     """Values within `1 / sqrt(fan_in)` of zero, which is what torch's Kaiming default comes to."""
+    if only_shapes.get():
+        return constant(0, shape, dtype)
     bound = 1 / math.sqrt(fan_in) if fan_in else 0.0
     return wrap(jax.random.uniform(key, shape, weight_dtype(dtype), -bound, bound))
 
 
 def normal(key: jax.Array, shape: tuple[int, ...], std: float, dtype: DTypeLike) -> NDArray:
     """Normal values around zero."""
+    if only_shapes.get():
+        return constant(0, shape, dtype)
     return wrap(jax.random.normal(key, shape, weight_dtype(dtype)) * std)
 
 

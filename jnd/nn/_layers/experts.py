@@ -43,7 +43,9 @@ class Experts(Layer):
         room for any routing, so no token is dropped, and tiles that stay empty are skipped.
         """
         count, pairs = self.down_proj.shape[0], chosen.size
-        size = min(1 << max(pairs // count // 2, 1).bit_length() - 1, _LARGEST_TILE)
+        # Each tile reads its weights anew, so one should hold a little more than an even share.
+        size = min(max(5 * pairs // (4 * count), 1), _LARGEST_TILE)
+        size -= size % 8 if size > 8 else 0
         tiles = (pairs + min(count, pairs) * (size - 1)) // size
         experts = chosen.ravel()
         order, loads = jnp.argsort(experts), jnp.bincount(experts, length=count)
