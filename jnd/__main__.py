@@ -106,7 +106,7 @@ def _generate(args: argparse.Namespace) -> int:
 
 
 def _transcribe(args: argparse.Namespace) -> int:
-    sound = decode(args.file, None)  # Before a download, rather than after.
+    sound = decode(args.file, 16_000, mono=True)  # Before a download, rather than after.
     keep_programs()
     model = models.pretrained(args.model)
     if not isinstance(model, models.Whisper):

@@ -1,5 +1,8 @@
 """Loading audio."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -9,7 +12,7 @@ from jnd._core.extras import audio_library
 from jnd.io._base.byte_reader import File, Source, open_source
 from jnd.io._base.errors import LoadError
 from jnd.io._base.lazy_array import Host
-from jnd.io._base.limits import DEFAULT_LIMITS, Limits, check_expansion
+from jnd.io._base.limits import DEFAULT_LIMITS, Limits
 
 _BLOCK, _LONGEST_OGG_PAGE = 1 << 18, 65307
 # What a recorder that cannot go back writes in place of a WAV's length.
@@ -35,16 +38,18 @@ def load_audio(
     >>> with wave.open("quiet.wav", "wb") as file:
     ...     file.setparams((2, 2, 8000, 0, "NONE", ""))
     ...     file.writeframes(bytes(4 * 8000))
-    >>> samples, rate = io.load_audio("quiet.wav", rate=16_000)  # doctest: +SKIP
-    >>> samples.shape, rate  # doctest: +SKIP
+    >>> samples, rate = io.load_audio("quiet.wav", rate=16_000)
+    >>> samples.shape, rate
     ((2, 16000), 16000)
     """
     samples, rate = decode(path, rate, limits)
     return wrap(jax.device_put(np.ascontiguousarray(samples), may_alias=True)), rate
 
 
-def decode(path: File, rate: int | None, limits: Limits = DEFAULT_LIMITS) -> tuple[Host, int]:
-    """`load_audio`, into host memory."""
+def decode(
+    path: File, rate: int | None, limits: Limits = DEFAULT_LIMITS, mono: bool = False
+) -> tuple[Host, int]:
+    """`load_audio`, into host memory. With `mono`, the channels are averaged as they are read."""
     library = audio_library("soundfile")
     rate = None if rate is None else as_int("rate", rate, 1)
     with open_source(path, limits) as source:
@@ -54,21 +59,29 @@ def decode(path: File, rate: int | None, limits: Limits = DEFAULT_LIMITS) -> tup
         source.file.seek(0)
         try:
             with library.SoundFile(source.file) as sound:
-                own, blocks, count = sound.samplerate, [np.zeros((0, sound.channels), "f")], 0
-                # In blocks, since a header may claim any length.
-                while len(block := sound.read(_BLOCK, "float32", always_2d=True)):
-                    blocks.append(block)
-                    count += len(block)
-                    size = 4 * sound.channels * max(count, count * (rate or own) // own)
-                    check_expansion(limits, size, source.size)
-                if count < sound.frames and sound.format != "MP3":  # There it is an estimate.
-                    raise LoadError(f"it is cut short: its audio ends after {count:,} samples")
+                rate = rate or sound.samplerate
+                return np.concatenate(list(_blocks(sound, rate, mono, source))).T, rate
         except library.LibsndfileError as error:
             raise LoadError(
-                f"it is not audio in a known format (WAV, FLAC, OGG, MP3), or is damaged: "
+                "it is not audio in a known format (WAV, FLAC, OGG, MP3), or is damaged: "
                 f"{error.error_string}"
             ) from None
-    return resampled(np.concatenate(blocks).T, own, rate or own), rate or own
+
+
+def _blocks(sound: Any, rate: int, mono: bool, source: Source) -> Iterator[Host]:
+    """`(time, channels)` at `rate`, a little at a time, since a header may claim any length."""
+    channels, own, count = 1 if mono else sound.channels, sound.samplerate, 0
+    resampler = None if rate == own else audio_library("soxr").ResampleStream(own, rate, channels)
+    while True:
+        block = sound.read(max(_BLOCK // sound.channels, 1), "float32", always_2d=True)
+        count, is_last = count + len(block), not len(block)
+        source.check_expansion(4 * channels * count * rate // own)
+        block = block.mean(1, keepdims=True) if mono else block
+        yield block if resampler is None else resampler.resample_chunk(block, is_last)
+        if is_last:
+            break
+    if count < sound.frames and sound.format != "MP3":  # There it is an estimate.
+        raise LoadError(f"it is cut short: its audio ends after {count:,} samples")
 
 
 def resampled(samples: Host, old: int, new: int) -> Host:

@@ -128,7 +128,7 @@ class LanguageModel(Model):
             **options: Further variables of the template, such as `enable_thinking`.
         """
         text = chat.rendered(self._files, messages, reply, options)
-        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
+        return list(chat.encoded(self._files, text).ids)
 
     def _packed_features(self, ids: jax.Array, mask: jax.Array, positions: jax.Array) -> NDArray:
         return self.features(ids, mask, positions)

@@ -39,6 +39,11 @@ class Pooling:
         usual = (whole.get("prompts") or {}).get(whole.get("default_prompt_name")) or ""
         self._prompt = usual if prompt is None else prompt
         steps = sentence_modules(files.contents)
+        if (needed := "sentence_bert_config.json" if steps else "modules.json") in files.unknown:
+            raise ConnectionError(
+                f"Hugging Face could not be asked for {needed}, which may say how to pool. "
+                "Load it once with the network up, or from a folder"
+            )
         kinds = [kind for kind, _ in steps]
         is_known = kinds[:2] == ["Transformer", "Pooling"] and {*kinds[2:]} <= {
             "Dense",

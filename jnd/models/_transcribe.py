@@ -27,7 +27,7 @@ def transcribe(
         model: A `Whisper`.
         audio: An audio file, `(samples, rate)` as from `io.load_audio`, or samples at 16 kHz.
             Samples are `(time,)` or `(channels, time)`, and channels are averaged.
-        language: A code such as "en" or "fr". By default it is told from the first 30 s.
+        language: A code such as "fr", or its name. By default it is told from the first 30 s.
         task: "transcribe", or "translate" for a text in English.
         **settings: Those of `generate`, such as `num_beams`.
 

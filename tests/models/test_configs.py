@@ -11,6 +11,7 @@ from huggingface_hub import errors
 from PIL import Image
 
 from jnd import io, models
+from jnd.models._model import FAMILIES
 from tests.support.tiny_transformers import saved, transformers
 
 RESNET = {"model_type": "resnet", "depths": [2, 2, 2, 2], "layer_type": "basic"}
@@ -48,6 +49,19 @@ def test_refusals_name_the_field(tmp_path, config, named):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(io.LoadError, match=named):
         models.pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "family", sorted(k for k, cls in FAMILIES.items() if cls._config_class._heads)
+)
+def test_a_field_that_is_left_out_has_its_own_familys_default(family):
+    theirs, cls = transformers.AutoConfig.for_model(family), FAMILIES[family]._config_class
+    ours = cls._from_json({"model_type": family})
+    want = json.loads(theirs.to_json_string(use_diff=False))
+    cls._from_json(want)  # None of the fields that transformers writes is refused.
+    want |= {"layer_types": None, **want.get("rope_parameters", {})}
+    got = {name: x for name, x in json.loads(json.dumps(vars(ours))).items() if x is not None}
+    assert {name: want.get(name) or x for name, x in got.items()} == got
 
 
 def test_an_unknown_field_is_refused_unless_it_is_a_note(tmp_path):
@@ -176,4 +190,7 @@ def test_a_cached_model_asks_once_and_loads_without_the_network(monkeypatch, tmp
         "hf_hub_download",
         lambda *a, **k: download(*a, **k) if k["local_files_only"] else unreachable(),
     )
-    assert isinstance(models.pretrained("owner/name"), models.GPT2) and len(asked) == 1
+    model = models.pretrained("owner/name")
+    assert isinstance(model, models.GPT2) and len(asked) == 1
+    with pytest.raises(ConnectionError, match=r"modules\.json"):
+        models.embed(model, "a")

@@ -5,10 +5,11 @@ import pickle
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import jnd
-from jnd import io, models, nn
+from jnd import io, models, nn, training
 from tests.support.reference import assert_close, randn
 from tests.support.tiny_transformers import saved, torch, transformers
 
@@ -257,6 +258,14 @@ def test_the_balancing_loss_is_that_of_transformers(tmp_path):
     got, grads = jax.jit(nn.value_and_grad(loss))(models.pretrained(tmp_path))
     assert_close(got, want)
     assert_close(grads.model.layers[0].mlp.gate.weight, theirs.model.layers[0].mlp.gate.weight.grad)
+
+
+def test_fit_trains_an_encoder_decoder_on_its_labels(tmp_path):
+    theirs = saved(tmp_path, "T5ForConditionalGeneration", num_layers=1, dropout_rate=0.0)
+    batch = PADDED | {"labels": np.where(MASK, IDS, -100)[::-1].copy()}
+    state = training.TrainState.create(models.pretrained(tmp_path), optax.sgd(0.1), key=KEY)
+    _, history = training.fit(state, batch, batch_size=2, progress=False)
+    assert history["loss"] == [pytest.approx(call(theirs, batch, torch.tensor).loss.item(), 1e-4)]
 
 
 def test_mistakes(bert, llama):

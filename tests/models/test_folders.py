@@ -49,6 +49,12 @@ def test_a_vit_trains_with_its_dropout(tmp_path, name):
     assert (train(0) != train(1)).all()
 
 
+def test_notes_in_a_config_do_not_keep_two_models_from_being_averaged(tmp_path):
+    for name in "ab":
+        saved(tmp_path / name, "BertModel", num_hidden_layers=1, trained_by=name)
+    assert len({jax.tree.structure(models.pretrained(tmp_path / name)) for name in "ab"}) == 1
+
+
 def test_saving_keeps_the_fields_that_jnd_does_not_use(tmp_path):
     fields = {"problem_type": "regression", "bos_token_id": 5, "eos_token_id": [6, 7]}
     saved(tmp_path / "a", "BertForSequenceClassification", num_hidden_layers=1, **fields)

@@ -41,7 +41,7 @@ def whisper(tmp_path_factory):
     "length, settings",
     [
         (9000, {}),
-        (16000, {"language": "fr", "task": "translate"}),
+        (16000, {"language": "French", "task": "translate"}),
         (45000, {}),
         (30050, {"num_beams": 2}),
     ],

@@ -127,8 +127,9 @@ def test_ids_and_texts_are_those_of_transformers(both, family, kind, settings):
 
 def test_a_list_is_padded_to_few_lengths_and_cut_at_the_limit(both):
     model, theirs = both("Bert", "words")
+    model.tokenizer.enable_padding(length=99)  # As the user may, for a use of their own.
     lengths = {model.tokenize(["a " * n, "b"])["input_ids"].shape[1] for n in range(60)}
-    assert lengths == {16, 32, 40}
+    assert lengths == {16, 32, 40} and len(model.tokenizer.encode("a")) == 99
     one = model.tokenize("a cat")
     assert list(one) == ["input_ids", "attention_mask"]
     assert one["input_ids"].tolist() == theirs("a cat").input_ids

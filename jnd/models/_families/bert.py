@@ -16,7 +16,11 @@ from jnd.nn import functional as F
 from jnd.nn._layers.repacking import repacked
 from jnd.nn._layers.self_attention import attend, head_width, split_heads, within_texts
 
-_ROBERTA = {"vocab_size": 50265, "pad_token_id": 1}
+# What transformers assumes of a field that a file leaves out, where that is not BERT's value.
+_DEFAULTS = {
+    "roberta": {"vocab_size": 50265, "pad_token_id": 1},
+    "xlm-roberta": {"pad_token_id": 1},
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,15 +80,11 @@ class BertConfig(Config):
         "span": "ForQuestionAnswering",
     }
     _families: ClassVar = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
-    _only: ClassVar = {
-        "is_decoder": False,
-        "is_causal": False,
-        "position_embedding_type": "absolute",
-    }
+    _only: ClassVar = {"is_decoder": False, "is_causal": False}
 
     @classmethod
     def _translated(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return fields if fields["model_type"] == "bert" else _ROBERTA | fields
+        return _DEFAULTS.get(fields["model_type"], {}) | fields
 
 
 class Output(nn.Layer):

@@ -1,5 +1,6 @@
 """Making, growing and rearranging a model's cache, which may be any pytree."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,24 @@ from jnd.nn._layers.self_attention import new_cache
 Shape = tuple[int, int, int, int]
 # For each leaf of a cache, the axis of its rows, or None if all rows share it.
 Axes = tuple[int | None, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Flat:
+    """A cache as its leaves, so that the host need not rebuild its layers for every token."""
+
+    leaves: list[Any]
+    tree: Any = dataclasses.field(metadata={"static": True})
+
+    def whole(self) -> Any:
+        """The cache itself."""
+        return jax.tree.unflatten(self.tree, self.leaves)
+
+
+def flat(cache: Any) -> Flat:
+    """The inverse of `Flat.whole`."""
+    return Flat(*jax.tree.flatten(cache))
 
 
 def empty_caches(

@@ -67,10 +67,12 @@ def _advance(
     """Each row's next token, or -1 if it has none, and its log-probability; then the new state."""
     rows, logits = jnp.arange(len(tokens)), logits.astype(jnp.float32)
     allowed = ruled(rules, logits, tokens, last, step)
-    new = sampled(rules, allowed, step) if "key" in rules else allowed.argmax(1)
+    # Two plain reductions take a CPU a fraction of the time of `argmax`.
+    best, ids = allowed.max(1), jnp.arange(logits.shape[1])[None]
+    first_best = jnp.where(allowed == best[:, None], ids, ids.size).min(1)
+    new = sampled(rules, allowed, step) if "key" in rules else first_best
     log_probs = logits[rows, new] - jax.nn.logsumexp(logits, 1) if details else None
-    # `argmax` gives the first NaN, and sampling makes all NaN if one is.
-    is_sound = (allowed.max(1) if "key" in rules else allowed[rows, new]) > -jnp.inf
+    is_sound = (best > -jnp.inf) & ~jnp.isnan(allowed).any(1)
     tokens = tokens.at[rows, last + 1].set(new.astype(tokens.dtype), mode="drop")
     return (
         (jnp.where(is_sound, new, -1).astype(tokens.dtype), log_probs),

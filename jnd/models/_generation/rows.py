@@ -49,7 +49,7 @@ class Rows:
         last: `(N,)`: the position of each row's last token, which the model has yet to read.
     """
 
-    _cache: Any
+    _flat: caches.Flat
     _axes: caches.Axes | None
 
     def __init__(
@@ -80,9 +80,7 @@ class Rows:
         """Those of each row's next token, `(N, V)`. The caller then has to `advance`."""
         if self._longest >= self.tokens.shape[1] < self._largest:
             self._grow()
-        logits, self._cache, fault = self._logits(
-            self.tokens, self.last, self._cache, *self._encoded
-        )
+        logits, self._flat, fault = self._logits(self.tokens, self.last, self._flat, *self._encoded)
         self._faults.append(fault)
         return logits
 
@@ -94,9 +92,9 @@ class Rows:
 
     def rearrange(self, rows: Tokens) -> None:
         """Keep these rows, in this order."""
-        axes = () if self._cache is None else self._row_axes()
-        state = self.tokens, self.last, self._cache
-        self.tokens, self.last, self._cache = caches.taken(state, rows, (0, 0, *axes))
+        axes = self._row_axes() if self._is_cached else ()
+        state = self.tokens, self.last, self._flat
+        self.tokens, self.last, self._flat = caches.taken(state, rows, (0, 0, *axes))
 
     def kept(self) -> Kept | None:
         """What a later call can go on from."""
@@ -104,6 +102,14 @@ class Rows:
             return None
         read = [row[:-1] for row in self._on_host()]
         return Kept(self._cache, self.tokens.shape[1], read, jax.tree.flatten(self._model))
+
+    @property
+    def _cache(self) -> Any:
+        return self._flat.whole()
+
+    @_cache.setter
+    def _cache(self, cache: Any) -> None:
+        self._flat = caches.flat(cache)
 
     def _largest_size(self, steps: int) -> int:
         needed, most = self._longest + steps - 1, getattr(self._model, "max_length", None)
@@ -170,9 +176,9 @@ class Rows:
                 known = np.minimum(known + piece, ends)
             else:
                 is_even = has_slots or left.all()
-                before = self._cache if is_even else jax.tree.map(jnp.copy, self._cache)
+                before = None if is_even else jax.tree.map(jnp.copy, self._cache)
                 at = jax.device_put(known)
-                _, self._cache, fault = self._logits(self.tokens, at, self._cache, *self._encoded)
+                _, self._flat, fault = self._logits(self.tokens, at, self._flat, *self._encoded)
                 if not is_even:
                     self._cache = caches.where(
                         jnp.asarray(left > 0), self._cache, before, self._row_axes()
@@ -228,10 +234,12 @@ def _read(model: Any, ids: jax.Array, positions: jax.Array, cache: Any, *encoded
     return model.decode(wrap(ids), wrap(positions), cache, *encoded)[1], first_fault()
 
 
-def _logits(model: Any, buffer: jax.Array, last: jax.Array, cache: Any, *encoded: Any) -> Any:
+def _logits(
+    model: Any, buffer: jax.Array, last: jax.Array, flat: caches.Flat, *encoded: Any
+) -> Any:
     """The logits of the token after position `last` of each row, the cache, and any fault."""
-    rows, is_cached = jnp.arange(len(buffer)), cache is not None
-    if is_cached:
+    rows, cache = jnp.arange(len(buffer)), flat.whole()
+    if is_cached := cache is not None:
         ids = buffer[rows, last][:, None]
         output, cache = model.decode(wrap(ids), wrap(last[:, None]), cache, *encoded)
     else:
@@ -245,4 +253,4 @@ def _logits(model: Any, buffer: jax.Array, last: jax.Array, cache: Any, *encoded
             f"for ids of shape {ids.shape} the model must give logits (N, T, vocabulary), "
             f"got {type(output).__name__ if shape is None else shape}"
         )
-    return raw(output)[rows, 0 if is_cached else last], cache, first_fault()
+    return raw(output)[rows, 0 if is_cached else last], caches.flat(cache), first_fault()

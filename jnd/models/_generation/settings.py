@@ -47,6 +47,7 @@ _OFF_AT_ONE = ("guidance_scale", "num_beam_groups")
 # Fields that choose among ways to make the same tokens, or say what else to return.
 _INERT = re.compile(
     r"_.*|.*_version|.*cache.*|output_\w+|return_dict\w*|.*compile.*|\w*assistant\w*|use_mtp|"
+    r"\w+_token_id|"
     r"prompt_lookup_num_tokens|max_matching_ngram_size|target_lookbehind|speculation_type|"
     r"prefill_chunk_size|low_memory|continuous_batching_config|attn_implementation|trust_remote_code"
 )

@@ -9,6 +9,7 @@ import numpy as np
 
 from jnd._core.array import NDArray, raw
 from jnd.models._generation.rows import Rows, Tokens
+from jnd.models._inputs.languages import language_token
 
 OWN_SETTINGS = (
     "language",
@@ -48,16 +49,13 @@ def _language_and_task(model: Any, own: dict[str, Any], start: int, encoded: Any
     older = own.get("forced_decoder_ids") or () if language is None and task is None else ()
     forced = [token for _, token in sorted(older) if token != own.get("no_timestamps_token_id", -1)]
     if not languages or own.get("is_multilingual") is False:
-        if language not in (None, "en") or task not in (None, "transcribe"):
+        if language_token(language or "en") != "<|en|>" or task not in (None, "transcribe"):
             raise ValueError("this model only transcribes English: leave out language= and task=")
         return np.array([[start, *(token for token in forced if token is not None)]], np.int32)
     if task is not None and task not in tasks:
         raise ValueError(f"task must be one of {sorted(tasks)}, got {task!r}")
     spoken = forced[0] if forced else None
-    if (
-        language is not None
-        and (spoken := languages.get(f"<|{str(language).strip('<|>')}|>")) is None
-    ):
+    if language is not None and (spoken := languages.get(language_token(language))) is None:
         codes = " ".join(sorted(name.strip("<|>") for name in languages))
         raise ValueError(f"language must be one of the codes {codes}, got {language!r}")
     rest = forced[1:] or ([tasks[task or "transcribe"]] if tasks else [])

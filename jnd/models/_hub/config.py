@@ -31,6 +31,7 @@ _ONLY: dict[str, Any] = {
     "quantization_config": None,
     "pruned_heads": {},
     "add_cross_attention": False,
+    "position_embedding_type": "absolute",
 }
 # The settings of `generate`, which older configs hold beside the model's.
 GENERATION = re.compile(
@@ -44,14 +45,16 @@ _INERT = re.compile(
     r"_.*|.*_(version|cache)|transformers\.js_config|auto_map|output_\w+|return_dict\w*|"
     r"chunk_size_feed_forward|summary_\w+|reorder_and_upcast_attn|pooler_\w+|unsloth\w+|"
     r"apply_layernorm|reshape_hidden_states|max_window_layers|initializer_\w+|n_positions|"
-    r"attn_implementation|\w*flash_att\w+|tie_word_embeddings|tie_weights_|is_encoder_decoder|"
+    r"max_position_embeddings|\w*(flash|efficient)_att\w+|"
+    r"attn_implementation|tie_word_embeddings|tie_weights_|is_encoder_decoder|"
     r"gradient_checkpointing|(torch_)?dtype|architectures|model_type|id2label|label2id|num_labels"
 )
 # The words of which the settings of networks are made. Other fields are notes, and are only kept.
 _OF_NUMBERS = re.compile(
-    r"act(?![a-z])|activation|alibi|alpha|attention|attn|bias|cap(?![a-z])|capping|causal|clamp|"
-    r"clip|dropout|embedding|eps|expert|factor|gate|head|logit|mlp|moe|multiplier|mup|norm|"
-    r"parallel|position|qk|residual|rope|rotary|router|scal(e|ing)|shift|sliding|softmax|window"
+    r"act|activation|alibi|alpha|attention|attn|bias|(soft)?cap(ping)?|causal|clamp|clip|dropout|"
+    r"embeddings?|eps(ilon)?|experts?|factor|gated?|heads?|logits?|mlp|moe|multiplier|mup|"
+    r"\w*norm|parallel|position(al)?|qkv?|residual|m?rope|rotary|router|scal(e|ing)|shift|sliding|"
+    r"softmax|window"
 )
 # What saving writes afresh.
 _REWRITTEN = re.compile(r"architectures|(torch_)?dtype|id2label|label2id|transformers_version")
@@ -121,7 +124,7 @@ class Config:
     def _may_matter(cls, name: str, has_own_code: bool) -> bool:
         if any(re.fullmatch(pattern, name) for pattern in (_INERT, GENERATION, cls._unread)):
             return False
-        return has_own_code or bool(_OF_NUMBERS.search(name))
+        return has_own_code or any(map(_OF_NUMBERS.fullmatch, name.lower().split("_")))
 
     @classmethod
     def _translated(cls, fields: dict[str, Any]) -> dict[str, Any]:

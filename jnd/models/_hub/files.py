@@ -1,10 +1,11 @@
 """The files that come with a model's weights: its tokenizer, templates and other settings."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jnd import io
@@ -32,15 +33,19 @@ class Files:
     "config.json" has only the fields that the model's config has no place for.
     """
 
+    # The names that a repository may have, but that could not be asked for.
+    unknown: frozenset[str] = frozenset()
+
     def __init__(
         self, contents: Mapping[str, bytes], model_type: str = "", source: str | None = None
     ) -> None:
         # Where the model came from. It is not compared, so that two models can be averaged.
         self.source = source
         self.contents, self.model_type = dict(contents), model_type
-        self._digests = tuple((k, hashlib.sha256(v).digest()) for k, v in sorted(contents.items()))
         self._settings: dict[str, dict[str, Any]] = {}
+        self._digests = tuple((k, hashlib.sha256(v).digest()) for k, v in sorted(self._compared()))
         self._own_tokens: dict[int, Any] = {}
+        self._current: tuple[dict[int, str], dict[str, bytes]] = {}, self.contents
 
     def __eq__(self, other: object) -> bool:
         # Else a compiled step could hand back another model's tokenizer, without the added tokens.
@@ -77,6 +82,24 @@ class Files:
         self._own_tokens = built.get_added_tokens_decoder()
         return built
 
+    @contextlib.contextmanager
+    def plain_tokenizer(self) -> Iterator[Any]:
+        """The tokenizer, without any padding or truncation that its user has turned on."""
+        own = self.tokenizer
+        padding, truncation = own.padding, own.truncation
+        if not padding and not truncation:
+            yield own
+            return
+        own.no_padding()
+        own.no_truncation()
+        try:
+            yield own
+        finally:
+            if padding:
+                own.enable_padding(**padding)
+            if truncation:
+                own.enable_truncation(**truncation)
+
     def chat_templates(self) -> dict[str, str]:
         """The Jinja templates for conversations, by name."""
         found = {
@@ -91,15 +114,25 @@ class Files:
 
     def current(self) -> dict[str, bytes]:
         """The contents, with any tokens that have been added to the tokenizer since."""
-        if not self._added():
-            return self.contents
+        if (added := self._added()) == self._current[0]:
+            return self._current[1]
         whole = self.tokenizer.to_str()
         listed = {str(each.pop("id")): each for each in json.loads(whole)["added_tokens"]}
         settings = self.settings("tokenizer_config.json") | {"added_tokens_decoder": listed}
         # Beside that list, transformers no longer reads special_tokens_map.json.
         settings |= tokenizer.special_tokens(self.tokenizer_settings)
         changed = {"tokenizer.json": whole.encode(), "tokenizer_config.json": as_json(settings)}
-        return self.contents | changed
+        self._current = added, self.contents | changed
+        return self._current[1]
+
+    def _compared(self) -> Iterator[tuple[str, bytes]]:
+        """Not the notes of a config, and not what a model of images holds as its preprocessing."""
+        for name, contents in self.contents.items():
+            if name != "config.json" and (name != PREPROCESSOR or self.has_tokenizer):
+                yield name, contents
+        for name, value in self.settings("config.json").items():
+            if value is not None and (name == "problem_type" or name.endswith("_token_id")):
+                yield name, repr(value).encode()
 
     def _added(self) -> dict[int, str]:
         if "tokenizer" not in vars(self):

@@ -143,7 +143,9 @@ def _extras(
             files[PREPROCESSOR] = as_json(found)
     if kept := {k: v for k, v in others.items() if same_head or k not in _OF_THE_HEAD}:
         files["config.json"] = as_json(kept)
-    return extras | {"_files": Files(files, config.model_type, repository.source)}
+    extras["_files"] = Files(files, config.model_type, repository.source)
+    extras["_files"].unknown = frozenset(repository.unknown)
+    return extras
 
 
 def _fresh(cls: Any, config: Any, key: jax.Array, dtype: DType) -> Any:

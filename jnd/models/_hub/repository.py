@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -33,6 +32,8 @@ class Repository:
         self._path = Path(source).expanduser()
         self.is_remote = not self._path.exists()
         self._revision, self._reachable = revision, True
+        # The optional files that are not in the cache, and could not be asked for.
+        self.unknown: set[str] = set()
         if self.is_remote and not (isinstance(source, str) and _REPOSITORY.fullmatch(source)):
             raise FileNotFoundError(
                 f"there is no file or folder {self.name!r}, and it is not the name of a "
@@ -70,9 +71,11 @@ class Repository:
         """The contents of those of the files that can be had."""
         found = {}
         for name in names:
-            with suppress(ConnectionError):
+            try:
                 if (path := self._find(name)) is not None:
                     found[name] = path.read_bytes()
+            except ConnectionError:
+                self.unknown.add(name)
         return found
 
     def listed(self, folder: str, usual: Iterable[str]) -> list[str]:

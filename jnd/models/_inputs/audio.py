@@ -45,7 +45,7 @@ class LogMel:
     def samples(self, sound: Any) -> Floats:
         """One channel at the model's rate, from a file, `(samples, rate)` or bare samples."""
         if isinstance(sound, str | os.PathLike) or hasattr(sound, "read"):
-            sound = decode(sound, self.rate)
+            sound = decode(sound, self.rate, mono=True)
         is_pair = isinstance(sound, tuple) and len(sound) == 2 and np.ndim(sound[0])
         given, rate = sound if is_pair else (sound, self.rate)
         x = np.asarray(given)

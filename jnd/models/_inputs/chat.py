@@ -21,6 +21,14 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 def rendered(files: Any, messages: Any, reply: bool, options: Mapping[str, Any]) -> str:
     """A conversation as the text that the model was trained on."""
     messages, options = _checked(messages), dict(options)
+    if options.pop(
+        "sanitize_control_tokens", files.tokenizer_settings.get("sanitize_control_tokens")
+    ):
+        written = json.dumps(messages, ensure_ascii=False, default=str)
+        if found_token := next((x for x in _added_tokens(files) if x in written), None):
+            raise ValueError(
+                f"a message has {found_token!r}, and sanitize_control_tokens is on: remove it"
+            )
     if not options.pop("continue_final_message", False):
         return _renderer(files, options)(messages, reply)
     if not isinstance(content := messages[-1].get("content"), str):
@@ -30,6 +38,12 @@ def rendered(files: Any, messages: Any, reply: bool, options: Mapping[str, Any])
     if not found:
         raise ValueError("the chat template leaves out the last message, so it cannot be continued")
     return text if rest.startswith(" ") else text.rstrip()  # The template trims its messages.
+
+
+def encoded(files: Any, text: str) -> Any:
+    """The tokenizer's encoding of a conversation, whose template has written the special tokens."""
+    with files.plain_tokenizer() as tokenizer:
+        return tokenizer.encode(*texts.as_texts("messages", text), add_special_tokens=False)
 
 
 def tokenize(
@@ -42,7 +56,7 @@ def tokenize(
         is_prompt = messages[-1].get("role") != "assistant" if reply is None else reply
         text = rendered(model._files, messages, is_prompt, options)
         spans = _assistant_spans(model._files, messages, text, is_prompt, options)
-        found = model.tokenizer.encode(text, add_special_tokens=False)
+        found = encoded(model._files, text)
         if is_prompt and most is not None and len(found) > most:
             raise ValueError(f"the prompt has {len(found)} tokens, and the limit is {most}")
         labels = [
@@ -145,8 +159,7 @@ def _assistant_spans(
     if places and re.sub(f"[{_OPEN}{_CLOSE}]", "", marked) == text:
         return list(zip(places[::2], places[1::2], strict=True))
     render = _renderer(files, options)
-    special = tuple(map(str, files.tokenizer.get_added_tokens_decoder().values()))
-    spans = []
+    special, spans = _added_tokens(files), []
     for i in turns:
         upto = render(messages[: i + 1], False)
         before = render(messages[:i], True) if i else ""
@@ -177,6 +190,10 @@ def _found_by_marks(
     start = _shared(head, text)
     after = _shared(tail[::-1], text[start:][::-1])
     return start, len(text) - after + _shared(ending, tail)
+
+
+def _added_tokens(files: Any) -> tuple[str, ...]:
+    return tuple(map(str, files.tokenizer.get_added_tokens_decoder().values()))
 
 
 def _shared(a: str, b: str) -> int:

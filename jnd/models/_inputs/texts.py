@@ -65,7 +65,14 @@ def encoded(
     files: Any, firsts: list[str], seconds: list[str] | None, most: int | None
 ) -> list[Any]:
     """The tokenizer's encodings, with the special tokens, and cut to `most` tokens."""
-    tokenizer, side = files.tokenizer, files.tokenizer_settings.get("truncation_side", "right")
+    with files.plain_tokenizer() as tokenizer:
+        side = files.tokenizer_settings.get("truncation_side", "right")
+        return _encoded(tokenizer, firsts, seconds, most, side)
+
+
+def _encoded(
+    tokenizer: Any, firsts: list[str], seconds: list[str] | None, most: int | None, side: str
+) -> list[Any]:
     inputs = (
         [(text,) for text in firsts] if seconds is None else list(zip(firsts, seconds, strict=True))
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 from jnd import io
 from jnd._core.extras import text_library
+from jnd.models._inputs.languages import language_token
 
 _END = "<|endoftext|>"
 _SENTENCE = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -190,7 +191,7 @@ def _add_ends(tokenizer: Any, given: Mapping[str, Any], is_saved: bool) -> None:
     elif kind == "T5":
         single, second = ["$A", end], ["$B", str(end)]
     elif kind == "Whisper":
-        task = [f"<|{given[name]}|>" for name in ("language", "task") if given.get(name)]
+        task = [language_token(given[name]) for name in ("language", "task") if given.get(name)]
         stamps = [] if given.get("predict_timestamps") else ["<|notimestamps|>"]
         single, second = ["<|startoftranscript|>", *task, *stamps, "$A", end], ["$B:1"]
         if any(tokenizer.token_to_id(text) is None for text in single[:-2]):
