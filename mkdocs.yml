@@ -48,6 +48,7 @@ nav:
       - jax.md
       - models.md
       - language-models.md
+      - speech.md
       - files.md
       - torch-models.md
       - saved-models.md
