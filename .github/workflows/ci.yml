@@ -24,4 +24,17 @@ jobs:
           python-version: |
             3.13
             3.11
+      - uses: mamba-org/setup-micromamba@v2  # For actionlint.
+        with:
+          micromamba-binary-path: /home/runner/.local/bin/micromamba
       - run: .ci/run
+
+  macos:
+    runs-on: macos-15  # An Arm machine.
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: make test-core

@@ -182,7 +182,7 @@ void multiply(const Threads& threads, const Problem& p) {
   // Stored pairs are read as they are, so tiles need a depth that fills them.
   if (p.packed && p.b.data.is_half() && (all.depth % engine->unit || engine->parts() > 1))
     engine = &by_vectors.engine;
-  const Blocking blocking_for(*engine, all);
+  const Blocking blocking(*engine, all);
 
   // A job packs its own rows of A and columns of B, so each cut repeats some packing. These are
   // its costs for an element, in multiply-adds.

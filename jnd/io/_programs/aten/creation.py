@@ -50,7 +50,7 @@ def _spaced(start: Any, end: Any, steps: int, dtype: Any, base: float | None = N
     return jnp.asarray(values if base is None else base**values, dtype_of(dtype, np.float32))
 
 
-@aten("tensor as_tensor scalar_tensor prim::NumToTensor")
+@aten("tensor as_tensor prim::NumToTensor")
 def _tensor(data: Any, dtype: Any = None) -> Array:
     if not isinstance(data, list):
         return cast(data, dtype_of(dtype))

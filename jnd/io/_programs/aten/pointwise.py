@@ -125,8 +125,11 @@ _ON_FLOATS: dict[str, Function] = {
     "atan2 arctan2": elementwise.atan2,
     "copysign": elementwise.copysign,
     **{
-        f"{name} special_{name}": getattr(special, name)
-        for name in ("erf", "erfc", "erfinv", "i0", "i0e", "i1", "i1e", "ndtr", "ndtri", "entr")
+        f"{name} special_{name}": getattr(special, name) for name in ("erf", "erfc", "erfinv", "i0")
+    },
+    **{
+        f"special_{name}": getattr(special, name)
+        for name in ("i0e", "i1", "i1e", "ndtr", "ndtri", "entr")
     },
     "xlogy special_xlogy": special.xlogy,
     "special_xlog1py": special.xlog1py,

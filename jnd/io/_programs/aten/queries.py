@@ -39,9 +39,7 @@ def _set_grad_enabled(run: Run, enabled: bool) -> None:
 
 define(
     {
-        "size sym_size prim::shape": lambda run, x, dim=None: (
-            list(x.shape) if dim is None else x.shape[dim]
-        ),
+        "size sym_size": lambda run, x, dim=None: list(x.shape) if dim is None else x.shape[dim],
         "stride sym_stride": lambda run, x, dim=None: (
             list(x.layout.strides) if dim is None else x.layout.strides[dim]
         ),
