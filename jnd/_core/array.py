@@ -1,5 +1,6 @@
 """`NDArray`, and the conversion of other things to arrays."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 

@@ -48,8 +48,11 @@ class FlatBatch:
     packing: Any = None
 
 
-jax.tree_util.register_dataclass(
-    FlatBatch, ["leaves", "packing"], ["structure", "rows", "parts"], ["given"]
+# Not `register_dataclass`, which in JAX 0.7.2 cannot drop a field.
+jax.tree_util.register_pytree_node(
+    FlatBatch,
+    lambda batch: ((batch.leaves, batch.packing), (batch.structure, batch.rows, batch.parts)),
+    lambda static, held: FlatBatch(held[0], *static, packing=held[1]),
 )
 
 
