@@ -65,7 +65,13 @@ def test_a_field_that_is_left_out_has_its_own_familys_default(family):
 
 
 def test_an_unknown_field_is_refused_unless_it_is_a_note(tmp_path):
-    saved(tmp_path, "GPT2Model", logit_cap=30, trained_by="me")
+    saved(
+        tmp_path,
+        "GPT2Model",
+        logit_cap=30,
+        trained_by="me",
+        sbert_ce_default_activation_function="a",
+    )
     with pytest.raises(io.LoadError, match="'logit_cap', which jnd does not apply"):
         models.pretrained(tmp_path)
     model = models.pretrained(tmp_path, config={"logit_cap": None, "attn_pdrop": 0.3})

@@ -47,6 +47,9 @@ _INERT = re.compile(
     r"apply_layernorm|reshape_hidden_states|max_window_layers|initializer_\w+|n_positions|"
     r"max_position_embeddings|\w*(flash|efficient)_att\w+|"
     r"attn_implementation|tie_word_embeddings|tie_weights_|is_encoder_decoder|"
+    r"sbert_\w+|sentence_transformers|task_specific_params|finetuning_task|problem_type|n_ctx|"
+    r"tokenizer_class|pretraining_tp|is_llama_config|directionality|out_(features|indices)|"
+    r"stage_names|"
     r"gradient_checkpointing|(torch_)?dtype|architectures|model_type|id2label|label2id|num_labels"
 )
 # The words of which the settings of networks are made. Other fields are notes, and are only kept.

@@ -130,6 +130,8 @@ def detokenize(files: Any, ids: Any) -> Any:
     if tokens.size and (tokens.dtype.kind not in "iu" or tokens.min() < 0):
         raise ValueError(f"ids must be integers from 0 up, got {tokens.tolist()!r:.60}")
     text = files.tokenizer.decode(tokens.tolist())
+    if files.model_type == "whisper":  # Its timestamps are not marked as special.
+        text = re.sub(r"<\|\d+\.\d+\|>", "", text)
     is_lossless = type(files.tokenizer.model).__name__ == "BPE"
     if files.tokenizer_settings.get("clean_up_tokenization_spaces") and not is_lossless:
         text = re.sub(r" ([.?!,])", r"\1", text).replace(" ' ", "'")

@@ -193,7 +193,7 @@ def _add_ends(tokenizer: Any, given: Mapping[str, Any], is_saved: bool) -> None:
     elif kind == "Whisper":
         task = [language_token(given[name]) for name in ("language", "task") if given.get(name)]
         stamps = [] if given.get("predict_timestamps") else ["<|notimestamps|>"]
-        single, second = ["<|startoftranscript|>", *task, *stamps, "$A", end], ["$B:1"]
+        single, second = ["<|startoftranscript|>", *task, *stamps, "$A", end], ["$B:1", f"{end}:1"]
         if any(tokenizer.token_to_id(text) is None for text in single[:-2]):
             return
     elif not is_saved:
@@ -204,7 +204,8 @@ def _add_ends(tokenizer: Any, given: Mapping[str, Any], is_saved: bool) -> None:
         return
     ids = [(text, tokenizer.token_to_id(text)) for text in dict.fromkeys(single) if text != "$A"]
     template = text_library("tokenizers.processors").TemplateProcessing
-    tokenizer.post_processor = template(single, [*single, *second], ids)
+    pair = [*single[: -1 if kind == "Whisper" else None], *second]
+    tokenizer.post_processor = template(single, pair, ids)
 
 
 def _metaspace(scheme: str, split: bool) -> dict[str, Any]:
