@@ -88,6 +88,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.shapes
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.onnx_files
+	$(BIN)/python -m benchmarks.adapter_memory
 	$(BIN)/python -m benchmarks.decoding
 
 # It installs nothing, since the machine's own JAX is the one that fits its accelerator.

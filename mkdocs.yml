@@ -49,6 +49,7 @@ nav:
       - models.md
       - language-models.md
       - speech.md
+      - small-models.md
       - files.md
       - torch-models.md
       - saved-models.md

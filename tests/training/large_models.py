@@ -171,3 +171,19 @@ def test_a_scan_over_the_compiled_step(is_set):
     with jax.set_mesh(GRID) if is_set else contextlib.nullcontext():
         got = scanned(mesh=GRID, fsdp=True, rules={"weight": P("model")})
     assert_same_run(got, scanned())
+
+
+@pytest.mark.parametrize("options", [{"mesh": LINE, "fsdp": True}, {"mesh": GRID, "rules": RULES}])
+def test_adapters_on_quantised_shards_match_one_device(options):
+    def adapted():
+        model = nn.Sequential(
+            nn.Linear(16, 128, key=KEY), Perceptron(128), nn.Linear(128, 4, key=KEY)
+        )
+        return nn.lora(nn.quantize(model, bits=4), rank=2, key=KEY)
+
+    batch = ROWS[:8], LABELS[:8]
+    with jax.default_matmul_precision("highest"):
+        got, want = (make_step(**each)(start(adapted), batch)[0] for each in (options, {}))
+    assert held(got.model[1].fc1.layer.weight) <= (0.5 if "rules" in options else 1)
+    for a, b in zip(*(jax.tree.leaves(nn.parameters(s.model)) for s in (got, want)), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-5)
