@@ -78,7 +78,7 @@ def check_same(job, ours, theirs):
         raise RuntimeError(f"{job}: jnd gave {ours[:300]!r}, and torch {theirs[:300]!r}")
 
 
-def row(job, args, folder):
+def row(job, args, folder, loaded):
     title, model, count, target = JOBS[job]
     scripts = [f"benchmarks.contenders.jobs_with_{name}" for name in ("jnd", "torch")]
     if count:
@@ -87,7 +87,8 @@ def row(job, args, folder):
         more = ["float32"] * (job == "lora" and args.float32)
         title += ", in float32" * len(more)
         commands = [(script, job, model, data, *more) for script in scripts]
-        before = [(script, "load", model, data) for script in scripts]
+        before = [(script, "load", model, data) for script in scripts if model not in loaded]
+        loaded.add(model)
     else:
         given = {"generate": PROMPT, "classify": args.photo, "transcribe": args.speech}[job]
         before = commands = [("jnd", job, given, "--model", model), (scripts[1], job, model, given)]
@@ -121,18 +122,19 @@ def main():
     photo = Path(importlib.util.find_spec("sklearn").origin).with_name("datasets") / "images"
     parser.add_argument("--photo", type=os.path.abspath, default=photo / "china.jpg")
     speech = ROOT.parent / "shared/data/speech/jfk.flac"
-    parser.add_argument("--speech", type=os.path.abspath, default=speech, help="at 16 kHz")
+    parser.add_argument("--speech", type=os.path.abspath, default=speech)
     args = parser.parse_args()
     if args.size <= 0 or args.rounds < 1:
         parser.error("--size and --rounds must be above 0")
     print("| Job | jnd | torch | Speed | Target | jnd's memory | torch's |")
     print("|---|--:|--:|--:|--:|--:|--:|")
+    loaded = set()
     with tempfile.TemporaryDirectory() as folder:
         for job in args.jobs:
             if job == "transcribe" and not os.path.exists(args.speech):
                 print("transcribe is left out: name a recording with --speech", file=sys.stderr)
             else:
-                print(f"| {' | '.join(row(job, args, Path(folder)))} |", flush=True)
+                print(f"| {' | '.join(row(job, args, Path(folder), loaded))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -100,9 +100,11 @@ def classify(name, photo):
 
 def transcribe(name, speech):
     import soundfile
+    from scipy.signal import resample_poly
 
     processor, (samples, rate) = hf.AutoProcessor.from_pretrained(name), soundfile.read(speech)
-    batch = processor(samples, sampling_rate=rate, return_tensors="pt")
+    samples = resample_poly(samples.reshape(len(samples), -1).mean(1), 16_000, rate)
+    batch = processor(samples, sampling_rate=16_000, return_tensors="pt")
     ids = hf.AutoModelForSpeechSeq2Seq.from_pretrained(name).generate(**batch)
     return processor.batch_decode(ids, skip_special_tokens=True)[0]
 

@@ -15,6 +15,7 @@ from jnd.training import Checkpoints, Every, batches, evaluate, make_step, predi
 from tests.kernels import test_cudnn_attention as cudnn
 from tests.kernels.test_cudnn_attention import imitated, with_cudnn  # noqa: F401
 from tests.training import research
+from tests.training.data.test_samples import texts
 from tests.training.runs import (
     KEY,
     LABELS,
@@ -236,6 +237,18 @@ def test_a_file_is_read_straight_into_shards(dtype, tmp_path, monkeypatch):
     assert set(jax.tree.leaves(places, is_leaf=lambda to: to is None)) == {rows}
     with pytest.raises(ValueError, match=r"has shape \(4,\), which cannot be split"):
         io.load(path, device=NamedSharding(FOUR, PartitionSpec(None, "batch")))
+
+
+def test_samples_of_any_length_are_sharded():
+    def build():
+        config = jnd.models.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2)
+        return jnd.models.GPT2(config, key=KEY)
+
+    rows = [{"input_ids": row["input_ids"]} for row in texts(7)]
+    alone, spread = (run(rows, start(build), epochs=1, mesh=mesh) for mesh in (None, FOUR))
+    assert_same_run(spread, alone)
+    model = alone[0].model
+    np.testing.assert_allclose(predict(model, rows, mesh=FOUR), predict(model, rows), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,8 @@ class Sample(NamedTuple):
                 "it is a string. Give a function that makes numbers of it, as in "
                 "training.Samples(texts, model.tokenize)"
             )
+        if is_list(sample) and sample and np.ndim(sample[0]) and hasattr(sample[0], "dtype"):
+            sample = tuple(sample)  # As in a loader's batch, `[inputs, target]`.
         sample = without_strings(sample, taken)
         if isinstance(sample, Mapping):
             names = sorted(sample, key=lambda name: places.setdefault(name, len(places)))

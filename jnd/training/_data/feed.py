@@ -201,6 +201,10 @@ class StreamFeed:
 
     def _source(self, epoch: int) -> Iterable[Any]:
         source: Iterable[Any] = self.data if isinstance(self.data, Iterable) else self.data(epoch)
+        if isinstance(source, Samples):
+            raise TypeError(
+                "a function of the epoch must give batches. Pass the Samples themselves"
+            )
         return source
 
     def _rounded(self, batches: Iterator[Read], wanted: float) -> Iterator[Read]:

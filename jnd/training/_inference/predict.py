@@ -26,6 +26,7 @@ from jnd.training._sharding import Sharding
 from jnd.training._steps.calling import (
     Arguments,
     arguments,
+    explained,
     inputs_in_tuple,
     split_targets,
     takes_keywords,
@@ -118,7 +119,8 @@ def _prediction_step(sharding: Sharding, model: nn.Layer, inputs: _Inputs) -> An
         given = arguments(model, with_decoder_inputs(model, *split_targets(tree)))
     else:
         given = arguments(model, tree[0] if type(tree) is tuple else tree)
-    outputs = call_gathered(lambda model: ordered(call(model, *given, None)), model, sharding)
+    with explained(model, given):
+        outputs = call_gathered(lambda model: ordered(call(model, *given, None)), model, sharding)
     for y in jax.tree.leaves(outputs):
         if np.shape(y)[:1] != (rows,):
             raise ValueError(

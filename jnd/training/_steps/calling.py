@@ -1,7 +1,8 @@
 """From a batch to the arguments of the model's call."""
 
+import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +37,21 @@ def arguments(model: Any, inputs: Any) -> Arguments:
             'objective=. The target of the loss is named "labels" or "label"'
         )
     return Arguments((), dict(inputs))
+
+
+@contextlib.contextmanager
+def explained(model: Any, given: Arguments) -> Iterator[None]:
+    """Say why the model was given a dict whole, should it refuse that."""
+    try:
+        yield
+    except (TypeError, AttributeError) as error:
+        if given.args and isinstance(inputs := given.args[0], Mapping):
+            error.add_note(
+                f"The model takes ({', '.join(inputs_of(model))}), and the batch has "
+                f"{list(inputs)}, so it was given the dict whole. For keyword arguments, give the "
+                "entries those names; or make each sample a tuple (inputs, target)"
+            )
+        raise
 
 
 def takes_keywords(model: Any, inputs: Mapping[str, Any]) -> bool:

@@ -20,7 +20,7 @@ from jnd.training._data.traits import predicts_next_token
 from jnd.training._data.trees import leading_rows, ordered, row_count
 from jnd.training._sharding import Sharding
 from jnd.training._steps.accumulate import in_parts, joined_outputs
-from jnd.training._steps.calling import arguments, split_targets, with_decoder_inputs
+from jnd.training._steps.calling import arguments, explained, split_targets, with_decoder_inputs
 from jnd.training._steps.metrics import accuracy
 from jnd.training._steps.next_token import (
     has_separate_head,
@@ -120,14 +120,18 @@ class OutputLoss:
 
     def forward(self, model: nn.Layer, inputs: Any, key: jax.Array) -> tuple[Any, nn.Layer]:
         """The output in training with the terms of `ctx.add_loss`, and the updated model."""
-        output, trained, losses, _ = start("fit", model, *arguments(model, inputs), key, self.step)
+        with explained(model, given := arguments(model, inputs)):
+            output, trained, losses, _ = start("fit", model, *given, key, self.step)
         return (output, losses), trained
 
     def score(self, model: Any, batch: Any, key: jax.Array) -> Scores:
         """The scores in inference."""
-        return self.measure(lambda x: ((call(model, *arguments(model, x), None), {}), None), batch)[
-            1
-        ]
+
+        def run(inputs: Any) -> tuple[Any, None]:
+            with explained(model, given := arguments(model, inputs)):
+                return (call(model, *given, None), {}), None
+
+        return self.measure(run, batch)[1]
 
     def measure(self, run: Callable[[Any], tuple[Any, Any]], batch: Any, parts: int = 1) -> Trained:
         """The loss and the scores of `(output, terms), other = run(inputs)`, and that `other`."""

@@ -180,12 +180,18 @@ def test_bad_samples(rows, options, error, text):
 def test_entries_that_the_model_does_not_take_are_not_dropped():
     with pytest.raises(TypeError, match=r"has 'mask', but Bag takes \(input_ids, attention_mask\)"):
         evaluate(Bag(), [{"input_ids": [1], "mask": [1], "label": 0}])
+    with pytest.raises(TypeError, match=r"takes \(x\), and the batch has \['image'\]"):
+        evaluate(linear(), {"image": ROWS, "label": LABELS})
 
 
 def test_a_list_of_samples_is_not_a_list_of_batches():
     rows = [{"x": x, "label": y} for x, y in zip(ROWS, LABELS, strict=True)]
     whole = run(state=start(linear))
-    for data in (rows, list(zip(ROWS, LABELS, strict=True)), {"x": ROWS, "labels": LABELS}):
+    for data in (
+        rows,
+        list(map(list, zip(ROWS, LABELS, strict=True))),
+        {"x": ROWS, "labels": LABELS},
+    ):
         assert_same_run(run(data, start(linear), batch_size=8), whole, atol=0)
     with pytest.raises(ValueError, match="may be a sample or a batch"):
         run(list(zip(ROWS, ROWS, strict=True)), loss=F.mse_loss, batch_size=16)
