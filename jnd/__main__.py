@@ -1,6 +1,7 @@
 """Classify photos, generate text, transcribe speech, handle files, and check this installation."""
 
 import argparse
+import gc
 import itertools
 import math
 import os
@@ -278,6 +279,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     args = _parser().parse_args(argv)
     jnd.tune_cpu()
+    if argv is None:  # The process is ours, and searching the imports for garbage takes 0.3 s.
+        gc.freeze()
+        gc.set_threshold(50_000)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain(message)
