@@ -1,5 +1,6 @@
 """A small run with every kind of CPU kernel in it, for tests that compare runs."""
 
+import multiprocessing
 import os
 import re
 import subprocess
@@ -19,6 +20,7 @@ _rng = np.random.default_rng(0)
 X, LABELS = _rng.standard_normal((21, 16, 8, 8), "f"), _rng.integers(4, size=21)
 ROWS = X[:, :, 0, 0]
 OPTIMIZER = optax.sgd(0.05, momentum=0.9)
+_AS_MAIN = "import runpy, sys; sys.argv = argv; runpy.run_path(argv[0], run_name='__main__')"
 
 
 def drawn(build):
@@ -106,12 +108,24 @@ def python(*args, devices=1):
     )
 
 
-def finish(*processes, code=0, seconds=600):
-    """What the processes printed, once all have ended with this code."""
+def killed(number, path, *args):
+    """Run a file as a program, which must die of this signal. Its imports are paid for once."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pytest", "orbax.checkpoint", "jnd.training"])
+    process = context.Process(target=exec, args=(_AS_MAIN, {"argv": [path, *map(str, args)]}))
+    process.start()
+    process.join(600)
+    code = process.exitcode
+    process.kill()
+    assert code == -number
+
+
+def finish(*processes, seconds=600):
+    """What the processes printed, once all have ended well."""
     try:
         outputs = [process.communicate(timeout=seconds)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()
-    assert [p.returncode for p in processes] == [code] * len(processes), "\n".join(outputs)
+    assert [p.returncode for p in processes] == [0] * len(processes), "\n".join(outputs)
     return outputs

@@ -19,10 +19,9 @@ from tests.training.runs import (
     LABELS,
     ROWS,
     assert_same_run,
-    finish,
     in_batches,
+    killed,
     linear,
-    python,
     run,
     start,
 )
@@ -79,9 +78,9 @@ def doomed(folder, when):
 
 
 def test_a_run_killed_in_a_step_and_then_in_a_save_ends_as_if_undisturbed(tmp_path, undisturbed):
-    finish(python(__file__, tmp_path, "step"), code=-signal.SIGKILL)
+    killed(signal.SIGKILL, __file__, tmp_path, "step")
     assert steps(tmp_path)[-1] in (4, 6)
-    finish(python(__file__, tmp_path, "save"), code=-signal.SIGKILL)
+    killed(signal.SIGKILL, __file__, tmp_path, "save")
     assert steps(tmp_path)[-1] == 10 and list(tmp_path.glob("12.*"))
 
     seen = []
@@ -255,8 +254,9 @@ class Odd(nn.Layer):
 def test_every_kind_of_array_is_kept(tmp_path):
     noisy = optax.chain(optax.add_noise(0.01, 0.5, KEY), optax.sgd(0.1))
     state = start().create(Odd(), noisy, key=KEY)
-    run(state=state, epochs=1, checkpoints=tmp_path)
-    resumed, expected = (run(state=state, epochs=2, checkpoints=c)[0] for c in (tmp_path, None))
+    data = ROWS[:16], LABELS[:16]
+    run(data, state, epochs=1, checkpoints=tmp_path)
+    resumed, expected = (run(data, state, epochs=2, checkpoints=c)[0] for c in (tmp_path, None))
     jax.tree.map(np.testing.assert_array_equal, resumed.model, expected.model)
 
 

@@ -8,7 +8,7 @@ import pytest
 import jnd
 from jnd import nn
 from jnd.training import Checkpoints, Every, TrainState
-from tests.training.runs import KEY, LABELS, ROWS, linear, run, start
+from tests.training.runs import KEY, LABELS, ROWS, in_batches, linear, run, start
 
 
 def distance(output, target):
@@ -52,7 +52,7 @@ def test_the_layer_in_which_nan_begins_is_named(culprit, options, text):
         return nn.Sequential(linear(), nn.Scan(blocks))
 
     with pytest.raises(FloatingPointError, match=text) as caught:
-        run(state=start(build), **options)
+        run(in_batches()[:1], start(build), **options)
     assert "in step 1 " in str(caught.value) and "learning rate" not in str(caught.value)
 
 

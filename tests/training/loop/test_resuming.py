@@ -15,7 +15,7 @@ import pytest
 from jnd import nn
 from jnd.training import Checkpoints, Every
 from tests.training import research
-from tests.training.runs import assert_same_run, finish, in_batches, linear, python, run, start
+from tests.training.runs import assert_same_run, in_batches, killed, linear, run, start
 
 RUNS = {
     "objective": research.with_objective,
@@ -52,7 +52,7 @@ def ctrl_c():
     [("objective", 9), ("own step", int(signal.SIGTERM)), ("own step", int(signal.SIGHUP))],
 )
 def test_a_killed_run(name, number, tmp_path, undisturbed):
-    finish(python(__file__, name, tmp_path, number), code=-number)
+    killed(number, __file__, name, tmp_path, number)
     saved = max(int(path.name) for path in tmp_path.iterdir() if path.name.isdigit())
     assert saved in (6, 8) if number == signal.SIGKILL else saved == 9
     assert_same_run(RUNS[name](tmp_path), undisturbed[name], atol=0)

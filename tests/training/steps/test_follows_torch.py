@@ -38,8 +38,8 @@ def test_twenty_steps(ours, theirs, dtype, tol):
     torch.manual_seed(0)
     reference, key = torch_cnn().to(getattr(torch, dtype)), jnd.random.key(0)
     optimizer = theirs(reference.parameters())
-    model = nn.set_at(reference_cnn(10, 10, 10, key=key), "7.p", 0.0)
-    model = jax.tree.map(lambda x: x.astype(dtype) if x.ndim else x, model)
+    blank = jax.eval_shape(lambda: nn.set_at(reference_cnn(10, 10, 10, key=key), "7.p", 0.0))
+    model = jax.tree.map(lambda x: x.update(dtype=dtype), blank)
     state = TrainState.create(nn.load_state_dict(model, reference.state_dict()), ours, key=key)
     step = make_step()
     for i in range(20):
