@@ -34,7 +34,7 @@ def has_plain_message(error: Exception) -> bool:
 def explain_mixed_kinds(error: Exception) -> None:
     """Add the fix to the error of JAX's loop or branch that has met both kinds of array."""
     text = error.args[0] if has_plain_message(error) else ""
-    is_mixed = "pytree" in text and ("CustomNode(NDArray" in text or "'jnd.NDArray'" in text)
+    is_mixed = "pytree" in text and ("CustomNode(NDArray" in text or ".NDArray'>" in text)
     if is_mixed and ("carry" in text or "cond" in text) and _MIXED not in text:
         error.args = (f"{text.rstrip()}\n\n{_MIXED}",)
 

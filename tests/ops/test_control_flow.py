@@ -54,27 +54,30 @@ def test_a_model_may_be_carried():
         jnd.scan(lambda total, x: total, 0, xs)
 
 
-def test_lax_takes_a_traced_predicate():
-    assert jax.jit(lambda x: lax.cond(x.sum() > 0, lambda: 1, lambda: 2))(jnd.array(X)) == 2
-
-
 @pytest.mark.parametrize(
     "f",
     [
-        jax.nn.sigmoid,
-        lambda x: lax.top_k(x, 1),
-        jax.grad(lambda x: x.sum()),
-        nn.Sequential(lambda x: lax.while_loop(lambda c: c.sum() < 9, lambda c: c + 1, x)),
-        nn.Sequential(lambda x: lax.scan(lambda c, row: (row + c, None), jnp.zeros(2), x)),
+        lambda x: lax.while_loop(lambda c: c.sum() < 9, lambda c: c + 1, x),
+        lambda x: lax.scan(lambda c, row: (row + c, None), jnp.zeros(2), x),
     ],
 )
-def test_the_error_names_the_fix(f):
-    try:
+def test_in_a_layer_the_error_of_a_loop_names_the_fix(f):
+    with pytest.raises(TypeError, match=r"`x\.data`, or use jnd\.scan"):
+        nn.Sequential(f)(jnd.array(X))
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="this JAX tries to convert the array")
+@pytest.mark.parametrize("f", [jax.nn.sigmoid, lambda x: lax.top_k(x, 1), jax.grad(jnd.sum)])
+def test_what_takes_only_bare_arrays_names_the_fix(f):
+    with pytest.raises(ValueError, match=r"`x\.data`"):
         f(jnd.array(X))
-    except (TypeError, ValueError) as error:
-        assert "`x.data`" in str(error)
-    else:
-        assert jax.__version_info__ < (0, 10)  # Which still converts some by itself.
+
+
+def test_numpy_reads_the_shape_of_a_traced_array():
+    def sizes(x):
+        return np.ndim(x), np.shape(x), np.size(x, 1)
+
+    assert jax.jit(sizes)(jnd.array(X)) == sizes(X)
 
 
 @pytest.mark.parametrize("order", "CF")

@@ -10,6 +10,7 @@ import jax
 from jax.extend import core
 
 from jnd._core.errors import as_int
+from jnd._core.jaxprs import inner_jaxprs
 from jnd._kernels.dispatch import as_called, kernel_p
 from jnd._kernels.quantized import QuantizedWeight
 from jnd.nn._base.layer import Layer
@@ -172,7 +173,7 @@ def _flops(jaxpr: core.Jaxpr) -> int:
             with as_called(eqn.params["precision"]):
                 total += _flops(definition(*(v.aval for v in eqn.invars)).jaxpr)
         else:
-            inner = [_flops(sub) for sub in core.jaxprs_in_params(eqn.params)]
+            inner = list(map(_flops, inner_jaxprs(eqn)))
             if eqn.params.get("branches_platforms"):
                 inner = inner[-1:]  # Count the portable branch; the native one is opaque.
             total += max(inner, default=0) * eqn.params.get("length", 1)
