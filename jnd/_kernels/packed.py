@@ -72,9 +72,9 @@ class PackedWeight(NDArray):
         """The plain array."""
         return _unpacked(self.panels, self.outputs)
 
-    def linear(self, x: jax.Array) -> jax.Array:
-        """`x @ self.T`."""
-        return PackedLinear(self.outputs)(x, self.panels)[0]
+    def linear(self, x: jax.Array, bias: jax.Array | None) -> jax.Array:
+        """`x @ self.T + bias`."""
+        return PackedLinear(self.outputs)(x, self.panels, *([] if bias is None else [bias]))[0]
 
     def rows(self, index: jax.Array) -> jax.Array:
         """`self[index]`, with the indices clipped to the range."""
@@ -113,12 +113,12 @@ def _unpacked(panels: jax.Array, outputs: int) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class PackedLinear(Composite):
-    """Takes the input, and a packed weight's panels."""
+    """Takes the input, a packed weight's panels, and perhaps a bias."""
 
     outputs: int
 
-    def steps(self, x: jax.Array, panels: jax.Array) -> Arrays:
-        return [product.linear(x, _unpacked(panels, self.outputs))]
+    def steps(self, x: jax.Array, panels: jax.Array, bias: Any = None) -> Arrays:
+        return [product.linear(x, _unpacked(panels, self.outputs), bias)]
 
     def native(
         self, x: jax.Array, panels: jax.Array, bias: Any = None, **epilogue: Any

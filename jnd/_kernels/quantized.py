@@ -85,8 +85,9 @@ class QuantizedWeight(PackedWeight):
     def unpacked(self) -> jax.Array:
         return _widened(self.layout, self.panels, self.scales).astype(self.dtype)
 
-    def linear(self, x: jax.Array) -> jax.Array:
-        return QuantizedProduct(self.layout)(x, self.panels, self.scales)[0]
+    def linear(self, x: jax.Array, bias: jax.Array | None) -> jax.Array:
+        (y,) = QuantizedProduct(self.layout)(x, self.panels, self.scales)
+        return y if bias is None else y + lax.broadcast_to_rank(bias.astype(y.dtype), y.ndim)
 
     def rows(self, index: jax.Array) -> jax.Array:
         panel, lane = divmod(index.clip(0, self.outputs - 1), PANEL)

@@ -115,7 +115,7 @@ void attend_by_rows(const Threads& threads, const Attention& p) {
   const Index sharing = p.group * p.query.rows, heads = p.batch * p.key.heads;
   const Index parts =
       threads.parts(heads, ceil_div(sharing, kMost), heads < threads.count() ? sharing : 1);
-  threads.run_range(heads * parts, p.key.rows * p.key.width * sharing / parts / 4,
+  threads.run_range(heads * parts, p.key.rows * p.key.width * sharing / parts,
                     [&](Index begin, Index end) {
                       for (Index job = begin; job < end; job++) {
                         const Range some(sharing, parts, job % parts);

@@ -18,6 +18,7 @@ struct Rounded {
 
 // `x` has whole blocks. An infinity or a NaN makes its block's scale NaN.
 void round_row(Rounded* to, const float* x, Index blocks, int zero) {
+  using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   for (Index b = 0; b < blocks; b++, x += kBlock) {
     Ints sizes{};
@@ -29,7 +30,9 @@ void round_row(Rounded* to, const float* x, Index blocks, int zero) {
     Vec totals{};
     for (Index i = 0; i < kBlock; i += kLanes) {
       const Vec shifted = load(x + i) * inverse + 0x1.8p23f;  // Its last bits are the integer.
-      const Bytes bytes = __builtin_convertvector((Ints)shifted, Bytes);
+      // In one step, GCC would move each lane apart.
+      const Bytes bytes =
+          __builtin_convertvector(__builtin_convertvector((Ints)shifted, Shorts), Bytes);
       std::memcpy(&to[b].words[i / 4], &bytes, sizeof bytes);
       totals += shifted - 0x1.8p23f;
     }

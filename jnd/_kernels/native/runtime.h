@@ -57,7 +57,8 @@ class Threads {
   // Calls f(begin, end) over pieces of a range, each of whose items takes about `cost` cycles.
   template <class F>
   void run_range(Index items, Index cost, const F& f) const {
-    const Index jobs = std::clamp<Index>(items * cost / 20000, 1, std::min(items, 8 * count_));
+    Index jobs = std::max<Index>(items * cost / 20000, 1);
+    jobs = std::min({jobs > count_ ? round_up(jobs, count_) : jobs, items, 8 * count_});
     run(jobs, [&](Index i) { f(items * i / jobs, items * (i + 1) / jobs); });
   }
 

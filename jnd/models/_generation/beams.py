@@ -10,7 +10,7 @@ from jax import lax
 from jnd._core.programs import Program
 from jnd.models._generation.rows import Rows, Tokens, check
 from jnd.models._generation.rules import ruled
-from jnd.models._generation.settings import Plan
+from jnd.models._generation.settings import Decoding
 from jnd.models._generation.stopping import Stopping
 
 
@@ -22,21 +22,21 @@ class Beam(NamedTuple):
     log_probs: list[float]
 
 
-def search(rows: Rows, prompts: list[Tokens], plan: Plan, stopping: Stopping) -> list[Beam]:
-    """The `plan.copies` best sequences for each prompt, the best first."""
-    width = plan.beams
+def search(rows: Rows, prompts: list[Tokens], decoding: Decoding, stopping: Stopping) -> list[Beam]:
+    """The `decoding.copies` best sequences for each prompt, the best first."""
+    width = decoding.beams
     # Even if every beam would next write a stop token, enough others remain to go on with.
-    best_next = Program(_best_next, plan.rules, width, max(2, 1 + len(plan.stops)) * width)
+    best_next = Program(_best_next, decoding.rules, width, max(2, 1 + len(decoding.stops)) * width)
     running = [[Beam(0.0, prompt.tolist(), [])] for prompt in prompts]
     finished: list[list[Beam]] = [[] for _ in prompts]
-    for step in range(plan.steps):
+    for step in range(decoding.steps):
         scores = np.full((len(prompts), width), -np.inf, np.float32)
         for own, beams in zip(scores, running, strict=True):
             own[: len(beams)] = [beam.score for beam in beams]
         logits = rows.logits()
         found = best_next(logits, rows.tokens, rows.last, np.int32(step), scores)
         is_nan, *candidates = (np.asarray(x).tolist() for x in found)
-        is_last = step == plan.steps - 1 or stopping.is_late()
+        is_last = step == decoding.steps - 1 or stopping.is_late()
         parents = np.arange(scores.size, dtype=np.int32).reshape(scores.shape)
         chosen = np.zeros_like(parents)
         for n, beams in enumerate(running):
@@ -56,10 +56,10 @@ def search(rows: Rows, prompts: list[Tokens], plan: Plan, stopping: Stopping) ->
                     running[n].append(new)
                 elif rank < width:
                     finished[n].append(
-                        new._replace(score=score / (step + 1) ** plan.length_penalty)
+                        new._replace(score=score / (step + 1) ** decoding.length_penalty)
                     )
             finished[n] = sorted(finished[n], key=lambda beam: -beam.score)[:width]
-            if running[n] and _is_settled(running[n][0], finished[n], step + 1, plan):
+            if running[n] and _is_settled(running[n][0], finished[n], step + 1, decoding):
                 running[n] = []
         rows.rearrange(parents.ravel())
         faults = rows.advance(*_appended(rows.tokens, rows.last, chosen.ravel()))
@@ -70,18 +70,24 @@ def search(rows: Rows, prompts: list[Tokens], plan: Plan, stopping: Stopping) ->
         )
         if not any(running):
             break
-    if min(map(len, finished)) < plan.copies:
-        raise ValueError(f"the rules leave fewer than num_return_sequences={plan.copies} sequences")
-    return [beam for beams in finished for beam in beams[: plan.copies]]
+    if min(map(len, finished)) < decoding.copies:
+        raise ValueError(
+            f"the rules leave fewer than num_return_sequences={decoding.copies} sequences"
+        )
+    return [beam for beams in finished for beam in beams[: decoding.copies]]
 
 
-def _is_settled(best: Beam, finished: list[Beam], length: int, plan: Plan) -> bool:
+def _is_settled(best: Beam, finished: list[Beam], length: int, decoding: Decoding) -> bool:
     """Whether the best running beam is no longer expected to beat any that has finished."""
-    if len(finished) < plan.beams:
+    if len(finished) < decoding.beams:
         return False
-    length = plan.steps if plan.early_stopping == "never" and plan.length_penalty > 0 else length
-    hope: float = best.score / length**plan.length_penalty
-    return plan.early_stopping is True or hope <= finished[-1].score
+    length = (
+        decoding.steps
+        if decoding.early_stopping == "never" and decoding.length_penalty > 0
+        else length
+    )
+    hope: float = best.score / length**decoding.length_penalty
+    return decoding.early_stopping is True or hope <= finished[-1].score
 
 
 def _best_next(

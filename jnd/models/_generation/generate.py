@@ -12,7 +12,7 @@ from jnd.models._generation import beams
 from jnd.models._generation.loop import Step, steps_of
 from jnd.models._generation.prompts import Prompts, prompts_of, stacked
 from jnd.models._generation.rows import Kept, Rows
-from jnd.models._generation.settings import Plan, merged, planned
+from jnd.models._generation.settings import Decoding, decoding_of, merged
 from jnd.models._generation.stopping import Stopping
 from jnd.models._inputs.texts import padded_length
 
@@ -175,7 +175,7 @@ def stream(
     named |= {"top_p": top_p, "min_p": min_p, "repetition_penalty": repetition_penalty}
     given = _given(settings, named, eos_token_id=stop_tokens, stop_strings=stop_strings)
     run = _Run(model, ids, attention_mask, given, rules, cache, key)
-    if run.plan.beams > 1:
+    if run.decoding.beams > 1:
         raise ValueError("beams settle only at the end: use generate, or pass num_beams=1")
 
     def each() -> Iterator[Any]:
@@ -214,35 +214,39 @@ class _Run:
         settings = merged(model, given) | {"rules": list(rules)}
         prompts = prompts_of(model, ids, mask, settings)
         own = settings.pop("rules")
-        plan = planned(model, settings, given, prompts.rows, key)
+        decoding = decoding_of(model, settings, given, prompts.rows, key)
         if cache is not None and (prompts.encoded or not hasattr(model, "init_cache")):
             raise ValueError("cache= is for a model that has a cache and no encoder")
-        self._model, self._cache, self._stopping = model, cache, Stopping(model, plan)
+        self._model, self._cache, self._stopping = model, cache, Stopping(model, decoding)
         self._rows: Rows | None = None
         # Samples are rows of their own from the start. Beams share their prompt.
-        self._start = _repeated(prompts, plan.copies) if plan.beams == 1 else prompts
-        self.prompts = _repeated(prompts._replace(encoded=()), plan.copies)
+        self._start = _repeated(prompts, decoding.copies) if decoding.beams == 1 else prompts
+        self.prompts = _repeated(prompts._replace(encoded=()), decoding.copies)
         rules_of_call: dict[str, Any] = {"own": own} if own else {}
-        if any(name.startswith("encoder_") for name in plan.rules):
+        if any(name.startswith("encoder_") for name in decoding.rules):
             if (source := self._start.source) is None:
                 raise ValueError("the settings that begin with encoder_ need a prompt of tokens")
             ids = stacked(source, padded_length(max(map(len, source)), None))
-            rules_of_call["source"] = jax.device_put(ids.repeat(plan.beams, 0))
-        self.plan: Plan = dataclasses.replace(plan, rules=plan.rules | rules_of_call)
+            rules_of_call["source"] = jax.device_put(ids.repeat(decoding.beams, 0))
+        self.decoding: Decoding = dataclasses.replace(
+            decoding, rules=decoding.rules | rules_of_call
+        )
 
-    def steps(self, details: bool) -> Iterator[Step]:
+    def steps(self, details: bool, is_streamed: bool = True) -> Iterator[Step]:
         """The steps without beams."""
-        if self.plan.steps:
-            yield from steps_of(self._begin(), self._start.rows, self.plan, self._stopping, details)
+        if self.decoding.steps:
+            yield from steps_of(
+                self._begin(), self._start.rows, self.decoding, self._stopping, details, is_streamed
+            )
 
     def whole(self, details: bool) -> tuple[list[list[int]], list[list[float]]]:
         """Each row's new tokens, and their log-probabilities if those are asked for."""
-        if self.plan.beams > 1 and self.plan.steps:
-            found = beams.search(self._begin(), self._start.rows, self.plan, self._stopping)
+        if self.decoding.beams > 1 and self.decoding.steps:
+            found = beams.search(self._begin(), self._start.rows, self.decoding, self._stopping)
             return [x.tokens[-len(x.log_probs) :] for x in found], [x.log_probs for x in found]
         tokens: list[list[int]] = [[] for _ in self.prompts.rows]
         log_probs: list[list[float]] = [[] for _ in tokens]
-        for step in self.steps(details):
+        for step in self.steps(details, is_streamed=False):
             for i in np.flatnonzero(step.is_live):
                 tokens[i].append(step.tokens[i])
                 log_probs[i].append(step.log_probs[i] if details else 0)
@@ -250,7 +254,7 @@ class _Run:
 
     def fill(self, last: int) -> int:
         """The token after `last` in a row that has stopped."""
-        pad, stops = self.plan.fill, self.plan.stops
+        pad, stops = self.decoding.fill, self.decoding.stops
         if last in stops and not (self._start.encoded and pad is not None):
             return last
         return pad if pad is not None and pad >= 0 else stops[0] if stops else last
@@ -260,12 +264,12 @@ class _Run:
         if self._rows is None:
             kept: Kept | None = self._cache
             return kept
-        return self._rows.kept() if self.plan.beams == 1 else None
+        return self._rows.kept() if self.decoding.beams == 1 else None
 
     def _begin(self) -> Rows:
-        start, width = self._start, self.plan.beams
+        start, width = self._start, self.decoding.beams
         self._rows = Rows(
-            self._model, start.rows, self.plan.steps, start.encoded, self._cache, width
+            self._model, start.rows, self.decoding.steps, start.encoded, self._cache, width
         )
         return self._rows
 

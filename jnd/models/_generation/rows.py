@@ -26,9 +26,8 @@ EMPTY = -1
 _ROOM, _STRIDE = 256, 4
 # Without a cache every step runs the whole buffer, and with beams it copies the whole cache.
 _LITTLE_ROOM = 64
-# A prompt is read in pieces of 1/`_PIECES` of the buffer, up to `_LONGEST_PIECE` tokens. A few
-# tokens are read one by one, which saves a compilation.
-_PIECES, _LONGEST_PIECE, _FEW = 8, 512, 4
+# A prompt is read in pieces of 1/`_PIECES` of the buffer, up to `_LONGEST_PIECE` tokens.
+_PIECES, _LONGEST_PIECE = 8, 512
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -61,7 +60,7 @@ class Rows:
         kept: Kept | None = None,
         beams: int = 1,
     ) -> None:
-        self._model, self._encoded, self._faults = model, encoded, list[jax.Array]()
+        self.model, self._encoded, self._faults = model, encoded, list[jax.Array]()
         self._is_cached = hasattr(model, "init_cache") and hasattr(model, "decode")
         self._room = _ROOM if self._is_cached and beams == 1 else _LITTLE_ROOM
         self._longest = max(map(len, prompts))
@@ -78,15 +77,33 @@ class Rows:
 
     def logits(self) -> Any:
         """Those of each row's next token, `(N, V)`. The caller then has to `advance`."""
-        if self._longest >= self.tokens.shape[1] < self._largest:
-            self._grow()
+        self.make_room(1)
         logits, self._flat, fault = self._logits(self.tokens, self.last, self._flat, *self._encoded)
         self._faults.append(fault)
         return logits
 
-    def advance(self, tokens: jax.Array, last: jax.Array) -> list[jax.Array]:
-        """Take rows that are longer by one token. It gives the faults since the last time."""
-        self.tokens, self.last, self._longest = tokens, last, self._longest + 1
+    @property
+    def has_slots(self) -> bool:
+        """Whether the cache is made of jnd's own."""
+        return self._is_cached and caches.has_slots(self._cache)
+
+    def make_room(self, steps: int) -> int:
+        """Grow if need be. It gives how many of these steps can then be taken, at least one."""
+        if self._longest >= self.tokens.shape[1] < self._largest:
+            self._grow()
+        size = self.tokens.shape[1]
+        return min(steps, size - self._longest) if size < self._largest else steps
+
+    def extend(self, run: Program, count: int, *more: Any) -> tuple[Any, list[jax.Array]]:
+        """Have a program take `count` steps. It gives that one's own result, and the faults."""
+        state = self.tokens, self.last, self._flat, self._encoded
+        result, tokens, last, self._flat, fault = run(np.int32(count), *state, *more)
+        self._faults.append(fault)
+        return result, self.advance(tokens, last, count)
+
+    def advance(self, tokens: jax.Array, last: jax.Array, count: int = 1) -> list[jax.Array]:
+        """Take rows that are longer by `count` tokens. It gives the faults since the last time."""
+        self.tokens, self.last, self._longest = tokens, last, self._longest + count
         faults, self._faults = self._faults, []
         return faults
 
@@ -101,7 +118,7 @@ class Rows:
         if not self._is_cached or self._encoded:
             return None
         read = [row[:-1] for row in self._on_host()]
-        return Kept(self._cache, self.tokens.shape[1], read, jax.tree.flatten(self._model))
+        return Kept(self._cache, self.tokens.shape[1], read, jax.tree.flatten(self.model))
 
     @property
     def _cache(self) -> Any:
@@ -112,13 +129,13 @@ class Rows:
         self._flat = caches.flat(cache)
 
     def _largest_size(self, steps: int) -> int:
-        needed, most = self._longest + steps - 1, getattr(self._model, "max_length", None)
+        needed, most = self._longest + steps - 1, getattr(self.model, "max_length", None)
         if most is not None and needed > most:
             raise ValueError(
                 f"the model has positions for {most} tokens, so after a prompt of {self._longest} "
                 f"max_new_tokens can be at most {max(most - self._longest + 1, 0)}, got {steps}"
             )
-        if not self._is_cached and not hasattr(self._model, "max_length"):
+        if not self._is_cached and not hasattr(self.model, "max_length"):
             return needed  # The model states no limit, so padding might exceed its length.
         size = _rounded(needed, self._room)
         return size if most is None else min(size, int(most))
@@ -133,14 +150,14 @@ class Rows:
             return
         known = None if kept is None else self._resume(kept, prompts)
         if known is None:
-            self._cache, known = self._model.init_cache(len(prompts), size), np.zeros_like(ends)
+            self._cache, known = self.model.init_cache(len(prompts), size), np.zeros_like(ends)
             if not caches.has_slots(self._cache):  # A step reuses its memory, so it must own it.
                 self._cache = jax.tree.map(jnp.copy, self._cache)
         self._read(buffer, known, ends)
 
     def _resume(self, kept: Kept, prompts: list[Tokens]) -> Tokens | None:
         """Take a copy of a cache, if it can serve. It gives how many tokens of each row it has."""
-        (weights, tree), size = jax.tree.flatten(self._model), self.tokens.shape[1]
+        (weights, tree), size = jax.tree.flatten(self.model), self.tokens.shape[1]
         if tree != kept.weights[1] or list(map(id, weights)) != list(map(id, kept.weights[0])):
             raise ValueError("cache= was made by another model, or by this one with other weights")
         if len(kept.tokens) not in (1, len(prompts)):
@@ -159,23 +176,23 @@ class Rows:
         self._cache = kept.cache
         self._cache = caches.taken(kept.cache, rows, self._row_axes())
         if size > kept.size and caches.has_slots(kept.cache):
-            self._cache = caches.filled(self._model.init_cache(len(rows), size), self._cache)
+            self._cache = caches.filled(self.model.init_cache(len(rows), size), self._cache)
         return known.astype(np.int32)
 
     def _read(self, buffer: Tokens, known: Tokens, ends: Tokens) -> None:
         """Put each row's tokens from `known` up to `ends` into the cache."""
         piece = min(max(buffer.shape[1] // _PIECES, 1), _LONGEST_PIECE)
         has_slots = caches.has_slots(self._cache)
-        read = Program(_read, self._model, donate=2)
+        read = Program(_read, self.model, donate=2)
         while (left := ends - known).any():
             # With slots, a row that has ended writes its last token again. A state must not see it.
-            if left.max() > _FEW if has_slots else left.min() >= piece:
+            if has_slots or left.min() >= piece:
                 at = np.minimum(known[:, None] + np.arange(piece, dtype=np.int32), ends[:, None])
                 ids = np.take_along_axis(buffer, at, 1)
                 self._cache, fault = read(ids, at, self._cache, *self._encoded)
                 known = np.minimum(known + piece, ends)
             else:
-                is_even = has_slots or left.all()
+                is_even = left.all()
                 before = None if is_even else jax.tree.map(jnp.copy, self._cache)
                 at = jax.device_put(known)
                 _, self._flat, fault = self._logits(self.tokens, at, self._flat, *self._encoded)
@@ -190,7 +207,7 @@ class Rows:
         batch, old = self.tokens.shape
         size = min(old * (_STRIDE if self._is_cached else 2), self._largest)
         if self._is_cached and caches.has_slots(self._cache):
-            self._cache = caches.filled(self._model.init_cache(batch, size), self._cache)
+            self._cache = caches.filled(self.model.init_cache(batch, size), self._cache)
         elif self._is_cached and not self._is_of_one_size(old, size):
             return self._start(self._on_host(), size, None)  # Only the model knows its layout.
         self.tokens = jnp.pad(self.tokens, ((0, 0), (0, size - old)), constant_values=EMPTY)
@@ -198,11 +215,11 @@ class Rows:
 
     def _row_axes(self) -> caches.Axes:
         if self._axes is None:
-            self._axes = caches.row_axes(self._model, self._cache, self.tokens.shape[1])
+            self._axes = caches.row_axes(self.model, self._cache, self.tokens.shape[1])
         return self._axes
 
     def _is_of_one_size(self, a: int, b: int) -> bool:
-        return a == b or caches.shapes(self._model, 1, a) == caches.shapes(self._model, 1, b)
+        return a == b or caches.shapes(self.model, 1, a) == caches.shapes(self.model, 1, b)
 
     def _on_host(self) -> list[Tokens]:
         tokens = np.pad(self.tokens, ((0, 0), (0, 1)))  # The very last token may have had no room.
@@ -234,10 +251,14 @@ def _read(model: Any, ids: jax.Array, positions: jax.Array, cache: Any, *encoded
     return model.decode(wrap(ids), wrap(positions), cache, *encoded)[1], first_fault()
 
 
-def _logits(
+def _logits(model: Any, *state: Any) -> Any:
+    return *next_logits(model, *state), first_fault()
+
+
+def next_logits(
     model: Any, buffer: jax.Array, last: jax.Array, flat: caches.Flat, *encoded: Any
 ) -> Any:
-    """The logits of the token after position `last` of each row, the cache, and any fault."""
+    """The logits of the token after position `last` of each row, and the cache."""
     rows, cache = jnp.arange(len(buffer)), flat.whole()
     if is_cached := cache is not None:
         ids = buffer[rows, last][:, None]
@@ -253,4 +274,4 @@ def _logits(
             f"for ids of shape {ids.shape} the model must give logits (N, T, vocabulary), "
             f"got {type(output).__name__ if shape is None else shape}"
         )
-    return raw(output)[rows, 0 if is_cached else last], caches.flat(cache), first_fault()
+    return raw(output)[rows, 0 if is_cached else last], caches.flat(cache)

@@ -54,7 +54,7 @@ _INERT = re.compile(
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Decoding:
     """What a call of `generate` is to do. `rules` is for `rules.py`, and the rest for the host."""
 
     steps: int
@@ -80,14 +80,14 @@ def merged(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in (own | dict(given)).items() if value is not None}
 
 
-def planned(
+def decoding_of(
     model: Any,
     settings: Mapping[str, Any],
     given: Mapping[str, Any],
     prompts: list[Tokens],
     key: jax.Array | None,
-) -> Plan:
-    """The plan for these `settings`, of which some were `given` by the caller."""
+) -> Decoding:
+    """What to do for these `settings`, of which some were `given` by the caller."""
     _refuse_others(settings, given, is_sampling=key is not None)
     number = {name: _number(name, settings.get(name, off)) for name, (off, *_) in _NUMBERS.items()}
     number["top_k"] = as_int("top_k", settings.get("top_k", 0), 0)
@@ -118,7 +118,7 @@ def planned(
         "pad_token_id", getattr(getattr(model, "config", None), "pad_token_id", None)
     )
     times = number["length_penalty"], early, number["max_time"]
-    return Plan(steps, stops, fill, strings, beams, copies, *times, rules)
+    return Decoding(steps, stops, fill, strings, beams, copies, *times, rules)
 
 
 def _refuse_others(

@@ -1,18 +1,20 @@
 """Telling when a sequence has ended."""
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from jnd.models._generation.settings import Plan
+from jnd.models._generation.settings import Decoding
 
 
 class Stopping:
-    """The plan's stop tokens, stop strings and time limit."""
+    """A call's stop tokens, stop strings and time limit."""
 
-    def __init__(self, model: Any, plan: Plan) -> None:
-        self._tokens, self._strings = frozenset(plan.stops), plan.stop_strings
-        self._deadline = time.monotonic() + plan.seconds
+    def __init__(self, model: Any, decoding: Decoding) -> None:
+        self._tokens, self._strings = frozenset(decoding.stops), decoding.stop_strings
+        self._deadline = time.monotonic() + decoding.seconds
+        self.needs_the_host = bool(self._strings) or decoding.seconds < math.inf
         if self._strings:
             if not hasattr(type(model), "tokenizer") and not hasattr(model, "tokenizer"):
                 raise TypeError("stop_strings needs a model with a tokenizer: use stop_tokens")

@@ -137,7 +137,7 @@ class _Rewriter:
         first = self.given[start]
         steps: list[Step] = []
         operands, chain, joined = list(first.invars), [start], 1
-        has_bias = len(operands) > 2 and isinstance(product, Filtering | Product)
+        has_bias = len(operands) > 2 and not isinstance(product, QuantizedProduct)
         patterns = list(_EPILOGUE[has_bias:])
         # A value that anything else reads has to be written out, and ends the chain.
         while (at := self._only_reader(value := self.given[chain[-1]].outvars[0])) is not None:

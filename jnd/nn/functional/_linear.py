@@ -9,6 +9,7 @@ from jnd._core.array import ArrayLike, Like, NDArray, raw, wrap
 from jnd._core.op import op
 from jnd._kernels import product
 from jnd._kernels.packed import PackedWeight
+from jnd._kernels.quantized import QuantizedWeight
 from jnd._ops.elementwise import add
 from jnd.nn.functional._arguments import (
     check_min_rank,
@@ -41,9 +42,9 @@ def linear(input: ArrayLike, weight: Like[Literal[1, 2]], bias: ArrayLike | None
     b = None
     if bias is not None:
         b = stored_weights("bias", bias, x, () if raw(bias).ndim == 0 else w.shape[:-1])
-    if not is_packed:
-        return wrap(product.linear(x, w, b))
-    return wrap(w.linear(x)) if b is None else add(w.linear(x), b.astype(x.dtype))
+    if b is not None and isinstance(w, QuantizedWeight):  # Fusion joins the two.
+        return add(w.linear(x, None), b.astype(x.dtype))
+    return wrap(w.linear(x, b) if is_packed else product.linear(x, w, b))
 
 
 @op

@@ -32,6 +32,8 @@ CASES = {
     "Linear": ((8, 8), ROWS, 1),
     "Bilinear": ((8, 8, 4), ROWS, 2),
     "GatedMLP": ((8, 16), ROWS, 1),
+    # With every expert chosen, no rounding can change the choice.
+    "MixtureOfExperts": ((8, 16, 2, 2), ROWS, 1),
     "PReLU": ((8,), SPATIAL[2], 1),
     "GroupNorm": ((2, 8), SPATIAL[2], 1),
     "LayerNorm": ((8,), ROWS, 1),
