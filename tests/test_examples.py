@@ -86,3 +86,12 @@ def test_gpt():
     assert run.returncode == 0, run.stderr
     # Guessing each character by its frequency alone would cost over 4 bits.
     assert float(re.search(r"held out: ([\d.]+) bits", run.stdout)[1]) < 1.9
+
+
+@pytest.mark.slow
+def test_preferences(tmp_path):
+    downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+    run = example("tune_preferences", "--out", tmp_path)
+    assert run.returncode == 0, run.stderr
+    assert "after:  ['Rome.', 'Berlin.', 'Moscow.']" in run.stdout
+    assert (tmp_path / "adapter_model.safetensors").exists()

@@ -210,12 +210,15 @@ def test_a_kept_cache_saves_reading_and_changes_nothing(mistral, tmp_path, monke
 
 
 def test_other_lengths_and_settings_compile_the_model_no_more(mistral, caplog):
-    models.generate(mistral[0], PROMPTS, 3)
+    models.generate(mistral[0], PROMPTS, 3, temperature=0.5, key=KEY)
     with jax.log_compiles():
         for length in (2, 17, 150):
             prompts = [[1] * length, [2], [3, 4]]
             models.generate(mistral[0], prompts, length % 7, temperature=length / 10, key=KEY)
-    assert "Compiling jit(read)" not in caplog.text and "Compiling jit(logits)" not in caplog.text
+    assert "Compiling jit(read)" not in caplog.text and "Compiling jit(steps)" not in caplog.text
+    with jax.log_compiles():  # The name is the right one.
+        models.generate(mistral[0], PROMPTS * 3, 3)
+    assert "Compiling jit(steps)" in caplog.text
 
 
 class Own(nn.Layer):

@@ -92,7 +92,9 @@ def _steps(
 
     def advance(state: Any) -> Any:
         i, chosen, (step, is_live), tokens, last, flat = state
-        logits, flat = next_logits(model, tokens, last, flat, *encoded)
+        # XLA would otherwise widen a whole table of half precision before the loop.
+        weights, last = lax.optimization_barrier((model, last)) if most > 1 else (model, last)
+        logits, flat = next_logits(weights, tokens, last, flat, *encoded)
         new, tokens = _chosen(rules, details, logits, tokens, last, step)
         chosen = jax.tree.map(lambda table, row: table.at[i].set(row), chosen, new)
         is_live &= (new[0] >= 0) & ~jnp.isin(new[0], stops)

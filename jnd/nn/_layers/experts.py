@@ -44,9 +44,10 @@ class Experts(Layer):
         """
         count, pairs = self.down_proj.shape[0], chosen.size
         # Each tile reads its weights anew, so one should hold a little more than an even share.
-        size = min(max(5 * pairs // (4 * count), 1), _LARGEST_TILE)
+        share = 16 if jax.export.is_symbolic_dim(pairs) else 5 * pairs // (4 * count)
+        size = min(max(share, 1), _LARGEST_TILE)
         size -= size % 8 if size > 8 else 0
-        tiles = (pairs + min(count, pairs) * (size - 1)) // size
+        tiles = (pairs + jax.core.min_dim(count, pairs) * (size - 1)) // size
         experts = chosen.ravel()
         order, loads = jnp.argsort(experts), jnp.bincount(experts, length=count)
         own_tiles = (loads + size - 1) // size

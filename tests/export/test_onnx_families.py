@@ -1,0 +1,64 @@
+"""The pretrained families, written as ONNX and run at other sizes, against transformers."""
+
+import numpy as np
+import pytest
+
+from jnd import models
+from tests.export.runtime import Written, assert_all_close
+from tests.support.reference import randn
+from tests.support.tiny_transformers import saved, torch
+
+
+def text(batch, length):
+    ids = np.random.default_rng(length).integers(3, 37, (batch, length))
+    mask = np.arange(length) < length - np.arange(batch)[:, None]
+    return {"input_ids": ids, "attention_mask": mask.astype("int64")}
+
+
+def pairs(batch, length):
+    return text(batch, length) | {"decoder_input_ids": text(batch, length + 2)["input_ids"]}
+
+
+def images(batch, _):
+    return {"pixel_values": randn(batch, 3, 12, 12)}
+
+
+def speech(batch, length):
+    ids = text(batch, length)["input_ids"]
+    return {"input_features": randn(batch, 5, 12), "decoder_input_ids": ids}
+
+
+SHAPES = {
+    "pixel_values": "batch, ...",
+    "input_features": "batch, ...",
+    "decoder_input_ids": "batch, n",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "settings"),
+    [
+        ("BertForTokenClassification", text, {}),
+        ("RobertaForSequenceClassification", text, {}),
+        ("DistilBertForMaskedLM", text, {}),
+        ("GPT2LMHeadModel", text, {}),
+        ("Qwen3ForCausalLM", text, {}),
+        ("MistralForCausalLM", text, {"sliding_window": 4}),
+        ("MixtralForCausalLM", text, {}),
+        ("T5ForConditionalGeneration", pairs, {}),
+        ("WhisperForConditionalGeneration", speech, {}),
+        ("ViTForImageClassification", images, {}),
+        ("Dinov2ForImageClassification", images, {}),
+        ("ResNetForImageClassification", images, {}),
+    ],
+)
+def test_family(tmp_path, name, inputs, settings):
+    theirs, example, other = saved(tmp_path, name, **settings), inputs(2, 4), inputs(3, 7)
+    shapes = [SHAPES.get(key, "batch, length") for key in example]
+    model = models.pretrained(tmp_path)
+    if inputs is images:
+        written = Written(model, *example.values(), shapes=shapes)
+    else:
+        written = Written(model, **example, shapes=shapes)
+    got = written(*other.values())
+    assert_all_close(got, theirs(**{k: torch.tensor(x) for k, x in other.items()}).logits, 1e-3)
