@@ -72,8 +72,8 @@ def non_finite_arrays(state: Any) -> list[str]:
     """The paths of the arrays that hold NaN or infinity, in order."""
     named = [(array_name(path), x) for path, x in jax.tree.leaves_with_path(state)]
     # A line search keeps infinity in its state on purpose.
-    found = [(name, _is_bad(x, "opt_state" in name)) for name, x in named if not is_key(x)]
-    return [name for name, is_bad in found if np.asarray(is_bad)]
+    # Each is awaited in turn, since many sums across CPU devices at once can deadlock.
+    return [k for k, x in named if not is_key(x) and np.asarray(_is_bad(x, "opt_state" in k))]
 
 
 def array_name(path: tuple[Any, ...]) -> str:
