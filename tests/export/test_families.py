@@ -1,9 +1,10 @@
-"""The pretrained families, written as ONNX and run at other sizes, against transformers."""
+"""The pretrained families, as ONNX at other sizes against transformers, and for accelerators."""
 
+import jax
 import numpy as np
 import pytest
 
-from jnd import models
+from jnd import models, nn
 from tests.export.runtime import Written, assert_all_close
 from tests.support.reference import randn
 from tests.support.tiny_transformers import saved, torch
@@ -62,3 +63,20 @@ def test_family(tmp_path, name, inputs, settings):
         written = Written(model, **example, shapes=shapes)
     got = written(*other.values())
     assert_all_close(got, theirs(**{k: torch.tensor(x) for k, x in other.items()}).logits, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"),
+    [
+        ("MixtralForCausalLM", text),
+        ("T5ForConditionalGeneration", pairs),
+        ("WhisperForConditionalGeneration", speech),
+    ],
+)
+def test_a_quantised_family_trains_on_accelerators(tmp_path, name, inputs):
+    saved(tmp_path, name)
+    key, batch = jax.random.key(0), inputs(2, 4)
+    model = nn.lora(models.pretrained(tmp_path, bits=4), rank=2, key=key)
+    step = jax.jit(nn.value_and_grad(lambda model: nn.train(model, **batch, key=key)[0].sum()))
+    lowered = step.trace(model).lower(lowering_platforms=("cuda", "tpu")).as_text()
+    assert "stablehlo.dot_general" in lowered and "@jnd_kernel" not in lowered
