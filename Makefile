@@ -32,7 +32,7 @@ test-core: $(VENV)/.test  ## The tests that need no torch, for any Python and JA
 # The other targets turn XLA's optimisation off, to compile sooner. An empty setting keeps it on.
 test-optimized: $(VENV)/.dev  ## The ops and the kernels with XLA's default flags, as users have them
 	XLA_FLAGS= $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --complete \
-	  tests/ops tests/kernels -k "not transforms and not test_build" $(ARGS)
+	  tests/ops tests/kernels -m "optimized and not slow and not end_to_end" $(ARGS)
 
 # It needs Debian's clang, g++-aarch64-linux-gnu and qemu-user.
 test-compilers: $(VENV)/.dev  ## The C++ with Clang, with the sanitizers on Arm's tiles, and for Arm

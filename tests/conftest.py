@@ -42,3 +42,12 @@ def pytest_configure(config):
         pytest.importorskip = lambda name, reason=None, **_: (
             skipping(name, reason=reason) if reason else importlib.import_module(name)
         )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_compiled = item.nodeid.startswith(("tests/ops/", "tests/kernels/"))
+        # Higher derivatives take long to optimise.
+        if is_compiled and "transforms" not in item.name:
+            item.add_marker("optimized")
