@@ -29,8 +29,8 @@ def by_position(state: Any) -> dict[str, jax.Array]:
 
 def checksums(arrays: dict[str, Any]) -> dict[str, int]:
     """A sum for each array that is the same however it is sharded. Orbax misses a flipped bit."""
-    sums = {name: _weighted_sum(x) for name, x in arrays.items()}
-    return {name: int(np.asarray(total)) for name, total in sums.items()}
+    # Each is awaited in turn, since many sums across CPU devices at once can deadlock.
+    return {name: int(np.asarray(_weighted_sum(x))) for name, x in arrays.items()}
 
 
 @jax.jit
