@@ -151,15 +151,31 @@ void pointwise(const Convolution& conv, const float* weights, const Output& outp
     const Index pitch = row_pitch(piece.size), at = sample * g.target_channels * size + piece.begin;
     const Scratch partial(chunk < inputs ? outputs.size * pitch : 0);
     for (Index c = 0; c < inputs; c += chunk) {
-      in_whole_vectors(piece.size, [&](Index begin, Index columns) {
-        const Sizes sizes{outputs.size, columns, std::min(chunk, inputs - c)};
-        const Matrix filters{weights + first * inputs + c, inputs};
-        const Matrix source{conv.source + ((matrix * inputs + c) * size + piece.begin + begin), 0,
-                            false, rows.data()};
-        const Target sums{partial + round_up(begin, kLanes), pitch, c > 0};
-        if (c + chunk < inputs) return gemm_in_place(sizes, filters, source, sums);
-        gemm_in_place(sizes, filters, source, destination(output, first, at + begin, sums));
-      });
+      const Index depth = std::min(chunk, inputs - c),
+                  bands = ceil_div(outputs.size, 2 * kTileRows);
+      const Floats channels = conv.source + ((matrix * inputs + c) * size + piece.begin);
+      for (Index b = 0; b < bands; b++) {
+        const Range band(outputs.size, bands, b, kTileRows),
+            share(std::min(chunk, inputs - c - depth), bands, b);
+        const Index row = first + band.begin;
+        const Matrix filters{weights + row * inputs + c, inputs};
+        Ahead ahead(band.size * piece.size * depth);
+        if (b + 1 < bands) filters.from(band.size, 0).fetch(ahead, band.size, depth);
+        ahead.add(channels + (depth + share.begin) * size, piece.size, share.size, size);
+        if (c + depth == inputs && b + 1 < bands) {
+          const Epilogue next = output.epilogue + ((row + band.size) * size + at);
+          for (const Floats each : {next.residual, next.result})
+            ahead.add(each, piece.size, band.size, size);
+        }
+        in_whole_vectors(piece.size, [&](Index begin, Index columns) {
+          const Sizes sizes{band.size, columns, depth};
+          const Matrix source{channels + begin, 0, false, rows.data()};
+          const Target sums{partial + band.begin * pitch + round_up(begin, kLanes), pitch, c > 0,
+                            nullptr, &ahead};
+          if (c + chunk < inputs) return gemm_in_place(sizes, filters, source, sums);
+          gemm_in_place(sizes, filters, source, destination(output, row, at + begin, sums));
+        });
+      }
     }
   });
 }
@@ -187,11 +203,27 @@ void direct_job(const Convolution& conv, const Blocking& blocking, const Block& 
     for (Index c = 0; c < inputs; c += blocking.chunk) {
       const Index channels = std::min(blocking.chunk, inputs - c);
       const bool last = c + channels == inputs;
+      const Index next = group * inputs + c + channels;
       planes.pack(packed, conv.source + (group * inputs + c) * g.source_size, channels);
       for (Index b = 0; b < bands; b++) {
         const Range band(outputs.size, bands, b);
         const Index first = group * conv.outputs() + outputs.begin + band.begin;
         Floats matrix = weights;
+        Ahead ahead(band.size * planes.span * channels * g.taps);
+        const Range share(std::min(blocking.chunk, inputs * groups.end() - next), bands, b);
+        planes.fetch(ahead, conv.source + (next + share.begin) * g.source_size, share.size);
+        if (g.phases() == 1) {
+          const bool wraps = b + 1 == bands;
+          const Index at = wraps ? (first - band.begin) * inputs + c + channels
+                                 : (first + band.size) * inputs + c;
+          if (!wraps || !last)
+            ahead.add(weights + at * g.taps, channels * g.taps, most, inputs * g.taps);
+        }
+        if (last) {
+          const Epilogue own = output.epilogue + (first + directly * band.size) * g.target_size;
+          for (const Floats each : {own.gate, own.residual, own.result})
+            placements[0].fetch(ahead, each, band.size, g.target_size);
+        }
         for (Index phase = 0; phase < g.phases(); phase++) {
           const Index taps = offsets[phase].size() / blocking.chunk;
           float* rows = sums + (one_pass ? 0 : (phase * outputs.size + band.begin) * pitch);
@@ -203,14 +235,14 @@ void direct_job(const Convolution& conv, const Blocking& blocking, const Block& 
             for (const Run& run : placements[0].runs()) {
               in_whole_vectors(run.length, [&](Index begin, Index columns) {
                 const Index at = run.scratch + begin;
-                gemm_in_place(
-                    {sizes.rows, columns, sizes.depth}, filters, source.from(0, at),
-                    destination(output, first, run.array + begin, {rows + at, pitch, c > 0}));
+                gemm_in_place({sizes.rows, columns, sizes.depth}, filters, source.from(0, at),
+                              destination(output, first, run.array + begin,
+                                          {rows + at, pitch, c > 0, nullptr, &ahead}));
               });
             }
             continue;
           }
-          gemm(sizes, filters, source, {rows, pitch, c > 0},
+          gemm(sizes, filters, source, {rows, pitch, c > 0, nullptr, &ahead},
                blocking.tiled ? conv.precision : Precision::kWhole);
           for (Index i = 0; last && i < band.size; i++) {
             output.write(first + i, placements[phase], rows + i * pitch, spare, planes.span);

@@ -75,24 +75,64 @@ struct Whole {
   JND_INLINE Vec keep(Vec v) const { return v; }
 };
 
+// The sanitizer does not check masked loads and stores.
+#if defined(__AVX512BW__) && defined(__AVX512VL__) && JND_LANES == 16 && \
+    !defined(__SANITIZE_ADDRESS__)
+constexpr bool kHasMasks = true;
+
+template <class T>
+JND_INLINE Vec load_lanes(const T* p, uint32_t lanes) {
+  if constexpr (sizeof(T) == 4) {
+    return _mm512_maskz_loadu_ps(lanes, p);
+  } else {
+    const __m256i halves = _mm256_maskz_loadu_epi16(lanes, p);
+    return load(reinterpret_cast<const T*>(&halves));
+  }
+}
+
+template <class T>
+JND_INLINE void store_lanes(T* p, Vec v, uint32_t lanes) {
+  if constexpr (sizeof(T) == 4) {
+    _mm512_mask_storeu_ps(p, lanes, v);
+  } else {
+    __m256i halves;
+    store(reinterpret_cast<T*>(&halves), v);
+    _mm256_mask_storeu_epi16(p, lanes, halves);
+  }
+}
+#else
+constexpr bool kHasMasks = false;
+
+// These touch only the elements whose bits are set.
+template <class T>
+JND_INLINE Vec load_lanes(const T* p, uint32_t lanes) {
+  T padded[kLanes];
+  JND_UNROLL
+  for (int i = 0; i < kLanes; i++) padded[i] = lanes >> i & 1 ? p[i] : T{};
+  return load(padded);
+}
+
+template <class T>
+JND_INLINE void store_lanes(T* p, Vec v, uint32_t lanes) {
+  T padded[kLanes];
+  store(padded, v);
+  JND_UNROLL
+  for (int i = 0; i < kLanes; i++) {
+    if (lanes >> i & 1) p[i] = padded[i];
+  }
+}
+#endif
+
 struct Part {
   Index count;
 
   template <class T>
   JND_INLINE Vec load(const T* p) const {
-    T padded[kLanes];
-    JND_UNROLL
-    for (int i = 0; i < kLanes; i++) padded[i] = i < kLanes - 1 && i < count ? p[i] : T{};
-    return jnd::load(padded);
+    return load_lanes(p, (1u << count) - 1);
   }
   template <class T>
   JND_INLINE void store(T* p, Vec v) const {
-    T padded[kLanes];
-    jnd::store(padded, v);
-    JND_UNROLL
-    for (int i = 0; i < kLanes - 1; i++) {
-      if (i < count) p[i] = padded[i];
-    }
+    store_lanes(p, v, (1u << count) - 1);
   }
   JND_INLINE Vec keep(Vec v) const { return lane_numbers() < int32_t(count) ? v : Vec{}; }
 };

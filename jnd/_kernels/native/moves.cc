@@ -1,8 +1,5 @@
 #include "moves.h"
 
-#include <algorithm>
-#include <type_traits>
-
 namespace jnd {
 namespace {
 
@@ -42,56 +39,14 @@ JND_INLINE void transpose_square(float* to, Index to_pitch, const float* from, I
   }
 }
 
-// Halves that lie apart are converted this many at a time.
-constexpr Index kPicked = 128;
-
-template <class To, class From>
-JND_INLINE void convert(To* to, const From* from, Index length) {
-  if (length < kLanes) return Part{length}.store(to, Part{length}.load(from));
-  for (Index i = 0; i < length - kLanes; i += kLanes) store(to + i, load(from + i));
-  store(to + length - kLanes, load(from + length - kLanes));
-}
-
 }  // namespace
 
 void Floats::read(float* to, Index count, Index step) const {
-  typed([&](const auto* from) {
-    if constexpr (sizeof *from == 4) {
-      gather(to, from, step, count);
-    } else if (step == 1) {
-      convert(to, from, count);
-    } else if (step == 2 && count > kLanes) {
-      const auto move = [&](Index i) {
-        store(to + i, shuffle<EveryOther>(load(from + 2 * i), load(from + 2 * i + kLanes - 1)));
-      };
-      for (Index i = 0; i < count - kLanes; i += kLanes) move(i);
-      move(count - kLanes);
-    } else {
-      std::decay_t<decltype(*from)> picked[kPicked];
-      for (Index first = 0; first < count; first += kPicked) {
-        const Index length = std::min(kPicked, count - first);
-        for (Index i = 0; i < length; i++) picked[i] = from[(first + i) * step];
-        convert(to + first, picked, length);
-      }
-    }
-  });
+  typed([&](const auto* from) { gather(to, from, step, count); });
 }
 
 void Floats::write(const float* from, Index count, Index step) const {
-  typed([&](auto* to) {
-    if constexpr (sizeof *to == 4) {
-      scatter(to, step, from, count);
-    } else if (step == 1) {
-      convert(to, from, count);
-    } else {
-      std::decay_t<decltype(*to)> picked[kPicked];
-      for (Index first = 0; first < count; first += kPicked) {
-        const Index length = std::min(kPicked, count - first);
-        convert(picked, from + first, length);
-        for (Index i = 0; i < length; i++) to[(first + i) * step] = picked[i];
-      }
-    }
-  });
+  typed([&](auto* to) { scatter(to, step, from, count); });
 }
 
 void fill(float* to, Index length, float value) {

@@ -22,7 +22,13 @@ struct Pairing {
     const auto join = [](Bits a, Bits b) { return (Vec)(a >> 16 | (b & 0xffff0000u)); };
     if (!second) {
       if constexpr (std::is_same_v<T, BFloat16>) return store(to, join((Bits)even, (Bits)odd));
+#if defined(__AVX512BF16__) && JND_LANES == 16 && !defined(JND_EMULATED)
+      const Bits places = (Bits)lane_numbers() * 0x10001u + (16u << 16);
+      const auto halves = (__m512i)_mm512_cvtne2ps_pbh(odd, even);
+      return store(to, (Vec)_mm512_permutexvar_epi16((__m512i)places, halves));
+#else
       return store(to, join(upper_half(even), upper_half(odd)));
+#endif
     }
     const Bits a = ((Bits)even + 0x8000u) & 0xffff0000u, b = ((Bits)odd + 0x8000u) & 0xffff0000u;
     const Vec rest_a = even - (Vec)a, rest_b = odd - (Vec)b;
@@ -84,7 +90,7 @@ struct Packing {
         const T *even = run(std::min(k, depth - 1)), *odd = run(std::min(k + 1, depth - 1));
         const Index evens = k < depth ? lines : 0, odds = k + 1 < depth ? lines : 0;
         // The processor does not foresee the jump from one run to the next.
-        for (Index ahead = k + 8; ahead < std::min(k + 8 + terms, depth); ahead++) {
+        for (Index ahead = k + 8; !m.starts && ahead < std::min(k + 8 + terms, depth); ahead++) {
           for (Index j = 0; j < lines; j += 64 / sizeof(T)) __builtin_prefetch(run(ahead) + j);
         }
         float* line = to + w * kPanel;

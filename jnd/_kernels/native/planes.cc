@@ -17,9 +17,24 @@ void append(std::vector<Run>& runs, Run run, Index step) {
   runs.push_back(run);
 }
 
-JND_INLINE void read_run(float* scratch, Floats array, Run run, Index step) {
-  if (array.is_half()) return (array + run.array).read(scratch + run.scratch, run.length, step);
-  gather(scratch + run.scratch, array.words() + run.array, step, run.length);
+// Calls f(run, step). The usual steps are constants there, which takes their tests out of the loop.
+template <class F>
+JND_INLINE void each_run(const std::vector<Run>& runs, Index step, F f) {
+  if (step == 1) {
+    for (const Run run : runs) f(run, 1);
+  } else if (step == 2) {
+    for (const Run run : runs) f(run, 2);
+  } else {
+    for (const Run run : runs) f(run, step);
+  }
+}
+
+void read_runs(float* scratch, Floats array, const std::vector<Run>& runs, Index step) {
+  array.typed([&](const auto* from) {
+    each_run(runs, step, [=](Run run, Index step) __attribute__((always_inline)) {
+      gather(scratch + run.scratch, from + run.array, step, run.length);
+    });
+  });
 }
 
 // Those i below `count` for which first + i * step lies within an axis.
@@ -110,7 +125,7 @@ Block Blocks::operator[](Index i) const {
 
 Placement::Placement(const Geometry& geometry, const Block& block, const Extents& steps,
                      Index phase)
-    : step_(geometry.axes[2].write_step) {
+    : step_(geometry.axes[2].write_step), sample_(geometry.target_channels * geometry.target_size) {
   Index lengths[3], first[3], step[3];
   for (int a = 0; a < 3; a++) {
     lengths[a] = geometry.axes[a].target;
@@ -121,17 +136,23 @@ Placement::Placement(const Geometry& geometry, const Block& block, const Extents
 }
 
 void Placement::write(Floats channel, const float* results) const {
-  if (channel.is_half()) {
-    for (const Run run : runs_)
-      (channel + run.array).write(results + run.scratch, run.length, step_);
-    return;
-  }
-  for (const Run run : runs_)
-    scatter(channel.words() + run.array, step_, results + run.scratch, run.length);
+  channel.typed([&](auto* to) {
+    each_run(runs_, step_, [=](Run run, Index step) __attribute__((always_inline)) {
+      scatter(to + run.array, step, results + run.scratch, run.length);
+    });
+  });
 }
 
 void Placement::read(float* results, Floats channel) const {
-  for (const Run run : runs_) read_run(results, channel, run, step_);
+  read_runs(results, channel, runs_, step_);
+}
+
+void Placement::fetch(Ahead& ahead, Floats first, Index channels, Index size) const {
+  if (runs_.empty()) return;
+  const Index begin = runs_[0].array,
+              length = runs_.back().array + runs_.back().length * step_ - begin;
+  if (length <= size) return ahead.add(first + begin, length, channels, size);
+  ahead.add(first + begin, channels * size, ceil_div(length, sample_), sample_);
 }
 
 Planes::Layout Planes::lay_out(const Axis& axis, Index positions, bool plane_per_tap) {
@@ -197,6 +218,18 @@ Planes::Planes(const Geometry& geometry, const Block& block, bool dense) : geome
   }
   for (const Run& run : runs_) size -= run.length;
   padded_ = size > 0;
+
+  // The block's whole slices, or whole rows of one, or a piece of one row.
+  Index first = 0, last = 0;
+  for (int a = 0; a < 3; a++) {
+    const Index start = block.start[a + 1] * step[a];
+    const Index end = start + layouts_[a].origins.back() + (count[a] - 1) * step[a];
+    first =
+        first * lengths[a] + std::clamp<Index>(start + layouts_[a].origins[0], 0, lengths[a] - 1);
+    last = last * lengths[a] + std::clamp<Index>(end, 0, lengths[a] - 1);
+  }
+  first_ = block.start[0] * geometry.source_channels * geometry.source_size + first;
+  length_ = last + 1 - first, samples_ = block.size[0];
 }
 
 void Planes::pad(float* planes, Index channels, float value) const {
@@ -204,17 +237,21 @@ void Planes::pad(float* planes, Index channels, float value) const {
 }
 
 void Planes::pack(float* planes, Floats source, Index channels) const {
-  const Index step = geometry_.axes[2].read_step, ahead = 2, bytes = source.bytes();
+  const Geometry& g = geometry_;
   for (Index c = 0; c < channels; c++) {
-    const Floats from = source + c * geometry_.source_size;
     // The processor does not foresee the jump to the next channel.
-    const auto* next = reinterpret_cast<const char*>(
-        (from + (c + ahead < channels ? ahead * geometry_.source_size : 0)).words());
-    for (const Run run : runs_) {
-      if (run.length * step < 1024) prefetch(next + run.array * bytes, run.length * step * bytes);
-      read_run(planes + c * pitch, from, run, step);
+    for (Index n = 0; c + 2 < channels && length_ < 2048 && n < samples_; n++) {
+      const Floats next = source + (first_ + (n * g.source_channels + c + 2) * g.source_size);
+      prefetch(next.words(), length_ * source.bytes());
     }
+    read_runs(planes + c * pitch, source + c * g.source_size, runs_, g.axes[2].read_step);
   }
+}
+
+void Planes::fetch(Ahead& ahead, Floats source, Index channels) const {
+  const Index size = geometry_.source_size, sample = geometry_.source_channels * size;
+  if (samples_ > 1) return ahead.add(source + first_, channels * size, samples_, sample);
+  if (length_ <= 4 * pitch) ahead.add(source + first_, length_, channels, size);
 }
 
 std::vector<Index> Planes::offsets(Index channels, Index phase) const {

@@ -8,6 +8,7 @@
 
 #include <array>
 
+#include "ahead.h"
 #include "moves.h"
 #include "runtime.h"
 
@@ -74,11 +75,13 @@ class Placement {
 
   void write(Floats channel, const float* results) const;
   void read(float* results, Floats channel) const;
+  // Lists the memory of some channels, each of this size.
+  void fetch(Ahead& ahead, Floats first, Index channels, Index size) const;
   const std::vector<Run>& runs() const { return runs_; }
 
  private:
   std::vector<Run> runs_;
-  Index step_;
+  Index step_, sample_;
 };
 
 class Planes {
@@ -92,6 +95,8 @@ class Planes {
   // Sets the padding. `pack` leaves that alone, so once is enough.
   void pad(float* planes, Index channels, float value = 0) const;
   void pack(float* planes, Floats source, Index channels) const;
+  // Lists what `pack` reads.
+  void fetch(Ahead& ahead, Floats source, Index channels) const;
   // The offset of each tap of a phase, for one channel after another.
   std::vector<Index> offsets(Index channels, Index phase = 0) const;
 
@@ -112,6 +117,7 @@ class Planes {
   std::array<Index, 3> plane_steps_;
   std::vector<Run> runs_;
   bool padded_;
+  Index first_, length_, samples_;  // The stretch of one channel that is read, in each sample.
 };
 
 }  // namespace jnd

@@ -35,15 +35,18 @@ struct Blocking {
   Index depth;    // That of one pass.
   Index columns;  // Those of a block of B, which stays in the second cache.
 
-  Blocking(const Engine& engine, Sizes sizes) : engine(engine) {
+  Blocking(const Engine& engine, const Problem& p) : engine(engine) {
+    const Sizes& sizes = p.sizes;
     const Index each = engine.right_room(kPanel, 64) / kPanel;  // Words for a depth of 64.
     // Vectors keep a band of A in the first cache. Tiles, and a few rows, gain more from long
     // passes.
     const bool long_passes = engine.rows > kTileRows || sizes.rows <= 8 * kTileRows;
-    const Index most = long_passes ? cache_floats(2) / each : cache_floats(1) / 16;
+    Index most = long_passes ? cache_floats(2) / each : cache_floats(1) / 16;
+    // Each step of such an operand's depth is on another page, and few pages are at hand at once.
+    if (engine.rows == kTileRows && (p.a.transposed || !(p.packed || p.b.transposed))) most = 256;
     depth = round_up(ceil_div(sizes.depth, ceil_div(sizes.depth, most)), 32);
-    // With few rows, the next block is fetched meanwhile, and both have to fit.
-    const Index room = cache_floats(2) / (sizes.rows <= 8 * kTileRows ? 8 : 2);
+    // The next block is fetched meanwhile, and both have to fit. Few rows fetch all of it early.
+    const Index room = cache_floats(2) * (sizes.rows <= 8 * kTileRows ? 2 : 6) / 16;
     columns = std::clamp<Index>(room / (each * depth / 64) / 64 * 64, 64, 1024);
   }
 };
@@ -75,56 +78,102 @@ Words right_block(const Problem& p, const Engine& engine, const Matrix& b, Index
   return words;
 }
 
+// Lists a share of the memory from which `right_block` takes a block.
+void fetch_right(Ahead& ahead, const Problem& p, const Matrix& b, Index first, Index column,
+                 Sizes block, Index shares, Index share) {
+  if (p.packed) {
+    const Range panels(ceil_div(block.columns, kPanel), shares, share);
+    const Index step = p.sizes.depth * kPanel;
+    ahead.add(b.data + ((column / kPanel + panels.begin) * step + first * kPanel),
+              block.depth * kPanel, panels.size, step);
+  } else if (b.transposed) {
+    const Range some(block.columns, shares, share);
+    b.from(first, column + some.begin).fetch(ahead, block.depth, some.size);
+  } else {
+    const Range some(block.depth, shares, share);
+    b.from(first + some.begin, column).fetch(ahead, some.size, block.columns);
+  }
+}
+
 // Some rows and columns of one matrix. False if an operand cannot be split.
 bool job(const Problem& p, const Blocking& blocking, Index matrix, Range rows, Range columns) {
   const Engine& engine = blocking.engine;
   const Sizes& all = p.sizes;
-  Matrix a = p.a, b = p.b;
+  Matrix a = p.a.from(rows.begin, 0), b = p.b;
   a.data = a.data + matrix * all.rows * all.depth;
   b.data = b.data + matrix * all.columns * all.depth;
   const Index top = matrix * all.rows + rows.begin, depth = std::min(blocking.depth, all.depth);
-  const Index width = std::min(blocking.columns, round_up(columns.size, kPanel));
+  const Index blocks = ceil_div(columns.size, blocking.columns);
+  const Index width = round_up(ceil_div(columns.size, blocks), blocks > 1 ? 64 : kPanel);
   // Sums wait for the next pass in the result, if that can hold them.
   const bool in_result = !p.epilogue.result.is_half() && all.columns % kLanes == 0;
   const bool waits = all.depth > depth, shifts = p.shift && !p.scale && all.columns % kLanes == 0;
   const bool is_done = in_result && p.epilogue.is_plain() && !p.scale;
-  // The epilogue follows each slab of rows, while that is in the first cache.
-  const Index slabs = ceil_div(rows.size, engine.rows == kTileRows ? 3 * kTileRows : engine.rows);
+  // A is packed a slab of rows at a time, and the epilogue follows each slab while it is in cache.
+  const Index height = engine.rows > kTileRows ? engine.rows
+                       : a.transposed          ? 3 * kPanel
+                                               : 3 * kTileRows;
+  const Index slabs = ceil_div(rows.size, height), slab_room = engine.left_room(height, depth);
+  const auto slab_at = [&](Index s) {
+    return Range(rows.size, slabs, s, a.transposed ? height : engine.rows);
+  };
   const Index pitch = in_result ? all.columns : row_pitch(waits ? columns.size : width);
-  const Scratch left_room(engine.left_room(rows.size, depth)),
+  const Scratch left_room(slab_room * (blocks > 1 ? slabs : 1)),
       right_room(engine.right_room(width, depth));
-  const Scratch sums(in_result ? 0 : pitch * (waits ? rows.size : 32)), spare(2 * width);
+  const Scratch sums(in_result ? 0 : pitch * (waits ? rows.size : height)), spare(2 * width);
+  const auto sums_at = [&](Index row, Index column) {
+    return in_result ? p.epilogue.result.words() + (top + row) * pitch + column
+           : waits   ? sums + row * pitch + (column - columns.begin)
+                     : sums;
+  };
+  // The next block of B is fetched during the last slabs, or else A would push it out again.
+  const Index fetching = std::min<Index>(slabs, 144 / height);
+  std::vector<Words> lefts(slabs);
 
   for (Index first = 0; first < all.depth; first += depth) {
     const Index length = std::min(depth, all.depth - first);
-    const Words left = engine.pack_left(a.from(rows.begin, first), rows.size, length, left_room);
-    if (!left.data) return false;
+    const bool last = first + length == all.depth;
     for (Index column = columns.begin; column < columns.end(); column += width) {
       const Index count = std::min(width, columns.end() - column);
-      Words right = right_block(p, engine, b, first, column, {0, count, length}, right_room);
+      const Words right = right_block(p, engine, b, first, column, {0, count, length}, right_room);
       if (!right.data) return false;
-      // In one pass, the next block of a weight follows this one in memory.
-      right.fetch = reinterpret_cast<const char*>(right.data);
-      const Index bytes = count * length * b.data.bytes();
-      const bool fetches =
-          !waits && (p.packed || b.transposed) && column + 2 * count <= all.columns;
-      if (fetches) {
-        right.fetch =
-            reinterpret_cast<const char*>((b.data + (column + count) * all.depth).words());
-        right.fetch_step = std::min<Index>(
-            64, ceil_div(bytes * kPanel, count * engine.words(engine.right, length) *
-                                             ceil_div(rows.size, engine.rows)));
-      }
+      const bool ends_pass = column + count == columns.end();
+      const Index next_first = ends_pass ? first + length : first,
+                  next_column = ends_pass ? columns.begin : column + count;
+      const Sizes next_block{0, std::min(width, columns.end() - next_column),
+                             std::min(depth, all.depth - next_first)};
       for (Index s = 0; s < slabs; s++) {
-        const Range slab(rows.size, slabs, s, engine.rows);
-        float* to = in_result ? p.epilogue.result.words() + (top + slab.begin) * pitch + column
-                    : waits   ? sums + slab.begin * pitch + (column - columns.begin)
-                              : sums;
-        engine.multiply({slab.size, count, length},
-                        {left.data + slab.begin * left.step, left.step, left.second}, right,
-                        {to, pitch, first > 0, shifts && !first ? p.shift + column : nullptr});
-        if (fetches) right.fetch += bytes * slab.size / rows.size;
-        for (Index i = 0; !is_done && first + length == all.depth && i < slab.size; i++) {
+        const Range slab = slab_at(s), next = slab_at((s + 1) % slabs);
+        if (column == columns.begin) {
+          lefts[s] = engine.pack_left(a.from(slab.begin, first), slab.size, length,
+                                      left_room + (blocks > 1) * s * slab_room);
+          if (!lefts[s].data) return false;
+        }
+        const Sizes sizes{slab.size, count, length};
+        Ahead ahead(sizes.work());
+        const bool wraps = s + 1 == slabs;
+        if (wraps ? ends_pass : column == columns.begin) {
+          a.from(next.begin, wraps ? next_first : first)
+              .fetch(ahead, next.size, wraps ? next_block.depth : length);
+        } else if (slabs > 4) {
+          const Words& left = lefts[(s + 1) % slabs];
+          ahead.add(left.data, engine.words(engine.left, length), next.size, left.step);
+        }
+        if (s + fetching >= slabs)
+          fetch_right(ahead, p, b, next_first, next_column, next_block, fetching,
+                      s + fetching - slabs);
+        if (!wraps && (in_result || waits))
+          ahead.add(sums_at(next.begin, column), count, next.size, pitch);
+        if (last) {
+          const Epilogue own = p.epilogue + ((top + slab.begin) * all.columns + column);
+          for (const Floats each : {own.gate, own.residual, in_result ? Floats() : own.result})
+            ahead.add(each, count, slab.size, all.columns);
+        }
+        float* to = sums_at(slab.begin, column);
+        engine.multiply(
+            sizes, lefts[s], right,
+            {to, pitch, first > 0, shifts && !first ? p.shift + column : nullptr, &ahead});
+        for (Index i = 0; !is_done && last && i < slab.size; i++) {
           p.write(top + slab.begin + i, column, to + i * pitch, count, spare, shifts);
         }
       }
@@ -178,11 +227,11 @@ void gemm(Sizes sizes, const Matrix& a, const Matrix& b, Target c, Precision pre
 void multiply(const Threads& threads, const Problem& p) {
   const Sizes& all = p.sizes;
   const Engine* engine = &engine_for(all, p.precision, p.b.data.type());
-  const Blocking by_vectors(engine_for(all, Precision::kWhole, p.b.data.type()), all);
+  const Blocking by_vectors(engine_for(all, Precision::kWhole, p.b.data.type()), p);
   // Stored pairs are read as they are, so tiles need a depth that fills them.
   if (p.packed && p.b.data.is_half() && (all.depth % engine->unit || engine->parts() > 1))
     engine = &by_vectors.engine;
-  const Blocking blocking(*engine, all);
+  const Blocking blocking(*engine, p);
 
   // A job packs its own rows of A and columns of B, so each cut repeats some packing. These are
   // its costs for an element, in multiply-adds.

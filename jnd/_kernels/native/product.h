@@ -5,6 +5,7 @@
 // arrays.
 #pragma once
 
+#include "ahead.h"
 #include "epilogue.h"
 
 namespace jnd {
@@ -17,6 +18,8 @@ constexpr Index kPanel = 16;
 
 struct Sizes {
   Index rows, columns, depth;
+
+  Index work() const { return rows * columns * depth; }
 };
 
 // What the operands may be rounded to: nothing, the sum of two bfloat16s, or one bfloat16.
@@ -40,6 +43,10 @@ struct Matrix {
     return {data + (column + (starts ? 0 : row * step)), step, transposed,
             starts ? starts + row : starts};
   }
+  // Lists the first rows and columns of one that has a step.
+  void fetch(Ahead& ahead, Index rows, Index columns) const {
+    ahead.add(data, transposed ? rows : columns, transposed ? columns : rows, step);
+  }
 };
 
 // C's rows must have room for the columns rounded up to kLanes.
@@ -48,6 +55,7 @@ struct Target {
   Index pitch;
   bool add = false;
   const float* bias = nullptr;  // Without `add`, an engine adds this to each row.
+  Ahead* ahead = nullptr;
 };
 
 // What a word of 32 bits holds: a float, or two bfloat16s that are neighbours in depth. Split
@@ -59,9 +67,6 @@ struct Words {
   const float* data;
   Index step;        // Between A's rows, or B's panels.
   Index second = 0;  // From a split operand's first array to its second.
-  // Memory to fetch meanwhile, for B: a cache line for each `fetch_step` bytes.
-  const char* fetch = nullptr;
-  Index fetch_step = 0;
 };
 
 struct Engine {

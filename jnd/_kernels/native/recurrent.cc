@@ -63,6 +63,16 @@ struct Sequence {
       (array + ((row * gates + k) * hidden + units.begin)).write(from + k * pitch, units.size);
   }
 
+  // Lists what a step touches of arrays that have `runs` runs of units for each sample.
+  void fetch(Ahead& ahead, std::initializer_list<Floats> arrays, Index runs, Index step,
+             Range samples, Range units) const {
+    if (step < 0) return;
+    for (const Floats array : arrays) {
+      ahead.add(array + (row(step, samples.begin) * runs * hidden + units.begin), units.size,
+                runs * samples.size, hidden);
+    }
+  }
+
   // Calls f(step, part of the units, samples) for all of them, a step at a time.
   template <class F>
   void run(const Threads& threads, Index count, F f) const {
@@ -98,17 +108,11 @@ class Weights {
     });
   }
 
-  // The blocks' results lie `apart` floats from each other. Meanwhile it fetches from `ahead` as
-  // many rows of gates.
-  void multiply(Index part, const Matrix& a, Index rows, Target c, Index apart,
-                Floats ahead) const {
+  // The blocks' results lie `apart` floats from each other.
+  void multiply(Index part, const Matrix& a, Index rows, Target c, Index apart) const {
     const Scratch room(engine_->left_room(rows, depth_));
     const Words left = engine_->pack_left(a, rows, depth_, room);
-    const Index columns = s_.units(part).size, bytes = rows * s_.gates * s_.hidden * ahead.bytes();
-    const Index words = blocks_ * columns * engine_->words(engine_->right, depth_);
-    const Index fetch_step =
-        std::min<Index>(64, ceil_div(bytes * kPanel, words * ceil_div(rows, engine_->rows)));
-    const char* fetch = reinterpret_cast<const char*>(ahead.words());
+    const Index columns = s_.units(part).size;
     for (Index k = part * blocks_; k < (part + 1) * blocks_; k++, c.data += apart) {
       if (!left.data ||
           !packed_[k].data) {  // There is an infinity or a NaN, which cannot be split.
@@ -119,10 +123,8 @@ class Weights {
            j += 4 * kPanel) {  // Each block then serves all rows from cache.
         Words right = packed_[k];
         right.data += j / kPanel * right.step;
-        right.fetch = fetch, right.fetch_step = fetch_step;
-        fetch += bytes * std::min(4 * kPanel, columns - j) / (blocks_ * columns);
         engine_->multiply({rows, std::min(4 * kPanel, columns - j), depth_}, left, right,
-                          {c.data + j, c.pitch, c.add});
+                          {c.data + j, c.pitch, c.add, nullptr, c.ahead});
       }
     }
   }
@@ -161,8 +163,11 @@ JND_KERNEL(recurrence) {
     const Index width = round_up(units.size, kPanel), apart = row_pitch(s.gates * width);
     const Scratch products(samples.size * apart), given(s.gates * width);
     if (units.size < width) fill(given, s.gates * width, 0);
-    weights.multiply(part, {state(step % 2, samples.begin), pitch}, samples.size, {products, apart},
-                     width, s.from_input + s.row(step, samples.begin) * s.gates * n);
+    Ahead ahead(samples.size * s.gates * units.size * n);
+    s.fetch(ahead, {s.from_input, s.from_hidden}, s.gates, step, samples, units);
+    s.fetch(ahead, {s.all_h, s.all_c}, 1, step, samples, units);
+    weights.multiply(part, {state(step % 2, samples.begin), pitch}, samples.size,
+                     {products, apart, false, nullptr, &ahead}, width);
     for (Index b = samples.begin; b < samples.end(); b++) {
       const Index row = s.row(step, b);
       const float *x = given, *old = state(step % 2, b) + units.begin;
@@ -221,9 +226,13 @@ JND_KERNEL(recurrence_backward) {
       return passed + (turn % 2 * s.batch + b) * gate_pitch;
     };
     if (turn) {
-      weights.multiply(part, {passing(turn - 1, samples.begin), gate_pitch}, samples.size,
-                       {carried + samples.begin * pitch + units.begin, pitch, true}, 0,
-                       s.from_hidden + s.row(std::max<Index>(step, 0), samples.begin) * depth);
+      Ahead ahead(samples.size * units.size * depth);
+      s.fetch(ahead, {s.from_input, s.from_hidden, dinput, dhidden}, s.gates, step, samples, units);
+      s.fetch(ahead, {all_dh, all_dc}, 1, step, samples, units);
+      s.fetch(ahead, {s.all_c ? s.all_c : s.all_h}, 1, step - 1, samples, units);
+      weights.multiply(
+          part, {passing(turn - 1, samples.begin), gate_pitch}, samples.size,
+          {carried + samples.begin * pitch + units.begin, pitch, true, nullptr, &ahead}, 0);
     }
     // The gates' two shares, which become their gradients, and then four more rows.
     const Scratch rows(12 * width);

@@ -69,12 +69,14 @@ Type type_of(const ffi::AnyBuffer& buffer) {
 }
 
 // XLA gets its scratch memory from the system anew for each call, and faulting that in 4 KiB at a
-// time can take longer than the arithmetic. NumPy gives the same advice for its large arrays.
+// time can take longer than the arithmetic. NumPy gives the same advice for its large arrays. It
+// covers some memory on either side, where XLA's own ops write.
 void ask_for_large_pages([[maybe_unused]] const Array& output) {
 #ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kPage = 2 << 20;
+  constexpr uintptr_t kPage = 2 << 20, kAround = 32 * kPage;
   const uintptr_t bytes = output.size() * output.element_bytes, at = uintptr_t(output.data);
-  const uintptr_t begin = at / kPage * kPage, end = (at + bytes + kPage - 1) / kPage * kPage;
+  const uintptr_t begin = (at - std::min(at, kAround)) / kPage * kPage,
+                  end = (at + bytes + kAround) / kPage * kPage;
   if (bytes >= kPage / 4) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }

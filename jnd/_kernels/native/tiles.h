@@ -23,8 +23,7 @@ struct Dense {
 
 struct Panels {
   const float* data;
-  Index step, fetch_step;
-  mutable const char* fetch;
+  Index step;
 
   const float* row(Index i) const { return data + i * kPanel; }
   Index column(size_t j) const { return j / kPanel * step + j % kPanel; }
@@ -70,8 +69,11 @@ JND_INLINE void put(const Clamped& c, Index row, Index column, Vec (&tile)[Rows]
        });
 }
 
-// Rows by Vectors sums, held in registers. `Step` multiplies: a word of B meets `kTerms` words of
-// A.
+JND_INLINE Ahead* ahead_of(const Target& c) { return c.ahead; }
+JND_INLINE Ahead* ahead_of(const Clamped& c) { return c.sums.ahead; }
+
+// Rows by Vectors sums, held in registers. `Step` multiplies: a word of B holds `kDepth` of the
+// depth, and meets `kTerms` words of A.
 template <class Step, int Rows, int Vectors, class A, class B, class C>
 JND_INLINE void tile(Index words, A a, Index row, const B& b, Index column, const C& c) {
   constexpr bool kPacked = std::is_same_v<B, Panels>;
@@ -90,13 +92,7 @@ JND_INLINE void tile(Index words, A a, Index row, const B& b, Index column, cons
     each(c.data + row * c.pitch + column, c.pitch, sums,
          [](Vec&, float* p, int) { __builtin_prefetch(p, 1); });
   }
-#pragma GCC unroll 4
-  for (Index k = 0; k < words; k++) {
-    if constexpr (kPacked) {
-      JND_UNROLL
-      for (int j = 0; j < Vectors * kLanes; j += kPanel, parts[0].fetch += parts[0].fetch_step)
-        __builtin_prefetch(parts[0].fetch, 0, 2);
-    }
+  const auto step = [&](Index k) __attribute__((always_inline)) {
     JND_UNROLL
     for (int term = 0; term < Step::kTerms; term++) {
       Vec right[Vectors];
@@ -110,8 +106,18 @@ JND_INLINE void tile(Index words, A a, Index row, const B& b, Index column, cons
         for (int j = 0; j < Vectors; j++) sums[i][j] = Step::add(sums[i][j], left, right[j]);
       }
     }
+  };
+  constexpr Index kSteps = 8, kWork = Rows * Vectors * kLanes * Step::kDepth;
+  Ahead* const ahead = ahead_of(c);
+  Index k = 0;
+  for (; k + kSteps <= words; k += kSteps) {
+    if (ahead) ahead->fetch(kSteps * kWork);
+#pragma GCC unroll 2
+    for (Index i = 0; i < kSteps; i++) step(k + i);
   }
-  if constexpr (kPacked) b.fetch = parts[0].fetch;
+  if (ahead) ahead->fetch((words - k) * kWork);
+#pragma GCC unroll 1
+  for (; k < words; k++) step(k);
   put(c, row, column, sums);
 }
 
@@ -150,15 +156,15 @@ void product(const Sizes& sizes, const A& a, const B& b, const C& c) {
   }
 }
 
-// As an engine's `multiply`, for a B whose words each hold this much of the depth.
-template <class Step, int Depth>
+// As an engine's `multiply`.
+template <class Step>
 void multiply(Sizes sizes, const Words& a, const Words& b, Target c) {
-  sizes.depth = ceil_div(sizes.depth, Depth);
-  product<Step>(sizes, Dense{a.data, a.step}, Panels{b.data, b.step, b.fetch_step, b.fetch}, c);
+  sizes.depth = ceil_div(sizes.depth, Step::kDepth);
+  product<Step>(sizes, Dense{a.data, a.step}, Panels{b.data, b.step}, c);
 }
 
 struct Floats32 {
-  static constexpr int kTerms = 1;
+  static constexpr int kTerms = 1, kDepth = 1;
   static JND_INLINE Vec left(const float* p) { return splat(*p); }
   static JND_INLINE Vec right(Vec words, int) { return words; }
   static JND_INLINE Vec add(Vec sum, Vec a, Vec b) { return sum + a * b; }

@@ -370,16 +370,22 @@ bool forward(const Convolution& conv, const float* weights, const Output& output
           if (!shares) transform_filters(conv, weights, z, c, depth, outputs, own, right);
           const float* filters = shares ? shared + p * whole.room() + z * inputs * kWidth : own;
           const float* data = transformed + z * round_up(inputs, kLanes) + c;
-          // Each product overlaps with fetching some filters of the next chunk.
-          const Index next = c + depth,
-                      ahead = shares ? 0 : std::min(chunk, inputs - next) * g.taps;
+          // The products overlap with fetching the next chunk's filters.
+          const Index next = (c + depth) % inputs;
+          const Range coming = next ? outputs : panel(std::min(p + 1, panels - 1));
+          Ahead ahead(36 * count * outputs.size * depth);
+          if (!shares)
+            ahead.add(weights + (coming.begin * inputs + next) * g.taps,
+                      std::min(chunk, inputs - next) * g.taps, coming.size, inputs * g.taps);
+          if (!next) {
+            const Epilogue own = output.epilogue + outputs.begin * g.target_size;
+            for (const Floats each : {own.residual, own.result})
+              placement.fetch(ahead, each, outputs.size, g.target_size);
+          }
           for (Index q = 0; q < 36; q++) {
-            for (Index o = outputs.begin + q; ahead && o < outputs.end(); o += 36) {
-              prefetch(weights + (o * inputs + next) * g.taps, 4 * ahead);
-            }
             gemm_in_place({count, outputs.size, depth}, {data + q * left.step, left.pitch},
                           {filters + q * right.step, kWidth},
-                          Target{products + q * sums.step, kWidth, z || c});
+                          Target{products + q * sums.step, kWidth, z || c, nullptr, &ahead});
           }
         }
       }

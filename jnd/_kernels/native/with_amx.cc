@@ -27,7 +27,7 @@ JND_INLINE void add_products() {
 // A square of two tiles or one, each way.
 template <bool Tall, bool Wide>
 void square(Index words, const float* a, const Words& left, const float* b, const Words& right,
-            Target c, const char*& fetch) {
+            Target c) {
   const auto load_left = [&](const float* from) __attribute__((always_inline)) {
     _tile_loadd(4, from, 4 * left.step);
     if (Tall) _tile_loadd(5, from + kSide * left.step, 4 * left.step);
@@ -50,10 +50,8 @@ void square(Index words, const float* a, const Words& left, const float* b, cons
     _tile_zero(2);
     _tile_zero(3);
   }
-  // As many lines as the vector engine would fetch over this work, for each of its bands.
-  const Index lines = ceil_div((1 + Wide) * kSide * right.fetch_step, 64);
   for (Index k = 0; k < words; k += kSide, a += kSide, b += kSide * kPanel) {
-    for (Index i = 0; i < lines; i++, fetch += 64) __builtin_prefetch(fetch, 0, 2);
+    if (c.ahead) c.ahead->fetch((1 + Tall) * (1 + Wide) * 2 * kSide * kSide * kSide);
     load_right(b);
     if (left.second) {  // Of the split's four products, that of the two small parts is left out.
       load_left(a + left.second);
@@ -79,7 +77,6 @@ void by_tiles(Sizes sizes, const Words& a, const Words& b, Target c) {
   for (int tile = 0; tile < 8; tile++) shapes[16 + 2 * tile] = 64, shapes[48 + tile] = kSide;
   memory_is_used(shapes);
   _tile_loadconfig(shapes);
-  const char* fetch = b.fetch;
   for (Index row = 0; row < sizes.rows; row += 2 * kSide) {
     const Index rows = std::min(2 * kSide, sizes.rows - row);
     for (Index column = 0; column < sizes.columns; column += 2 * kSide) {
@@ -88,12 +85,12 @@ void by_tiles(Sizes sizes, const Words& a, const Words& b, Target c) {
       // C has no room for the rows that fill up a tile.
       alignas(64) float spare[4 * kSide * kSide];
       const float* bias = c.bias ? c.bias + column : nullptr;
-      const Target sums =
-          rows % kSide ? Target{spare, 2 * kSide, false, bias} : Target{to, c.pitch, c.add, bias};
+      const Target sums = rows % kSide ? Target{spare, 2 * kSide, false, bias, c.ahead}
+                                       : Target{to, c.pitch, c.add, bias, c.ahead};
       const auto run = tall ? (wide ? square<true, true> : square<true, false>)
                             : (wide ? square<false, true> : square<false, false>);
       run(ceil_div(sizes.depth, 2), a.data + row * a.step, a, b.data + column / kPanel * b.step, b,
-          sums, fetch);
+          sums);
       for (Index i = 0; rows % kSide && i < rows; i++) {
         for (Index j = 0; j < (1 + wide) * kSide; j += kLanes) {
           float* p = to + i * c.pitch + j;

@@ -7,7 +7,7 @@ namespace jnd {
 namespace {
 
 struct Dots {
-  static constexpr int kTerms = 1;
+  static constexpr int kTerms = 1, kDepth = 2;
   static JND_INLINE Vec left(const float* p) {
     uint32_t pair;
     std::memcpy(&pair, p, sizeof pair);
@@ -19,7 +19,7 @@ struct Dots {
   }
 };
 
-constexpr Engine kDots{Format::kPairs, Format::kPairs, kTileRows, 2, tiles::multiply<Dots, 2>};
+constexpr Engine kDots{Format::kPairs, Format::kPairs, kTileRows, 2, tiles::multiply<Dots>};
 
 }  // namespace
 

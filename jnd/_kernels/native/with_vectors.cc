@@ -6,15 +6,15 @@ namespace {
 
 // B's bfloat16s are widened in the registers, which halves what is read.
 struct Pairs : tiles::Floats32 {
-  static constexpr int kTerms = 2;
+  static constexpr int kTerms = 2, kDepth = 2;
   static JND_INLINE Vec right(Vec words, int term) {
     return (Vec)(term ? (Bits)words & 0xffff0000u : (Bits)words << 16);
   }
 };
 
 constexpr Engine kByFloats{Format::kFloats, Format::kFloats, kTileRows, 1,
-                           tiles::multiply<tiles::Floats32, 1>};
-constexpr Engine kByPairs{Format::kFloats, Format::kPairs, kTileRows, 2, tiles::multiply<Pairs, 2>};
+                           tiles::multiply<tiles::Floats32>};
+constexpr Engine kByPairs{Format::kFloats, Format::kPairs, kTileRows, 2, tiles::multiply<Pairs>};
 
 }  // namespace
 
