@@ -37,7 +37,7 @@ class Kernel:
     def native(self, *operands: Any, **epilogue: Any) -> Arrays | None:
         """Calls into the native library, or None where that does not apply.
 
-        Only products and convolutions take an epilogue.
+        Only products, convolutions and norms over channels take an epilogue.
         """
         return None
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,29 +44,34 @@ class ChannelNorm(Kernel):
         y = unit * by_channel(weight, x.ndim) + by_channel(bias, x.ndim)
         return [y.astype(given.dtype), mean.squeeze(2), var.squeeze(2)]
 
-    def native(self, x: jax.Array, weight: jax.Array, bias: jax.Array) -> Arrays | None:
+    def native(
+        self, x: jax.Array, weight: jax.Array, bias: jax.Array, **epilogue: Any
+    ) -> Arrays | None:
         if not _suits(x, math.prod(x.shape[2:])):
             return None
         sets = native.shaped((len(x), self.groups) if self.groups else x.shape[1:2])
         outputs = {"y": x, "mean": sets, "variance": sets}
-        return native.call("channel_norm", outputs, x=x, weight=weight, bias=bias, **vars(self))
+        settings = native.NO_EPILOGUE | epilogue | vars(self)
+        return native.call("channel_norm", outputs, x=x, weight=weight, bias=bias, **settings)
 
     def native_backward(
-        self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]
+        self,
+        operands: Arrays,
+        kept: Arrays,
+        cotangents: ByPosition,
+        wanted: Sequence[int],
+        **epilogue: Any,
     ) -> ByPosition | None:
-        x, weight, _ = operands
+        x, weight, bias = operands
         if list(cotangents) != [0] or not _suits(x, math.prod(x.shape[2:])):
             return None
-        arrays = {
-            "x": x,
-            "weight": weight,
-            "mean": kept[0],
-            "variance": kept[1],
-            "dy": cotangents[0],
-        }
-        outputs = {"dx": x} | dict.fromkeys(["dweight", "dbias"], native.shaped(x.shape[:2]))
-        dx, *shares = native.call("channel_norm_backward", outputs, **arrays, **vars(self))
-        return dict(enumerate([dx, *(share.sum(0) for share in shares)]))
+        arrays = {"x": x, "weight": weight, "bias": bias, "mean": kept[0], "variance": kept[1]}
+        settings, shares = native.NO_EPILOGUE | epilogue | vars(self), native.shaped(x.shape[:2])
+        outputs = {"dx": x, "dweight": shares, "dbias": shares, "dresidual": settings["residual"]}
+        dx, dweight, dbias, dresidual = native.call(
+            "channel_norm_backward", outputs, dy=cotangents[0], **arrays, **settings
+        )
+        return dict(enumerate([dx, dweight.sum(0), dbias.sum(0), dresidual]))
 
 
 @dataclasses.dataclass(frozen=True)

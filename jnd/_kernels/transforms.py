@@ -37,7 +37,10 @@ class OwnRules(Kernel):
 
 
 class Composite(Kernel):
-    """A kernel that stands for some steps. It is them again wherever it has no native form."""
+    """A kernel that stands for some steps. It is them again wherever it has no native form.
+
+    Autodiff takes it apart too, unless it keeps outputs for a backward form of its own.
+    """
 
     def steps(self, *operands: Any) -> Arrays:
         """The definition, which may call other kernels."""
@@ -188,7 +191,7 @@ class Mapped(Kernel):
 def _jvp(operands: Any, tangents: Any, *, kernel: Kernel, precision: str | None) -> Any:
     given = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
     with as_called(precision):
-        if isinstance(kernel, Composite):
+        if isinstance(kernel, Composite) and not kernel.kept:
             f, varied = _restricted(kernel.steps, operands, tuple(given))
             return jax.jvp(f, varied, list(given.values()))
         kernel, count = kernel.keeping()

@@ -13,22 +13,16 @@ Activation activation_of(const Call& call) {
 // The approximate GELU is x * sigmoid(kLinear * x + kCubic * x^3).
 constexpr float kLinear = 1.59576912f, kCubic = 0.0713548163f;
 
-// The derivative of a smooth activation.
-JND_INLINE Vec derivative(Activation activation, Vec x) {
-  if (activation == Activation::kGelu) {
-    const Vec tail = normal_tail(capped(x));
-    return (x > 0.0f ? 1.0f - tail : tail) + x * exp2(x * x * -0.72134752f - 1.32574806f);
-  }
-  const Vec cubic = activation == Activation::kSilu ? Vec{} : kCubic * x * x;
-  const float linear = activation == Activation::kSilu ? 1 : kLinear;
+// The derivative of x * sigmoid(x * (linear + cubic)), where `cubic` is a multiple of x^2.
+JND_INLINE Vec gated_derivative(Vec x, float linear, Vec cubic) {
   const Vec gate = sigmoid(x * (linear + cubic));
   return gate + gate * (1.0f - gate) * x * (linear + 3.0f * cubic);
 }
 
 }  // namespace
 
-Epilogue::Epilogue(const Call& call)
-    : result(call.floats("y")),
+Epilogue::Epilogue(const Call& call, std::string_view result)
+    : result(call.floats(result)),
       gate(call.floats("gate")),
       residual(call.floats("residual")),
       activation(activation_of(call)),
@@ -73,6 +67,37 @@ void Epilogue::apply(float* to, const float* sums, Index length, Term scale, Ter
   }
 }
 
+void Epilogue::differentiate(float* to, const float* x, const float* gradient, Index length) const {
+  const auto with = [=](auto f) {
+    sweep(length, [=](Index i, auto lanes) __attribute__((always_inline)) {
+      lanes.store(to + i, f(lanes.load(x + i), lanes.load(gradient + i)));
+    });
+  };
+  switch (activation) {
+    case Activation::kNone:
+      return with([](Vec, Vec g) { return g; });
+    case Activation::kRelu:
+      return with([](Vec x, Vec g) { return x <= 0.0f ? Vec{} : g; });
+    case Activation::kRelu6:
+      return with([](Vec x, Vec g) { return (x <= 0.0f) | (x >= 6.0f) ? Vec{} : g; });
+    case Activation::kLeakyRelu:
+      return with([leak = leak](Vec x, Vec g) { return x > 0.0f ? g : g * leak; });
+    case Activation::kSilu:
+      return with([](Vec x, Vec g) { return g * gated_derivative(x, 1, Vec{}); });
+    case Activation::kGelu:
+      return with([](Vec x, Vec g) {
+        const Vec tail = normal_tail(capped(x)), density = exp2(x * x * -0.72134752f - 1.32574806f);
+        return g * ((x > 0.0f ? 1.0f - tail : tail) + x * density);
+      });
+    case Activation::kGeluTanh:
+      return with([](Vec x, Vec g) { return g * gated_derivative(x, kLinear, kCubic * x * x); });
+    case Activation::kHardswish:
+      return with([](Vec x, Vec g) {
+        return x <= -3.0f ? Vec{} : x >= 3.0f ? g : g * (x * (1.0f / 3) + 0.5f);
+      });
+  }
+}
+
 void Epilogue::write(float* sums, Index length, Term scale, Term shift, float* spare) const {
   float* to = result.room(sums);
   apply(to, sums, length, scale, shift, gate.view(spare, length),
@@ -93,10 +118,8 @@ JND_KERNEL(activation) {
       const Index length = std::min(kPiece, size - at);
       const float *from = (x + at).view(spare, length), *grad = (dy + at).view(other, length);
       float* to = (epilogue.result + at).room(spare);
-      if (!grad) epilogue.apply(to, from, length, {1}, {0}, nullptr, nullptr);
-      sweep(grad ? length : 0, [=, activation = epilogue.activation](Index i, auto lanes) {
-        lanes.store(to + i, lanes.load(grad + i) * derivative(activation, lanes.load(from + i)));
-      });
+      grad ? epilogue.differentiate(to, from, grad, length)
+           : epilogue.apply(to, from, length, {1}, {0}, nullptr, nullptr);
       (epilogue.result + at).keep(to, length);
     }
   });

@@ -22,7 +22,7 @@ struct Epilogue {
   bool late_residual = false;
 
   explicit Epilogue(Floats result) : result(result) {}
-  explicit Epilogue(const Call& call);
+  explicit Epilogue(const Call& call, std::string_view result = "y");
 
   // The same, for arrays that begin this many elements in.
   Epilogue operator+(Index count) const {
@@ -42,6 +42,8 @@ struct Epilogue {
   // The arithmetic, on rows of float32. `to` may be `sums`.
   void apply(float* to, const float* sums, Index length, Term scale, Term shift, const float* gate,
              const float* residual) const;
+  // The gradient of the activation's input x, from that of its output. `to` may be either.
+  void differentiate(float* to, const float* x, const float* gradient, Index length) const;
   // Writes the first `length` results. It may overwrite `sums`, and twice as much of `spare`.
   void write(float* sums, Index length, Term scale, Term shift, float* spare) const;
 };

@@ -1,8 +1,8 @@
 // Normalisation. The variance takes a second pass, since E[x^2] - E[x]^2 cancels for a large mean.
 #include <cmath>
 
+#include "epilogue.h"
 #include "moves.h"
-#include "runtime.h"
 
 namespace jnd {
 namespace {
@@ -44,6 +44,9 @@ struct Statistics {
         inverse(1 / std::sqrt(float(squares_about(mean, x, n) / n) + eps)) {}
 };
 
+// Several passes over this many floats stay in the first cache.
+constexpr Index kPiece = 1024;
+
 // The rows of an NC... array that share statistics: with groups, a group's channels in one
 // sample, and without, one channel in every sample.
 struct Sets {
@@ -59,9 +62,13 @@ struct Sets {
 
   Index size() const { return rows * length; }
 
+  // Calls f(row, offset in the array, length) for each piece of each row.
   template <class F>
-  JND_INLINE void each_row(Index set, F f) const {
-    for (Index i = 0; i < rows; i++) f(set * set_step + i * row_step);
+  JND_INLINE void each_piece(Index set, F f) const {
+    for (Index i = 0, row = set * set_step; i < rows; i++, row += row_step) {
+      for (Index j = 0; j < length; j += kPiece)
+        f(row, row * length + j, std::min(kPiece, length - j));
+    }
   }
 };
 
@@ -69,72 +76,86 @@ struct Sets {
 
 // Each set's mean and variance are outputs too. With 0 groups it is batch norm.
 JND_KERNEL(channel_norm) {
-  const Floats x = call.floats("x"), y = call.floats("y");
+  const Floats x = call.floats("x");
+  const Epilogue epilogue(call);
   const Widened weight(call.array("weight")), bias(call.array("bias"));
   float *means = call.array("mean").float32(), *variances = call.array("variance").float32();
   const Sets sets(call.array("x"), call.integer("groups"));
-  const Index n = sets.length;
   const float eps = call.real("eps");
   call.threads.run_range(sets.count, sets.size(), [&](Index begin, Index end) {
-    const Scratch spare(x.is_half() ? n : 0);
-    const auto row_of = [&](Index row) { return (x + row * n).view(spare, n); };
+    const Scratch spare(kPiece), others(2 * kPiece);
     for (Index set = begin; set < end; set++) {
-      double sum = 0, squares = 0;
-      sets.each_row(set, [&](Index row) { sum += sum_of(row_of(row), n); });
-      const float mean = means[set] = sum / sets.size();
-      sets.each_row(set, [&](Index row) { squares += squares_about(mean, row_of(row), n); });
-      const float variance = variances[set] = squares / sets.size();
+      // Each piece's squares are about its own mean, and are moved to the mean so far.
+      double sum = 0, squares = 0, count = 0;
+      sets.each_piece(set, [&](Index, Index at, Index n) {
+        const float* from = (x + at).view(spare, n);
+        const double own = sum_of(from, n) / n, apart = count ? own - sum / count : 0;
+        squares += squares_about(own, from, n) + apart * apart * count * n / (count + n);
+        sum += own * n, count += n;
+      });
+      const float mean = means[set] = sum / count, variance = variances[set] = squares / count;
       const float inverse = 1 / std::sqrt(variance + eps);
-      sets.each_row(set, [&](Index row) {
-        const float scale = weight[row % sets.channels] * inverse,
-                    shift = bias[row % sets.channels];
-        const float* from = row_of(row);
-        float* to = (y + row * n).room(spare);
-        sweep(n, [=](Index i, auto lanes) {
-          lanes.store(to + i, (lanes.load(from + i) - mean) * scale + shift);
+      sets.each_piece(set, [&](Index row, Index at, Index n) {
+        const Index c = row % sets.channels;
+        sweep(n, [=, from = (x + at).view(spare, n), to = &spare[0]](Index i, auto lanes) {
+          lanes.store(to + i, lanes.load(from + i) - mean);
         });
-        (y + row * n).keep(to, n);
+        (epilogue + at).write(spare, n, {weight[c] * inverse}, {bias[c]}, others);
       });
     }
   });
 }
 
-// `dweight` and `dbias` have each sample's share.
+// `dweight` and `dbias` have each sample's share. Any residual comes before the activation.
 JND_KERNEL(channel_norm_backward) {
-  const Floats x = call.floats("x"), dy = call.floats("dy"), dx = call.floats("dx");
-  const Widened weight(call.array("weight"));
+  const Epilogue epilogue(call, "dx");
+  const Floats x = call.floats("x"), dy = call.floats("dy"), dx = epilogue.result;
+  const Floats dresidual = call.floats("dresidual");
+  // The gradient before the activation, which is the residual's too.
+  const Floats inner = dresidual ? dresidual : epilogue.is_plain() ? dy : dx;
+  const Widened weight(call.array("weight")), bias(call.array("bias"));
   const float *means = call.array("mean").float32(), *variances = call.array("variance").float32();
   float *dweights = call.array("dweight").float32(), *dbiases = call.array("dbias").float32();
   const Sets sets(call.array("x"), call.integer("groups"));
-  const Index n = sets.length;
   const float eps = call.real("eps");
   call.threads.run_range(sets.count, sets.size(), [&](Index begin, Index end) {
-    const Scratch spare(x.is_half() ? n : 0), other(x.is_half() ? n : 0);
+    const Scratch spare(kPiece), other(kPiece), third(kPiece);
     for (Index set = begin; set < end; set++) {
       const float mean = means[set], inverse = 1 / std::sqrt(variances[set] + eps);
-      double along_ones = 0, along_x = 0;
-      sets.each_row(set, [&](Index row) {
-        const float *from = (x + row * n).view(spare, n), *grad = (dy + row * n).view(other, n);
-        const double dweight = inverse * total(n, [=](Index i, auto lanes) {
-                                 return lanes.load(grad + i) * (lanes.load(from + i) - mean);
-                               });
-        const double dbias = sum_of(grad, n);
-        dweights[row] = dweight;
-        dbiases[row] = dbias;
-        along_x += dweight * weight[row % sets.channels];
-        along_ones += dbias * weight[row % sets.channels];
+      double along_ones = 0, along_x = 0, dweight = 0, dbias = 0;
+      sets.each_piece(set, [&](Index row, Index at, Index n) {
+        const Index c = row % sets.channels;
+        const float *from = (x + at).view(spare, n), *grad = (dy + at).view(other, n);
+        if (!epilogue.is_plain()) {
+          const float* residual = (epilogue.residual + at).view(third, n);
+          sweep(n, [=, to = &third[0], scale = weight[c] * inverse, shift = bias[c]](Index i,
+                                                                                     auto lanes) {
+            const Vec y = (lanes.load(from + i) - mean) * scale + shift;
+            lanes.store(to + i, residual ? y + lanes.load(residual + i) : y);
+          });
+          float* to = (inner + at).room(other);
+          epilogue.differentiate(to, third, grad, n);
+          (inner + at).keep(grad = to, n);
+        }
+        dweight += inverse * total(n, [=](Index i, auto lanes) {
+                     return lanes.load(grad + i) * (lanes.load(from + i) - mean);
+                   });
+        dbias += sum_of(grad, n);
+        if (at + n < (row + 1) * sets.length) return;
+        along_x += dweight * weight[c], along_ones += dbias * weight[c];
+        dweights[row] = std::exchange(dweight, 0), dbiases[row] = std::exchange(dbias, 0);
       });
       const float tilt = along_x * inverse * inverse / sets.size();
       const float level = along_ones * inverse / sets.size();
-      sets.each_row(set, [&](Index row) {
-        const float *from = (x + row * n).view(spare, n), *grad = (dy + row * n).view(other, n);
+      sets.each_piece(set, [&](Index row, Index at, Index n) {
+        const float *from = (x + at).view(spare, n), *grad = (inner + at).view(other, n);
         const float scale = weight[row % sets.channels] * inverse;
-        float* to = (dx + row * n).room(spare);
+        float* to = (dx + at).room(spare);
         sweep(n, [=](Index i, auto lanes) {
           const Vec centred = lanes.load(from + i) - mean;
           lanes.store(to + i, lanes.load(grad + i) * scale - centred * tilt - level);
         });
-        (dx + row * n).keep(to, n);
+        (dx + at).keep(to, n);
       });
     }
   });

@@ -284,8 +284,8 @@ def call_within(
         # Sorted, as a transform would leave them.
         return Called(output, ctx.current(model), dict(sorted(ctx._losses.items())), ctx._draws)
 
-    # Differentiation would only take the fused steps apart again.
-    return run(*args, **kwargs) if outer.training else fused(run, args, kwargs)
+    called: Called = fused(run, args, kwargs, is_training=outer.training)
+    return called
 
 
 def _check_holds_updated(model: Node, ctx: Context) -> None:

@@ -36,11 +36,16 @@ def unfused() -> Iterator[None]:
 
 
 def fused(
-    f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], is_pure: bool = False
+    f: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    is_pure: bool = False,
+    is_training: bool = False,
 ) -> Any:
     """`f(*args, **kwargs)`. Inside `jit` or its kin on a CPU, its products get their epilogues.
 
-    `is_pure` saves looking for effects that `f` may have.
+    `is_pure` saves looking for effects that `f` may have. With `is_training`, only those steps are
+    joined that a gradient would not take apart again.
     """
     if observer.get() or _settled.get() == trace_state():
         return f(*args, **kwargs)
@@ -65,7 +70,7 @@ def fused(
         # It has kept a value or filled a list, which takes a call in the caller's own trace.
         with unfused():
             return f(*args, **kwargs)
-    results = iter(jaxpr_as_fun(rewritten(program))())
+    results = iter(jaxpr_as_fun(rewritten(program, is_training))())
     return _mapped(lambda x: next(results) if x is _RESULT else x, outputs)
 
 

@@ -1,11 +1,11 @@
-"""Joining each product of a traced program with the steps that follow it, for the CPU's kernels.
+"""Joining a traced program's products and norms with the steps that follow, for the CPU's kernels.
 
 It does not look at layers, so it finds a pattern whatever code wrote it.
 """
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,8 +14,8 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jnd._kernels.convolution import Filtering
 from jnd._kernels.dispatch import Kernel, as_called, kernel_p
-from jnd._kernels.fused import Step, SumAndNorm, WithEpilogue
-from jnd._kernels.norm import RowNorm, StoredNorm
+from jnd._kernels.fused import NormWithEpilogue, Step, SumAndNorm, WithEpilogue
+from jnd._kernels.norm import ChannelNorm, RowNorm, StoredNorm
 from jnd._kernels.packed import PackedLinear
 from jnd._kernels.product import Product
 from jnd._kernels.quantized import QuantizedProduct
@@ -85,6 +85,7 @@ def _late_residual(seen: _Seen) -> Step | None:
 
 # What may follow a product, in the order in which the native epilogue works. Any may be missing.
 _EPILOGUE = (_bias, _scale, _batch_norm, _residual, _activation, _gate, _late_residual)
+_AFTER_NORM = (_residual, _activation)
 
 
 def _add(y: jax.Array, other: jax.Array) -> Any:
@@ -104,9 +105,13 @@ class _Activate:
         return fusible(self.name)(y, *[self.leak] * (self.leak is not None))
 
 
-def rewritten(program: Any) -> Any:
+def rewritten(program: Any, norms_only: bool) -> Any:
     """A closed jaxpr with every pattern in it joined into one kernel."""
-    equations = _Rewriter(program.jaxpr.eqns, program.jaxpr.outvars).equations()
+    rewriter = _Rewriter(program.jaxpr.eqns, program.jaxpr.outvars)
+    rewriter.join_channel_norms()
+    if not norms_only:
+        rewriter.join_the_rest()
+    equations = [new for i, old in enumerate(rewriter.given) for new in rewriter.made.get(i, [old])]
     return program.replace(jaxpr=program.jaxpr.replace(eqns=equations))
 
 
@@ -122,23 +127,33 @@ class _Rewriter:
                 if isinstance(value, Var):
                     self.readers[value].append(i)
 
-    def equations(self) -> list[JaxprEqn]:
+    def join_channel_norms(self) -> None:
         for i, equation in enumerate(self.given):
-            if isinstance(
-                op := _op_of(equation), Filtering | Product | PackedLinear | QuantizedProduct
+            if i not in self.made and isinstance(op := _op_of(equation), ChannelNorm):
+                self._join_epilogue(i, op, _AFTER_NORM, NormWithEpilogue)
+
+    def join_the_rest(self) -> None:
+        for i, equation in enumerate(self.given):
+            op = _op_of(equation)
+            if i not in self.made and isinstance(
+                op, Filtering | Product | PackedLinear | QuantizedProduct
             ):
-                self._join_epilogue(i, op)
+                has_bias = len(equation.invars) > 2 and not isinstance(op, QuantizedProduct)
+                self._join_epilogue(i, op, _EPILOGUE[has_bias:], WithEpilogue)
         for i, equation in enumerate(self.given):
             if i not in self.made and _op_of(equation) == "add":
                 self._join_norm(i)
-        return [new for i, old in enumerate(self.given) for new in self.made.get(i, [old])]
 
-    def _join_epilogue(self, start: int, product: Kernel) -> None:
+    def _join_epilogue(
+        self,
+        start: int,
+        product: Kernel,
+        patterns: Sequence[Callable[[_Seen], Step | None]],
+        kind: type[WithEpilogue],
+    ) -> None:
         first = self.given[start]
         steps: list[Step] = []
         operands, chain, joined = list(first.invars), [start], 1
-        has_bias = len(operands) > 2 and not isinstance(product, QuantizedProduct)
-        patterns = list(_EPILOGUE[has_bias:])
         # A value that anything else reads has to be written out, and ends the chain.
         while (at := self._only_reader(value := self.given[chain[-1]].outvars[0])) is not None:
             equation, chain = self.given[at], [*chain, at]
@@ -158,17 +173,36 @@ class _Rewriter:
             )
             if found is None or list(map(_type, equation.outvars)) != [_type(value)]:
                 break
-            # The native epilogue has one residual.
-            patterns = patterns[found[0] + 1 : -1 if "residual" in found[1].names else None]
+            patterns = patterns[found[0] + 1 :]
+            if "residual" in found[1].names:  # The native epilogue has only one.
+                patterns = [each for each in patterns if each is not _late_residual]
             steps, joined = [*steps, found[1]], len(chain)
             operands += others[: len(found[1].names)]
-        if steps:
-            kernel = WithEpilogue(product, len(first.invars), tuple(steps))
-            outputs = self.given[chain[joined - 1]].outvars
-            shape = _type(outputs[0])[0]
-            self._replace(
-                chain[:joined], lambda *xs: kernel(*xs)[0].reshape(shape), operands, outputs, first
-            )
+        end = chain[joined - 1]
+        if not steps or (waiting := self._dependents(start, end)) is None:
+            return
+        kernel, result = kind(product, len(first.invars), tuple(steps)), self.given[end].outvars[0]
+
+        def joint(*arrays: jax.Array) -> Any:
+            y, *others = kernel(*arrays)
+            return y.reshape(_type(result)[0]), *others
+
+        self._replace(
+            [*waiting, *chain[:joined]], joint, operands, [result, *first.outvars[1:]], first
+        )
+        self.made[end] += [self.given[i] for i in waiting]
+
+    def _dependents(self, start: int, end: int) -> list[int] | None:
+        """The equations up to `end` that need a norm's statistics. None if they cannot wait."""
+        needed, found = set(self.given[start].outvars[1:]), []
+        for i in range(start + 1, end + 1) if needed else ():
+            for equation in self.made.get(i, [self.given[i]]):
+                if any(isinstance(x, Var) and x in needed for x in equation.invars):
+                    if i == end or i in self.made or equation.effects:
+                        return None
+                    needed.update(equation.outvars)
+                    found.append(i)
+        return found
 
     def _join_norm(self, start: int) -> None:
         equation = self.given[start]

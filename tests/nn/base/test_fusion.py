@@ -80,6 +80,68 @@ def test_a_block_of_convolution(name, conv, groups, size):
     check(block, IMAGES, [filters, *vectors], [f"bias mean residual {name}"])
 
 
+NORMS = {
+    "batch": lambda f, x, *affine: jax.tree.leaves(f.batch_norm(x, None, None, *affine, True))[0],
+    "group": lambda f, x, *affine: f.group_norm(x, 3, *affine),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("norm, has_residual", [("batch", True), ("group", False)])
+def test_a_norm_keeps_its_epilogue_under_a_gradient(norm, has_residual, name):
+    def block(f, x, scale, shift, residual):
+        y = NORMS[norm](f, x, scale, shift)
+        return activated(
+            f, name, (jnd.asarray(y) if f is F else y) + residual if has_residual else y
+        )
+
+    # The first channel comes out as exactly 0, which is at a kink. A row is two pieces long.
+    x, residual, dy = (randn(2, 6, 37, 31, seed=seed) for seed in range(3))
+    scale, shift = 3 * randn(6), randn(6, seed=1)
+    scale[0] = shift[0] = residual[:, 0] = 0
+    theirs = [torch.tensor(each, requires_grad=True) for each in (50 + x, scale, shift, residual)]
+    want = block(torch.nn.functional, *theirs)
+    wanted = torch.autograd.grad(want, theirs, torch.tensor(dy), materialize_grads=True)
+
+    def both(*arrays):
+        y, pull = jax.vjp(lambda x, *own: nn.train(Of(block, *own), x)[0].data, *arrays)
+        return y, *pull(dy)
+
+    got, calls = compiled(both, 50 + x, scale, shift, residual)
+    assert [call.split()[-1] for call in calls] == [name, name]
+    for ours, each in zip(got, [want, *wanted], strict=True):
+        assert_close(ours, each, 1e-3)
+
+
+def test_running_statistics_wait_for_a_norm_that_is_joined_with_a_later_residual():
+    def block(n, model, x, *ctx):
+        return n.ReLU()(model[0](x, *ctx) + model[1](2 * x + 1, *ctx))
+
+    class Both(nn.Sequential):
+        def __call__(self, x, ctx):
+            return block(nn, self, x, ctx)
+
+    theirs = [torch.nn.BatchNorm2d(32) for _ in range(2)]
+    want = block(torch.nn, theirs, torch.tensor(IMAGES))
+    (got, model), calls = compiled(nn.train, Both(nn.BatchNorm2d(32), nn.BatchNorm2d(32)), IMAGES)
+    assert sorted(calls) == ["bias mean", "bias mean residual relu"]
+    assert_close(got, want, 1e-4)
+    for ours, each in zip(model, theirs, strict=True):
+        assert_close(ours.running_var, each.running_var)
+
+
+def test_a_residual_that_needs_the_statistics_stays_apart():
+    def block(f, x):
+        y, mean, _ = f.batch_norm(x, jnd.zeros(32), jnd.ones(32), training=True, momentum=1.0)
+        return f.relu(y + x * mean.reshape(32, 1, 1))
+
+    x = torch.tensor(IMAGES)
+    y = torch.nn.functional.batch_norm(x, None, None, training=True)
+    got, calls = compiled(lambda model, x: model(x), Of(block), jnd.array(IMAGES))
+    assert calls == ["bias mean"]
+    assert_close(got, (y + x * x.mean((0, 2, 3)).reshape(32, 1, 1)).relu(), 1e-4)
+
+
 W, B = randn(32, 32) / 6, randn(32)
 PATTERNS = {
     "gated": (
