@@ -51,6 +51,17 @@ class Order(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
+class Largest(Order):
+    """The index of the first NaN of an axis, or else of its first largest value."""
+
+    count: int = 1
+    descending: bool = True
+
+    def plain(self, x: jax.Array) -> Arrays:
+        return [jnp.argmax(x, self.axis, keepdims=True).astype(jnp.int32)]
+
+
+@dataclasses.dataclass(frozen=True)
 class RunningSum(OwnRules):
     """Along an axis, from its start or in `reverse`."""
 

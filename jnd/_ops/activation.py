@@ -111,7 +111,13 @@ def _elu(x: jax.Array, alpha: float, stretch: float = 1.0) -> jax.Array:
 
 @jax.custom_jvp
 def _softplus(x: jax.Array) -> jax.Array:
-    return jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
+    small = jnp.exp(-jnp.abs(x))
+    if x.dtype != jnp.float32:
+        return jnp.maximum(x, 0) + jnp.log1p(small)
+    # log1p(e) is 2 atanh(e / (2 + e)), whose series is three times as quick as XLA's logarithm.
+    s = small / (2 + small)
+    series = functools.reduce(lambda total, k: total * (s * s) + 2 / k, range(13, 0, -2), s * 0)
+    return jnp.maximum(x, 0) + s * series
 
 
 _softplus.defjvps(lambda dx, _, x: dx * lax.logistic(x))

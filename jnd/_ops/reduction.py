@@ -18,6 +18,7 @@ from jnd._core.dtypes import DTypeLike, as_dtype
 from jnd._core.errors import as_axes, as_axis, as_int, naming
 from jnd._core.op import op
 from jnd._core.overflow import watched
+from jnd._kernels.rows import Largest, is_worthwhile
 from jnd._ops.elementwise import isclose
 from jnd._ops.numerics import extreme, inexact, root, widened
 from jnd._ops.scalars import comparable
@@ -165,8 +166,7 @@ def argmax(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) 
     Args:
         axis: The axis to search along. With None, the flattened array.
     """
-    _check_filled(x, axis)
-    return wrap(jnp.argmax(raw(x), axis if raw(x).ndim else None, keepdims=keepdims))
+    return _place_of_extreme(x, axis, keepdims, largest=True)
 
 
 @op
@@ -176,8 +176,17 @@ def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) 
     Args:
         axis: The axis to search along. With None, the flattened array.
     """
+    return _place_of_extreme(x, axis, keepdims, largest=False)
+
+
+def _place_of_extreme(x: ArrayLike, axis: int | None, keepdims: bool, largest: bool) -> NDArray:
     _check_filled(x, axis)
-    return wrap(jnp.argmin(raw(x), axis if raw(x).ndim else None, keepdims=keepdims))
+    data = raw(x)
+    if axis in (-1, data.ndim - 1) and is_worthwhile(data) and data.shape[-1] >= 32:
+        found = Largest(data.ndim - 1).of(data if largest else -data)
+        return wrap(found if keepdims else found.squeeze(-1))
+    find = jnp.argmax if largest else jnp.argmin
+    return wrap(find(data, axis if data.ndim else None, keepdims=keepdims))
 
 
 @op

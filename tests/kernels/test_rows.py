@@ -23,6 +23,18 @@ def test_nan_is_the_largest_and_ties_keep_their_order(form, dtype, length):
     np.testing.assert_array_equal(jnd.argsort(x.T, 0, descending=True), falling.T)
     for k in {0, 1, min(length, 7), length}:
         np.testing.assert_array_equal(jnd.topk(x, k).indices, falling[:, :k])
+    for each in (x, np.where(np.isnan(wide), 0, wide).astype(dtype), np.full_like(x, np.nan)):
+        np.testing.assert_array_equal(jnd.argmax(each, 1), each.astype("f").argmax(1))
+        np.testing.assert_array_equal(jnd.argmin(each, -1), each.astype("f").argmin(1))
+
+
+@pytest.mark.parametrize("k", [1, 5, 16, 17, 70])
+def test_the_first_few_of_a_long_row(form, k):
+    rng = np.random.default_rng(k)
+    x = np.float32([rng.normal(size=1001), rng.integers(9, size=1001), np.arange(1001), [0] * 1001])
+    for largest, keys in [(True, -x), (False, x)]:
+        wanted = np.argsort(keys, kind="stable")[:, :k]
+        np.testing.assert_array_equal(jnd.topk(x, k, largest=largest).indices, wanted)
 
 
 def test_running_sums_under_transforms(form):

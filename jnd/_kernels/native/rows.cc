@@ -4,11 +4,19 @@
 namespace jnd {
 namespace {
 
-// An integer in the float's order, where NaN is the largest and the two zeros are equal.
-JND_INLINE uint32_t rank_of(float x) {
-  uint32_t bits;
-  std::memcpy(&bits, &x, 4);
-  return x != x ? ~0u : !(bits << 1) ? 1u << 31 : bits >> 31 ? ~bits : bits | 1u << 31;
+// Integers in the floats' order, where NaN is the largest and the two zeros are equal.
+JND_INLINE Bits ranks_of(Vec x) {
+  const Bits bits = (Bits)x << 1 == 0 ? Bits{} : (Bits)x;
+  return (Bits)(x != x) | (bits ^ ((Bits)((Ints)bits >> 31) | 1u << 31));
+}
+
+// The least rank of each `kStretch` elements shows whether any of them can be among the first.
+constexpr Index kStretch = 4 * kLanes;
+
+JND_INLINE uint32_t least_of(const Bits* ranks) {
+  const auto lesser = [](Bits a, Bits b) { return a < b ? a : b; };
+  const Bits least = lesser(lesser(ranks[0], ranks[1]), lesser(ranks[2], ranks[3]));
+  return largest((Ints)(least ^ ~0u >> 1))[0] ^ ~0u >> 1;
 }
 
 // By their upper halves, a byte at a time. Equal ones keep their order.
@@ -31,20 +39,42 @@ JND_KERNEL(order) {
   const uint32_t flip = call.integer("descending") ? ~0u : 0;
   const Floats source = x.floats();
   int32_t* target = order.int32();
-  call.threads.run_range(x.size() / length, 16 * length, [&](Index begin, Index end) {
-    const Scratch widened(source.is_half() * length);
-    std::vector<uint64_t> keys(length), spare(length);
-    for (Index row = begin; row < end; row++) {
-      const float* values = (source + row * length).view(widened, length);
-      for (Index i = 0; i < length; i++) keys[i] = uint64_t(rank_of(values[i]) ^ flip) << 32 | i;
-      if (length < 32 || 32 * count < length) {
-        std::partial_sort(keys.begin(), keys.begin() + count, keys.end());
-      } else {
-        sort_by_digits(keys, spare);
-      }
-      for (Index i = 0; i < count; i++) target[row * count + i] = uint32_t(keys[i]);
-    }
-  });
+  call.threads.run_range(
+      x.size() / length, (count > 1 ? 16 : 1) * length, [&](Index begin, Index end) {
+        const Scratch widened(source.is_half() * length);
+        const Index stretches = ceil_div(length, kStretch);
+        std::vector<Bits> ranks(4 * stretches, ~Bits{});
+        std::vector<uint32_t> least(stretches), sorted;
+        std::vector<uint64_t> keys, spare;
+        for (Index row = begin; row < end; row++) {
+          const float* values = (source + row * length).view(widened, length);
+          sweep(length, [&](Index i, auto lanes) {
+            ranks[i / kLanes] = ~(Bits)lanes.keep((Vec) ~(ranks_of(lanes.load(values + i)) ^ flip));
+          });
+          for (Index s = 0; s < stretches; s++) least[s] = least_of(&ranks[4 * s]);
+          uint32_t limit = ~0u;  // At least `count` ranks are no larger.
+          if (count <= stretches) {
+            sorted = least;
+            std::nth_element(sorted.begin(), sorted.begin() + count - 1, sorted.end());
+            limit = sorted[count - 1];
+          }
+          keys.clear();
+          for (Index s = 0; s < stretches; s++) {
+            const Index end = least[s] <= limit ? std::min(length, (s + 1) * kStretch) : 0;
+            for (Index i = s * kStretch; i < end; i++) {
+              const uint64_t rank = ranks[i / kLanes][i % kLanes];
+              if (rank <= limit) keys.push_back(rank << 32 | i);
+            }
+          }
+          if (keys.size() < 32 || 32 * count < Index(keys.size())) {
+            std::partial_sort(keys.begin(), keys.begin() + count, keys.end());
+          } else {
+            spare.resize(keys.size());
+            sort_by_digits(keys, spare);
+          }
+          for (Index i = 0; i < count; i++) target[row * count + i] = uint32_t(keys[i]);
+        }
+      });
 }
 
 // The total is a double, as in torch.
