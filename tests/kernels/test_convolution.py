@@ -61,6 +61,13 @@ def test_any_transposed_convolution(form, seed):
     check(form, *drawn(seed, transposed=True))
 
 
+@pytest.mark.parametrize("inputs, size, stride", [(300, 1, 1), (37, 3, 2)])
+def test_a_result_of_whole_vectors_and_one_position(form, inputs, size, stride):
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, 1, inputs, 7 * stride, 7 * stride), normal(rng, 34, inputs, size, size)
+    check(form, *pair("conv2d", stride=stride, padding=size // 2), x, weight, normal(rng, 34))
+
+
 @draws(12)
 def test_any_depthwise_convolution_of_images(form, seed):
     rng, channels = np.random.default_rng(seed), 1 + seed % 5

@@ -180,6 +180,22 @@ void pointwise(const Convolution& conv, const float* weights, const Output& outp
   });
 }
 
+// The sums at one position, for a band of filters. Vectors run along the depth.
+void sum_one_position(Sizes sizes, const Matrix& filters, const float* window, Target c) {
+  Vec sums[kTileRows] = {};
+  sweep(sizes.depth, [&](Index k, auto lanes) __attribute__((always_inline)) {
+    JND_UNROLL
+    for (Index i = 0; i < kTileRows; i++) {
+      const float* filter = filters.data.words() + std::min(i, sizes.rows - 1) * filters.step;
+      sums[i] += lanes.load(filter + k) * lanes.load(window + k);
+    }
+  });
+  JND_UNROLL
+  for (Index i = 0; i < kTileRows; i++) {
+    if (i < sizes.rows) c.data[i * c.pitch] = sum(sums[i]) + (c.add ? c.data[i * c.pitch] : 0);
+  }
+}
+
 void direct_job(const Convolution& conv, const Blocking& blocking, const Block& block, Range groups,
                 Range outputs, Floats weights, const Output& output) {
   const Geometry& g = conv.geometry;
@@ -197,6 +213,10 @@ void direct_job(const Convolution& conv, const Blocking& blocking, const Block& 
   const Index bands = ceil_div(outputs.size, most);
   const Scratch packed(planes.room(blocking.chunk)), spare(2 * pitch);
   const Scratch sums(pitch * (one_pass ? most : g.phases() * outputs.size));
+  // A 7x7 image is whole vectors and one position more, which is not worth a vector of its own.
+  const bool has_odd_one = !blocking.tiled && !directly && g.phases() == 1 &&
+                           planes.span % kLanes == 1 && planes.span > 1;
+  const Scratch window(has_odd_one * offsets[0].size());
   planes.pad(packed, blocking.chunk);
 
   for (Index group = groups.begin; group < groups.end(); group++) {
@@ -205,6 +225,8 @@ void direct_job(const Convolution& conv, const Blocking& blocking, const Block& 
       const bool last = c + channels == inputs;
       const Index next = group * inputs + c + channels;
       planes.pack(packed, conv.source + (group * inputs + c) * g.source_size, channels);
+      for (Index k = 0; has_odd_one && k < channels * g.taps; k++)
+        window[k] = packed[offsets[0][k] + planes.span - 1];
       for (Index b = 0; b < bands; b++) {
         const Range band(outputs.size, bands, b);
         const Index first = group * conv.outputs() + outputs.begin + band.begin;
@@ -227,7 +249,7 @@ void direct_job(const Convolution& conv, const Blocking& blocking, const Block& 
         for (Index phase = 0; phase < g.phases(); phase++) {
           const Index taps = offsets[phase].size() / blocking.chunk;
           float* rows = sums + (one_pass ? 0 : (phase * outputs.size + band.begin) * pitch);
-          const Sizes sizes{band.size, planes.span, channels * taps};
+          const Sizes sizes{band.size, planes.span - has_odd_one, channels * taps};
           const Matrix filters{matrix + (first * inputs + c) * taps, inputs * taps};
           const Matrix source{packed, 0, false, offsets[phase].data()};
           matrix = matrix + g.target_channels * inputs * taps;
@@ -244,6 +266,8 @@ void direct_job(const Convolution& conv, const Blocking& blocking, const Block& 
           }
           gemm(sizes, filters, source, {rows, pitch, c > 0, nullptr, &ahead},
                blocking.tiled ? conv.precision : Precision::kWhole);
+          if (has_odd_one)
+            sum_one_position(sizes, filters, window, {rows + sizes.columns, pitch, c > 0});
           for (Index i = 0; last && i < band.size; i++) {
             output.write(first + i, placements[phase], rows + i * pitch, spare, planes.span);
           }

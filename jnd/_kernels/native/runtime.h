@@ -2,16 +2,10 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdlib>
 #include <string_view>
 #include <vector>
 
 #include "floats.h"
-#define TUNE(n, d)                                      \
-  ([] {                                                 \
-    static Index v = getenv(n) ? atol(getenv(n)) : (d); \
-    return v;                                           \
-  }())
 
 namespace jnd {
 

@@ -325,7 +325,7 @@ bool suits(const Convolution& conv) {
   const double inputs = conv.inputs() * slices, vectors = ceil_div(conv.outputs(), kLanes);
   const double transforms = 300 * tiles * (slices * ceil_div(conv.inputs(), kLanes) + vectors);
   const double direct = 4.5 * inputs * conv.outputs() * g.batch * g.target_size / kLanes;
-  return inputs * vectors * (110 + 20 * tiles) + transforms < direct;
+  return inputs * vectors * (170 + 20 * tiles) + transforms < direct;
 }
 
 bool forward(const Convolution& conv, const float* weights, const Output& output) {
@@ -358,7 +358,7 @@ bool forward(const Convolution& conv, const float* weights, const Output& output
     const std::vector<Index> tiles = corners(block, block.steps());
     const Index count = tiles.size(), chunk = shares ? inputs : kChunk;
     const Matrices left(count, input_pitch(g, inputs)), sums(count, kWidth);
-    const Matrices right = shares ? whole : Matrices(kChunk, kWidth);
+    const Matrices right = shares ? whole : Matrices(chunk, kWidth);
     const Scratch transformed(left.room()), own(shares ? 0 : right.room()), products(sums.room());
     transform_inputs(conv, block, Range(inputs, 1, 0), transformed, left);
     const Range mine(panels, parts, job % parts);
