@@ -40,7 +40,8 @@ def is_wanted() -> bool:
 
 def load_if_built() -> bool:
     """Register a library that is in the cache, as for executables that another process compiled."""
-    return is_wanted() and _is_whole(_path()) and load()
+    has_tried = _load.cache_info().currsize > 0
+    return is_wanted() and (has_tried or _is_whole(_path())) and load()
 
 
 def load() -> bool:

@@ -284,6 +284,10 @@ def call_within(
         # Sorted, as a transform would leave them.
         return Called(output, ctx.current(model), dict(sorted(ctx._losses.items())), ctx._draws)
 
+    # A gradient leaves only norms over channels joined, which come with filters. For any other
+    # model, a trace apart would only add to the time that compiling takes.
+    if outer.training and all(getattr(x, "ndim", 0) < 3 for x in jax.tree.leaves(model)):
+        return run(*args, **kwargs)
     called: Called = fused(run, args, kwargs, is_training=outer.training)
     return called
 

@@ -117,16 +117,19 @@ def test_running_statistics_wait_for_a_norm_that_is_joined_with_a_later_residual
     def block(n, model, x, *ctx):
         return n.ReLU()(model[0](x, *ctx) + model[1](2 * x + 1, *ctx))
 
-    class Both(nn.Sequential):
+    class Both(nn.Layer):
+        def __init__(self):
+            self.norms, self.filters = [nn.BatchNorm2d(32) for _ in range(2)], jnd.ones((1, 1, 1))
+
         def __call__(self, x, ctx):
-            return block(nn, self, x, ctx)
+            return block(nn, self.norms, x * self.filters, ctx)
 
     theirs = [torch.nn.BatchNorm2d(32) for _ in range(2)]
     want = block(torch.nn, theirs, torch.tensor(IMAGES))
-    (got, model), calls = compiled(nn.train, Both(nn.BatchNorm2d(32), nn.BatchNorm2d(32)), IMAGES)
+    (got, model), calls = compiled(nn.train, Both(), IMAGES)
     assert sorted(calls) == ["bias mean", "bias mean residual relu"]
     assert_close(got, want, 1e-4)
-    for ours, each in zip(model, theirs, strict=True):
+    for ours, each in zip(model.norms, theirs, strict=True):
         assert_close(ours.running_var, each.running_var)
 
 
