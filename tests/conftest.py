@@ -31,6 +31,13 @@ if _rounds_products():
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # For the processes that tests start.
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _survivors_frozen():
+    """What has lived this long is mostly JAX's caches, which later collections need not walk."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_addoption(parser):
     parser.addoption("--complete", action="store_true", help="fail a test that lacks a package")
 
