@@ -144,7 +144,7 @@ def test_the_error_of_an_output_is_small_beside_its_own_window(form, name):
     f = jax.jit(ours)
     kinds = "hole, small hole, no data, sparse, any scale, causal filters, identity"
     for kind in [*kinds.split(", "), "one filter reads one channel"]:
-        x, weight = normal(rng, 2, 37, *more, 26, 23), normal(rng, 37, 37, *more, 3, 3)
+        x, weight = normal(rng, 2, 33, *more, 26, 23), normal(rng, 33, 33, *more, 3, 3)
         uneven(kind, rng, x, weight)
         doubles = [torch.tensor(each).double() for each in (x, weight)]
         window = theirs(*(each.abs() for each in doubles)).numpy()

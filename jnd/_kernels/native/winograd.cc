@@ -214,9 +214,12 @@ void transform_filters(const Convolution& conv, const float* weights, Index z, I
   const Scratch by_tap(channels * taps * kLanes);
   for (Index o = 0; o < outputs.size; o += kLanes) {
     const Index count = std::min(kLanes, outputs.size - o);
-    if (count < kLanes) fill(by_tap, channels * taps * kLanes, 0);
-    transpose(by_tap, kLanes, weights + (outputs.begin + o) * length + first * taps, length, count,
-              channels * taps);
+    const float* filters = weights + (outputs.begin + o) * length + first * taps;
+    // `doubtful` needs many lanes to tell an outlier from chance, so earlier filters fill the rest.
+    const Index spare = std::min(kLanes - count, outputs.begin + o);
+    if (count + spare < kLanes) fill(by_tap, channels * taps * kLanes, 0);
+    transpose(by_tap, kLanes, filters, length, count, channels * taps);
+    transpose(by_tap + count, kLanes, filters - spare * length, length, spare, channels * taps);
     for (Index c = 0; c < channels; c++) {
       transform<Filter>({by_tap + (c * taps + 9 * z) * kLanes, 3 * kLanes, kLanes},
                         layout.at(to, c, o));
@@ -311,6 +314,7 @@ Blocks blocks(const Geometry& geometry, Index tiles) {
 bool suits(const Convolution& conv) {
   const Geometry& g = conv.geometry;
   if (conv.groups > 1 || g.phases() > 1 || conv.precision == Precision::kWhole) return false;
+  if (conv.outputs() < std::min<Index>(kLanes, 8)) return false;  // Too few lanes for `doubtful`.
   // Tiles of bfloat16 are quicker than this, and would round its transformed values too coarsely.
   if (conv.precision == Precision::kHalf && conv.has_matrix_unit() && with_amx(Format::kPairs))
     return false;
