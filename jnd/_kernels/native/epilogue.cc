@@ -79,7 +79,7 @@ void Epilogue::differentiate(float* to, const float* x, const float* gradient, I
     case Activation::kRelu:
       return with([](Vec x, Vec g) { return x <= 0.0f ? Vec{} : g; });
     case Activation::kRelu6:
-      return with([](Vec x, Vec g) { return (x <= 0.0f) | (x >= 6.0f) ? Vec{} : g; });
+      return with([](Vec x, Vec g) { return ((x <= 0.0f) | (x >= 6.0f)) ? Vec{} : g; });
     case Activation::kLeakyRelu:
       return with([leak = leak](Vec x, Vec g) { return x > 0.0f ? g : g * leak; });
     case Activation::kSilu:
