@@ -1,6 +1,7 @@
 """What a live module carries from call to call is kept, or the module is refused."""
 
 import copy
+import gc
 import random
 from collections import deque
 from types import SimpleNamespace
@@ -208,5 +209,6 @@ GENERATOR, CALLS, OUTSIDE = np.random.default_rng(0), [], Net(lambda m, x: OUTSI
     ],
 )
 def test_draws_and_state_that_cannot_be_kept_are_refused(module, cause):
+    gc.unfreeze()  # Generators are found through the collector, from which conftest.py hides them.
     with pytest.raises(ValueError, match=cause):
         porting.from_torch(module, ZEROS)
