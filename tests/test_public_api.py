@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from jnd.nn import Layer
+
 PINNED = Path(__file__).with_name("public_api.txt")
 SUBMODULES = (
     "export fft image io linalg models nn nn.functional nn.init porting random special training"
@@ -44,7 +46,7 @@ def lines(module):
             own = {k for cls in value.__mro__ if is_ours(cls) for k in vars(cls)}
             for member in sorted(k for k in own if k[0] != "_" or k == "__call__"):
                 found = getattr(value, member, None)
-                if member != "replace" or "replace" in vars(value):
+                if found is not Layer.replace or value is Layer:
                     if inspect.isroutine(found):
                         yield f"{full}.{member}{signature(found)}"
                     elif inspect.isdatadescriptor(found):

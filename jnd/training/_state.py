@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import optax
-from flax import struct
 from jax.sharding import Mesh
 
 from jnd import nn
@@ -16,7 +15,7 @@ from jnd.training._masters import Masters
 from jnd.training._placement import on_mesh
 from jnd.training._rules import Rules
 from jnd.training._sharding import Sharding, donatable
-from jnd.training._state_tree import StateTree, masters_of
+from jnd.training._state_tree import STATIC, StateTree, masters_of
 
 
 class TrainState(StateTree):
@@ -47,8 +46,8 @@ class TrainState(StateTree):
     opt_state: Any
     step: jax.Array
     key_data: jax.Array
-    optimizer: optax.GradientTransformation = struct.field(pytree_node=False)
-    key_impl: Any = struct.field(pytree_node=False, default=None, kw_only=True)
+    optimizer: optax.GradientTransformation = dataclasses.field(metadata=STATIC)
+    key_impl: Any = dataclasses.field(metadata=STATIC, default=None, kw_only=True)
 
     # `ema` is not a field here, so that a state without one keeps its stored layout; nor a class
     # attribute, which a subclass's own field of that name would take for its default.
@@ -165,7 +164,7 @@ class AveragedTrainState(TrainState):
     """
 
     ema: Any = dataclasses.field(kw_only=True)
-    ema_decay: float = struct.field(pytree_node=False, kw_only=True)
+    ema_decay: float = dataclasses.field(metadata=STATIC, kw_only=True)
 
 
 def with_new_average(state: AveragedTrainState) -> AveragedTrainState:

@@ -4,12 +4,15 @@ So a model in half precision is stored and sharded under its own names, and is n
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, Self, dataclass_transform
 
 import jax
-from flax import serialization, struct
 
+from jnd._core.serialization import register_node
 from jnd.training._masters import Masters
+
+# The metadata of a field that is no part of the tree, as `flax.struct.field` writes it.
+STATIC = {"pytree_node": False}
 
 
 class _Model:
@@ -33,14 +36,16 @@ class _Model:
         vars(state)["_masters"] = model if isinstance(model, Masters) else Masters.of(model)
 
 
-class StateTree(struct.PyTreeNode):
-    """Flax's `PyTreeNode`, for classes that have a field `model`."""
+@dataclass_transform(field_specifiers=(dataclasses.field,))
+class StateTree:
+    """Each subclass is a frozen dataclass and a pytree, and has a field `model`."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         cls.model = _Model()  # type: ignore[attr-defined]
         dataclasses.dataclass(cls, **{"frozen": True} | options)
-        cls._flax_dataclass, cls.replace = True, _replace  # type: ignore[attr-defined, method-assign]
-        fields = {f.name: f.metadata.get("pytree_node", True) for f in dataclasses.fields(cls)}
+        cls._flax_dataclass = True  # type: ignore[attr-defined]  # Flax's decorator leaves it be.
+        declared = dataclasses.fields(cls)  # type: ignore[arg-type]
+        fields = {f.name: f.metadata.get("pytree_node", True) for f in declared}
         names = [name for name, is_node in fields.items() if is_node]
         static = [name for name, is_node in fields.items() if not is_node]
         keys = list(map(jax.tree_util.GetAttrKey, names))
@@ -59,19 +64,27 @@ class StateTree(struct.PyTreeNode):
             return cls(**values | {"model": Masters(values["model"], settings[0])})
 
         def to_flax(state: Any) -> dict[str, Any]:
-            return dict(
-                zip(names, map(serialization.to_state_dict, flatten(state)[0]), strict=True)
-            )
+            from flax.serialization import to_state_dict
+
+            return dict(zip(names, map(to_state_dict, flatten(state)[0]), strict=True))
 
         def from_flax(state: Any, saved: dict[str, Any]) -> Any:
+            from flax.serialization import from_state_dict
+
             if saved.keys() != set(names):
                 raise ValueError(f"{cls.__name__} has {names}, but {list(saved)} were saved")
             nodes, settings = flatten(state)
-            read = map(serialization.from_state_dict, nodes, [saved[name] for name in names], names)
+            read = map(from_state_dict, nodes, [saved[name] for name in names], names)
             return unflatten(settings, read)
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
-        serialization.register_serialization_state(cls, to_flax, from_flax)
+        register_node(cls, to_flax, from_flax)
+
+    def replace(self, **updates: Any) -> Self:
+        """A copy with these fields changed."""
+        model = updates.get("model", masters := masters_of(self))
+        model = model if isinstance(model, Masters) else masters.following(model)
+        return dataclasses.replace(self, **updates | {"model": model})  # type: ignore[type-var]
 
     def __setstate__(self, held: dict[str, Any]) -> None:
         for name, value in held.items():  # An earlier release's pickle has `model` itself.
@@ -82,10 +95,3 @@ def masters_of(state: Any) -> Masters:
     """The masters that a state holds."""
     masters: Masters = vars(state)["_masters"]
     return masters
-
-
-def _replace(self: Any, **updates: Any) -> Any:
-    """A copy with these fields changed."""
-    model = updates.get("model", masters := masters_of(self))
-    model = model if isinstance(model, Masters) else masters.following(model)
-    return dataclasses.replace(self, **updates | {"model": model})

@@ -1,12 +1,12 @@
 """Cutting samples into batches."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import jax
 import numpy as np
 import numpy.typing as npt
-from flax import struct
 
 from jnd._core.errors import as_int
 from jnd.training._data.batcher import Batcher
@@ -54,7 +54,9 @@ Rows: TypeAlias = Any
 Data: TypeAlias = Rows | Iterable[Any] | Callable[[int], Iterable[Any]]
 
 
-class Batch(struct.PyTreeNode):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
     """A batch of a tuple of arrays. It unpacks and indexes as that tuple, at its true size.
 
     `batches` makes these. All those of one pass have the same shapes inside, so they can be
@@ -74,7 +76,11 @@ class Batch(struct.PyTreeNode):
 
     arrays: tuple[Any, ...]
     count: Any
-    short: int = struct.field(pytree_node=False, default=0)
+    short: int = dataclasses.field(default=0, metadata={"static": True})
+
+    def replace(self, **updates: Any) -> "Batch":
+        """A copy with these fields changed."""
+        return dataclasses.replace(self, **updates)
 
     def __iter__(self) -> Iterator[Any]:
         yield from unpadded(self)
