@@ -40,19 +40,23 @@ class _Mask(Kernel):
         return self._scaled(jax.random.bernoulli(key, 1 - self.rate, self.shape), 1 - self.rate)
 
     def portable(self, key: jax.Array) -> Arrays:
-        dropped = round(self.rate * _LEVELS)
-        # The scale follows the rate really used, which keeps the mean exact.
-        return self._scaled(_sixteen_bits(key, self.shape) >= dropped, 1 - dropped / _LEVELS)
+        dropped, kept = self._rounded()
+        return self._scaled(_sixteen_bits(key, self.shape) >= dropped, kept)
 
     def native(self, key: jax.Array) -> Arrays | None:
-        size, dropped = math.prod(self.shape), round(self.rate * _LEVELS)
+        size, (dropped, kept) = math.prod(self.shape), self._rounded()
         if not (self.shape and 0 < size < 2**32 and self.dtype == jnp.float32 and _is_usual(key)):
             return None
         if not native.suits(size * native.ELEMENT_WORK):
             return None
-        y, scale = native.shaped(_as_rows(self.shape)), 1 / (1 - dropped / _LEVELS)
+        y, scale = native.shaped(_as_rows(self.shape)), 1 / kept
         (y,) = native.call("dropout_mask", {"y": y}, key=_words(key), dropped=dropped, scale=scale)
         return [y.reshape(self.shape)]
+
+    def _rounded(self) -> tuple[int, float]:
+        """The levels that are dropped, and the share really kept, by which the mean stays exact."""
+        dropped = round(self.rate * _LEVELS)
+        return dropped, 1 - dropped / _LEVELS
 
     def _scaled(self, keep: jax.Array, kept: float) -> Arrays:
         return [jnp.where(keep, 1 / kept, 0).astype(self.dtype)]

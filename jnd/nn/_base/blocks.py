@@ -29,13 +29,12 @@ class Blocks:
         self._ids = set(map(id, _repeated(model)))
         self._jitted: dict[Hashable, Callable[..., Any] | None] = {}
 
-    def __contains__(self, layer: Node) -> bool:
-        return id(layer) in self._ids
-
     def call(
         self, method: Callable[..., Any], layer: Node, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> list[Any]:
-        """The block's result, in a list. That is empty if the block must be called as usual."""
+    ) -> Any:
+        """The layer's result, or `NotImplemented` if it must be called as usual."""
+        if id(layer) not in self._ids:
+            return NotImplemented
         ctx = None
         if isinstance(given := kwargs.get("ctx"), Context) and given.stateful:
             ctx, kwargs = given, {name: x for name, x in kwargs.items() if name != "ctx"}
@@ -51,17 +50,17 @@ class Blocks:
                 is_pure = source_key(tree, [x and x[1] for x in static]) is not None
                 run = self._jitted[key] = _jitted(*key[:4]) if is_pure else None
             if not callable(run):
-                return []
+                return NotImplemented
             self._jitted[key] = None  # Until it has worked.
             output, *rest = run(list(filter(_is_array, leaves)), ctx and ctx._traced())
             self._jitted[key] = run
             if ctx is None:
-                return [output]
+                return output
             changed, losses, draws = rest
             own, structure = jax.tree.flatten(current)
             updated = jax.tree.unflatten(structure, [changed.get(i, x) for i, x in enumerate(own)])
-            return [adopt(ctx, layer, Called(output, updated, losses, draws))]
-        return []
+            return adopt(ctx, layer, Called(output, updated, losses, draws))
+        return NotImplemented
 
 
 blocks: ContextVar[Blocks | None] = ContextVar("blocks", default=None)

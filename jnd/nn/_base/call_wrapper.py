@@ -58,15 +58,16 @@ def fusing(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def wrapper(self: Node, /, *args: Any, **kwargs: Any) -> Any:
-        if (known := blocks.get()) is None and is_staging() and not observer.get():
+        if observer.get() or not is_staging():
+            return method(self, *args, **kwargs)
+        if (known := blocks.get()) is None:
             token = blocks.set(Blocks(self))
             try:
                 return wrapper(self, *args, **kwargs)
             finally:
                 blocks.reset(token)
-        if known is not None and self in known and not observer.get():
-            for result in known.call(method, self, args, kwargs):
-                return result
+        if (result := known.call(method, self, args, kwargs)) is not NotImplemented:
+            return result
         given = (*args, *kwargs.values())
         if any(isinstance(x, Context) and x.stateful for x in given):  # `nn.run` fuses the whole.
             return method(self, *args, **kwargs)
