@@ -162,11 +162,9 @@ void pointwise(const Convolution& conv, const float* weights, const Output& outp
         Ahead ahead(band.size * piece.size * depth);
         if (b + 1 < bands) filters.from(band.size, 0).fetch(ahead, band.size, depth);
         ahead.add(channels + (depth + share.begin) * size, piece.size, share.size, size);
-        if (c + depth == inputs && b + 1 < bands) {
-          const Epilogue next = output.epilogue + ((row + band.size) * size + at);
-          for (const Floats each : {next.residual, next.result})
-            ahead.add(each, piece.size, band.size, size);
-        }
+        if (c + depth == inputs && b + 1 < bands)
+          (output.epilogue + ((row + band.size) * size + at))
+              .fetch(ahead, piece.size, band.size, size);
         in_whole_vectors(piece.size, [&](Index begin, Index columns) {
           const Sizes sizes{band.size, columns, depth};
           const Matrix source{channels + begin, 0, false, rows.data()};
@@ -223,7 +221,6 @@ void direct_job(const Convolution& conv, const Blocking& blocking, const Block& 
     for (Index c = 0; c < inputs; c += blocking.chunk) {
       const Index channels = std::min(blocking.chunk, inputs - c);
       const bool last = c + channels == inputs;
-      const Index next = group * inputs + c + channels;
       planes.pack(packed, conv.source + (group * inputs + c) * g.source_size, channels);
       for (Index k = 0; has_odd_one && k < channels * g.taps; k++)
         window[k] = packed[offsets[0][k] + planes.span - 1];
@@ -232,20 +229,7 @@ void direct_job(const Convolution& conv, const Blocking& blocking, const Block& 
         const Index first = group * conv.outputs() + outputs.begin + band.begin;
         Floats matrix = weights;
         Ahead ahead(band.size * planes.span * channels * g.taps);
-        const Range share(std::min(blocking.chunk, inputs * groups.end() - next), bands, b);
-        planes.fetch(ahead, conv.source + (next + share.begin) * g.source_size, share.size);
-        if (g.phases() == 1) {
-          const bool wraps = b + 1 == bands;
-          const Index at = wraps ? (first - band.begin) * inputs + c + channels
-                                 : (first + band.size) * inputs + c;
-          if (!wraps || !last)
-            ahead.add(weights + at * g.taps, channels * g.taps, most, inputs * g.taps);
-        }
-        if (last) {
-          const Epilogue own = output.epilogue + (first + directly * band.size) * g.target_size;
-          for (const Floats each : {own.gate, own.residual, own.result})
-            placements[0].fetch(ahead, each, band.size, g.target_size);
-        }
+        if (last) output.fetch(ahead, placements[0], first + directly * band.size, band.size);
         for (Index phase = 0; phase < g.phases(); phase++) {
           const Index taps = offsets[phase].size() / blocking.chunk;
           float* rows = sums + (one_pass ? 0 : (phase * outputs.size + band.begin) * pitch);
@@ -293,6 +277,14 @@ void direct(const Convolution& conv, Floats weights, const Output& output) {
 
 }  // namespace
 
+void Output::fetch(Ahead& ahead, const Placement& placement, Index first, Index channels) const {
+  if (placement.runs().empty()) return;
+  const Index begin = placement.runs()[0].array, length = placement.end() - begin;
+  const Epilogue own = epilogue + (first * channel_size + begin);
+  if (length <= channel_size) return own.fetch(ahead, length, channels, channel_size);
+  own.fetch(ahead, channels * channel_size, ceil_div(length, sample_size), sample_size);
+}
+
 void Output::write(Index channel, const Placement& placement, float* sums, float* spare,
                    Index length) const {
   const Epilogue own = epilogue + channel * channel_size;
@@ -323,7 +315,8 @@ JND_KERNEL(conv) {
     shift[c] = bias ? bias[c] : 0;
     if (mean) shift[c] = (shift[c] - mean[c]) * scale[c] + norm_bias[c];
   }
-  const Output output{Epilogue(call), scale, shift, g.target_size};
+  const Output output{Epilogue(call), scale, shift, g.target_size,
+                      g.target_channels * g.target_size};
   const bool by_winograd = winograd::suits(conv);
   if (conv.has_matrix_unit() && !transposed && !by_winograd)
     return direct(conv, filters.floats(), output);

@@ -10,8 +10,10 @@ namespace jnd {
 struct Output {
   Epilogue epilogue;
   const float *scale, *shift;
-  Index channel_size;
+  Index channel_size, sample_size;
 
+  // Lists the memory that writing a block of these channels will touch.
+  void fetch(Ahead& ahead, const Placement& placement, Index first, Index channels) const;
   // `sums` is overwritten. `spare` has room for twice `length`.
   void write(Index channel, const Placement& placement, float* sums, float* spare,
              Index length) const;

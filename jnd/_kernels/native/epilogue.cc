@@ -110,7 +110,6 @@ JND_KERNEL(activation) {
   const Floats x = call.floats("x"), dy = call.floats("dy");
   Epilogue epilogue(call.floats("y"));
   epilogue.activation = activation_of(call);
-  constexpr Index kPiece = 1024;
   const Index size = call.array("x").size();
   call.threads.run_range(ceil_div(size, kPiece), 2 * kPiece, [&](Index begin, Index end) {
     const Scratch spare(kPiece), other(kPiece);

@@ -1,9 +1,13 @@
 // What becomes of a product's sums on their way to the result.
 #pragma once
 
+#include "ahead.h"
 #include "runtime.h"
 
 namespace jnd {
+
+// Several passes over this many floats stay in the first cache.
+constexpr Index kPiece = 1024;
 
 enum class Activation { kNone, kRelu, kRelu6, kLeakyRelu, kSilu, kGelu, kGeluTanh, kHardswish };
 
@@ -39,6 +43,10 @@ struct Epilogue {
   float low() const { return activation == Activation::kNone ? -kInfinity : 0; }
   float high() const { return activation == Activation::kRelu6 ? 6 : kInfinity; }
 
+  // Lists what writing some runs of results will touch.
+  void fetch(Ahead& ahead, Index length, Index runs, Index step) const {
+    for (const Floats each : {gate, residual, result}) ahead.add(each, length, runs, step);
+  }
   // The arithmetic, on rows of float32. `to` may be `sums`.
   void apply(float* to, const float* sums, Index length, Term scale, Term shift, const float* gate,
              const float* residual) const;

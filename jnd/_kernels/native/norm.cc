@@ -44,9 +44,6 @@ struct Statistics {
         inverse(1 / std::sqrt(float(squares_about(mean, x, n) / n) + eps)) {}
 };
 
-// Several passes over this many floats stay in the first cache.
-constexpr Index kPiece = 1024;
-
 // The rows of an NC... array that share statistics: with groups, a group's channels in one
 // sample, and without, one channel in every sample.
 struct Sets {

@@ -125,7 +125,7 @@ Block Blocks::operator[](Index i) const {
 
 Placement::Placement(const Geometry& geometry, const Block& block, const Extents& steps,
                      Index phase)
-    : step_(geometry.axes[2].write_step), sample_(geometry.target_channels * geometry.target_size) {
+    : step_(geometry.axes[2].write_step) {
   Index lengths[3], first[3], step[3];
   for (int a = 0; a < 3; a++) {
     lengths[a] = geometry.axes[a].target;
@@ -145,14 +145,6 @@ void Placement::write(Floats channel, const float* results) const {
 
 void Placement::read(float* results, Floats channel) const {
   read_runs(results, channel, runs_, step_);
-}
-
-void Placement::fetch(Ahead& ahead, Floats first, Index channels, Index size) const {
-  if (runs_.empty()) return;
-  const Index begin = runs_[0].array,
-              length = runs_.back().array + runs_.back().length * step_ - begin;
-  if (length <= size) return ahead.add(first + begin, length, channels, size);
-  ahead.add(first + begin, channels * size, ceil_div(length, sample_), sample_);
 }
 
 Planes::Layout Planes::lay_out(const Axis& axis, Index positions, bool plane_per_tap) {
@@ -246,12 +238,6 @@ void Planes::pack(float* planes, Floats source, Index channels) const {
     }
     read_runs(planes + c * pitch, source + c * g.source_size, runs_, g.axes[2].read_step);
   }
-}
-
-void Planes::fetch(Ahead& ahead, Floats source, Index channels) const {
-  const Index size = geometry_.source_size, sample = geometry_.source_channels * size;
-  if (samples_ > 1) return ahead.add(source + first_, channels * size, samples_, sample);
-  if (length_ <= 4 * pitch) ahead.add(source + first_, length_, channels, size);
 }
 
 std::vector<Index> Planes::offsets(Index channels, Index phase) const {

@@ -8,7 +8,6 @@
 
 #include <array>
 
-#include "ahead.h"
 #include "moves.h"
 #include "runtime.h"
 
@@ -75,13 +74,12 @@ class Placement {
 
   void write(Floats channel, const float* results) const;
   void read(float* results, Floats channel) const;
-  // Lists the memory of some channels, each of this size.
-  void fetch(Ahead& ahead, Floats first, Index channels, Index size) const;
   const std::vector<Run>& runs() const { return runs_; }
+  Index end() const { return runs_.back().array + runs_.back().length * step_; }
 
  private:
   std::vector<Run> runs_;
-  Index step_, sample_;
+  Index step_;
 };
 
 class Planes {
@@ -95,8 +93,6 @@ class Planes {
   // Sets the padding. `pack` leaves that alone, so once is enough.
   void pad(float* planes, Index channels, float value = 0) const;
   void pack(float* planes, Floats source, Index channels) const;
-  // Lists what `pack` reads.
-  void fetch(Ahead& ahead, Floats source, Index channels) const;
   // The offset of each tap of a phase, for one channel after another.
   std::vector<Index> offsets(Index channels, Index phase = 0) const;
 

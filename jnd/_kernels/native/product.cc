@@ -164,11 +164,9 @@ bool job(const Problem& p, const Blocking& blocking, Index matrix, Range rows, R
                       s + fetching - slabs);
         if (!wraps && (in_result || waits))
           ahead.add(sums_at(next.begin, column), count, next.size, pitch);
-        if (last) {
-          const Epilogue own = p.epilogue + ((top + slab.begin) * all.columns + column);
-          for (const Floats each : {own.gate, own.residual, in_result ? Floats() : own.result})
-            ahead.add(each, count, slab.size, all.columns);
-        }
+        if (last)
+          (p.epilogue + ((top + slab.begin) * all.columns + column))
+              .fetch(ahead, count, slab.size, all.columns);
         float* to = sums_at(slab.begin, column);
         engine.multiply(
             sizes, lefts[s], right,

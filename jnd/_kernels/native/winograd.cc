@@ -329,7 +329,7 @@ bool suits(const Convolution& conv) {
   const double inputs = conv.inputs() * slices, vectors = ceil_div(conv.outputs(), kLanes);
   const double transforms = 300 * tiles * (slices * ceil_div(conv.inputs(), kLanes) + vectors);
   const double direct = 4.5 * inputs * conv.outputs() * g.batch * g.target_size / kLanes;
-  return inputs * vectors * (170 + 20 * tiles) + transforms < direct;
+  return inputs * vectors * (70 + 6 * kLanes + 20 * tiles) + transforms < direct;
 }
 
 bool forward(const Convolution& conv, const float* weights, const Output& output) {
@@ -381,11 +381,7 @@ bool forward(const Convolution& conv, const float* weights, const Output& output
           if (!shares)
             ahead.add(weights + (coming.begin * inputs + next) * g.taps,
                       std::min(chunk, inputs - next) * g.taps, coming.size, inputs * g.taps);
-          if (!next) {
-            const Epilogue own = output.epilogue + outputs.begin * g.target_size;
-            for (const Floats each : {own.residual, own.result})
-              placement.fetch(ahead, each, outputs.size, g.target_size);
-          }
+          if (!next) output.fetch(ahead, placement, outputs.begin, outputs.size);
           for (Index q = 0; q < 36; q++) {
             gemm_in_place({count, outputs.size, depth}, {data + q * left.step, left.pitch},
                           {filters + q * right.step, kWidth},
