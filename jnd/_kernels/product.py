@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
+import re
 import string
 from collections.abc import Sequence
 from typing import Any
@@ -38,6 +39,24 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     batch = string.ascii_uppercase[: a.ndim - 2]
     kernel = Product(f"{batch}ik", f"{batch[: b.ndim - 2]}kj", f"{batch}ij", a.dtype, a.dtype, True)
     return kernel(a, b)[0] if kernel.is_worthwhile(a, b) else jnp.matmul(a, b)
+
+
+def einsum(subscripts: str, *operands: jax.Array) -> jax.Array:
+    """`jnp.einsum`. Float32 is not rounded."""
+    spelt = re.fullmatch(r"([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]+)", str(subscripts).replace(" ", ""))
+    if spelt and len(operands) == 2:
+        (a, b), (left, right, result) = operands, spelt.groups()
+        # JAX is left with diagonals, sums over one operand, broadcasting and mistakes.
+        is_product = all(
+            max(counts := [own.count(c) for own in spelt.groups()]) == 1 < sum(counts)
+            for c in left + right + result
+        )
+        if is_product and (a.ndim, b.ndim, a.dtype) == (len(left), len(right), b.dtype):
+            kernel = Product(left, right, result, a.dtype, a.dtype, True)
+            axes = zip(left + right, a.shape + b.shape, strict=True)
+            if kernel.is_worthwhile(a, b) and len(set(axes)) == len(set(left + right)):
+                return kernel(a, b)[0]
+    return jnp.einsum(subscripts, *operands)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,18 +94,11 @@ class Product(OwnRules):
         self, a: jax.Array, b: jax.Array, bias: Any = None, **epilogue: Any
     ) -> Arrays | None:
         batch, rows, columns, depth = self._groups()
-        if self.result != batch + rows + columns:
+        if self.result == batch + columns + rows != batch + rows + columns:
             swapped = dataclasses.replace(self, left=self.right, right=self.left)
-            return (
-                swapped.native(b, a, bias, **epilogue)
-                if self.result == batch + columns + rows
-                else None
-            )
-        layouts = (
-            {batch + rows + depth: False, batch + depth + rows: True},
-            {batch + depth + columns: False, batch + columns + depth: True},
-        )
-        if self.left not in layouts[0] or self.right not in layouts[1]:
+            return swapped.native(b, a, bias, **epilogue)
+        order = batch + rows + columns
+        if self.result != order and (epilogue or bias is not None):
             return None
         length = dict(zip(self.left + self.right, a.shape + b.shape, strict=True))
         count, m, n, k = (
@@ -97,7 +109,8 @@ class Product(OwnRules):
             return None
         if not (self.is_worthwhile(a, b) and native.suits(native.LEAST_WORK + 1, *vectors)):
             return None
-        a_transposed, b_transposed = layouts[0][self.left], layouts[1][self.right]
+        a, a_transposed = _as_matrices(a, self.left, batch, rows, depth)
+        b, b_transposed = _as_matrices(b, self.right, batch, depth, columns)
         y = multiply(
             a.astype(self.computed).reshape(count, *((k, m) if a_transposed else (m, k))),
             b.reshape(count, *((n, k) if b_transposed else (k, n))),
@@ -108,7 +121,9 @@ class Product(OwnRules):
             bias=bias,
             **epilogue,
         )
-        return [y.reshape([length[axis] for axis in self.result])]
+        return [
+            y.reshape([length[axis] for axis in order]).transpose(*map(order.index, self.result))
+        ]
 
     def tangent(self, operands: Arrays, tangents: ByPosition) -> jax.Array:
         a, b = operands[:2]
@@ -175,6 +190,15 @@ class Product(OwnRules):
             wide = jnp.promote_types(y.dtype, jnp.float32)
             y = y.astype(wide) + lax.broadcast_to_rank(bias.astype(wide), y.ndim)
         return [y.astype(self.dtype)]
+
+
+def _as_matrices(
+    x: jax.Array, own: str, batch: str, down: str, across: str
+) -> tuple[jax.Array, bool]:
+    """`x`, whose axes are `own`, as matrices or their transposes; and which of the two."""
+    is_transposed = own != batch + down + across and own[-1] in down
+    order = batch + (across + down if is_transposed else down + across)
+    return x.transpose(*map(own.index, order)), is_transposed
 
 
 def multiply(a: jax.Array, b: jax.Array, y: Any, *, exact: bool, **arguments: Any) -> jax.Array:

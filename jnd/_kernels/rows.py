@@ -1,9 +1,11 @@
-"""Sorting and running sums."""
+"""Sorting, running sums and distances."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jnd._kernels import native
@@ -83,3 +85,26 @@ class RunningSum(OwnRules):
 
     def transposed(self, operands: Arrays, cotangent: jax.Array, wanted: Positions) -> ByPosition:
         return {0: RunningSum(self.axis, not self.reverse)(cotangent)[0]}
+
+
+class PairSquares(Kernel):
+    """The squared distance from each row of a matrix to each later one."""
+
+    def plain(self, x: jax.Array) -> Arrays:
+        i, j = np.triu_indices(len(x), 1)
+        return [jnp.square(x[i] - x[j]).sum(1)]
+
+    def abstract(self, x: jax.Array) -> Arrays:
+        return [jnp.zeros(len(x) * (len(x) - 1) // 2, x.dtype)]
+
+    def native(self, x: jax.Array, dy: jax.Array | None = None) -> Arrays | None:
+        if len(x) < 2 or x.dtype != jnp.float32 or not native.suits(8 * len(x) * x.size, x):
+            return None
+        y = self.abstract(x)[0] if dy is None else x
+        return native.call("pair_squares", {"y": y}, x=x, dy=dy)
+
+    def native_backward(
+        self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]
+    ) -> ByPosition | None:
+        dx = self.native(operands[0], cotangents[0])
+        return None if dx is None else {0: dx[0]}

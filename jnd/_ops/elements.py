@@ -53,7 +53,9 @@ def take_along_axis(x: Like[R], indices: Like[R], /, axis: int = -1) -> NDArray[
     others = (a.shape[:along] + a.shape[along + 1 :] for a in (data, index))
     check_broadcast(**dict(zip(("the rest of x", "the rest of indices"), others, strict=True)))
     safe, _ = bounded("indices", index, data.shape[along])
-    return wrap(wide_gradients(jnp.take_along_axis)(data, safe, along, mode="fill"))
+    from jnd._kernels.lookup import TakeAlong  # Only here, since it slows `import jnd`.
+
+    return wrap(wide_gradients(TakeAlong(along).of)(data, safe))
 
 
 @naming

@@ -117,7 +117,9 @@ def einsum(subscripts: str, /, *operands: ArrayLike) -> NDArray:
         subscripts: A letter for each axis of each operand, and after `->` of the result.
         *operands: The arrays.
     """
-    return wrap(jnp.einsum(subscripts, *map(raw, operands)))
+    from jnd._kernels import product
+
+    return wrap(product.einsum(subscripts, *map(raw, operands)))
 
 
 @watched("a", "b")

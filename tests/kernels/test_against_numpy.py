@@ -74,6 +74,7 @@ def cached(q, k, v):
 
 
 SPEEDS, IMAGES = np.linspace(1, 0.01, 19, dtype="f"), (2, 6, 13, 19)
+BAGS = np.arange(33).reshape(3, 11) ** 2 % 7
 HEADS = [(2, 4, 21, 24), (2, 2, 21, 24), (2, 2, 21, 24)]
 # Ours, NumPy's, and the shapes of the operands. No size is a multiple of a vector's.
 CASES = {
@@ -125,6 +126,12 @@ CASES = {
     "lstm": (our_lstm, lstm, (5, 3, 7), (76, 7), (76, 19)),
     "resize": (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), doubled, IMAGES),
     "silu": (F.silu, lambda x: x * sigmoid(x), IMAGES),
+    "bags": (lambda x: F.embedding_bag(BAGS, x), lambda x: x[BAGS].mean(1), (7, 21)),
+    "distances": (
+        F.pdist,
+        lambda x: np.linalg.norm(x[:, None] - x, axis=2)[np.triu_indices(len(x), 1)],
+        (71, 19),
+    ),
     "sort and sum": (lambda x: jnd.sort(x).cumsum(-1), lambda x: np.sort(x).cumsum(-1), (3, 45)),
 }
 

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,6 +35,24 @@ def test_any_batch_of_matrices(form, seed):
     (rows, depth, columns), batch = rng.choice([9, 16, 49, 70], 3), (2, 3)[: seed % 3]
     right = normal(rng, *batch * (seed % 2), depth, columns)
     check(form, jnd.matmul, torch.matmul, normal(rng, *batch, rows, depth), right)
+
+
+@draws(8)
+def test_any_einsum(form, seed):
+    rng = np.random.default_rng(seed)
+    length = dict(zip("bhijkl", rng.integers(8, 12, 6), strict=True))
+    words = ["".join(rng.permutation([*word])) for word in ("bhikl", "bhjkl", "bhij")]
+    spelt = "{},{}->{}".format(*(word.replace("h", "h" * (seed % 2)) for word in words))
+    arrays = [normal(rng, *map(length.get, word)) for word in spelt.split("-")[0].split(",")]
+    check(form, *(functools.partial(m.einsum, spelt) for m in (jnd, torch)), *arrays)
+
+
+@natively
+@pytest.mark.parametrize("spelt", ["ii,ij->j", "ik,lj->ij", "ik,kj", "i...,kj->ij...k"])
+def test_an_einsum_that_is_no_plain_product(form, spelt):
+    a, b = normal(np.random.default_rng(0), 2, 9, 9)
+    assert_near(jnd.einsum(spelt, a, b), np.einsum(spelt, a, b))
+    assert_near(jnd.einsum("ik,kj->ij", a[:, :1], b), a[:, :1] * b.sum(0))
 
 
 @natively

@@ -1,4 +1,5 @@
-// Work that goes along each row in order, which XLA does slowly: sorting and running sums.
+// Work that goes along each row in order, which XLA does slowly: sorting, sums, distances.
+#include "moves.h"
 #include "runtime.h"
 
 namespace jnd {
@@ -88,6 +89,51 @@ JND_KERNEL(running_sum) {
       double total = 0;
       for (Index n = 0, i = row * length + (step < 0) * (length - 1); n < length; n++, i += step)
         target[i] = total += source[i];
+    }
+  });
+}
+
+// The squared distance from each row of x to each later one; or with dy, the gradient of x.
+JND_KERNEL(pair_squares) {
+  const Array& x = call.array("x");
+  const Index n = x.shape[0], width = x.shape[1], pitch = row_pitch(n + 4 * kLanes);
+  const float* dy = call.array("dy").float32();
+  float* y = call.array("y").float32();
+  const auto pair = [n](Index i, Index j) { return i * (2 * n - i - 3) / 2 + j - 1; };
+  const Scratch columns(width * pitch);
+  fill(columns, width * pitch, 0);
+  transpose(columns, pitch, x.float32(), width, n, width);
+  call.threads.run_range(n, n * width / kLanes, [&](Index begin, Index end) {
+    const Scratch row(pitch);
+    for (Index i = begin; i < end; i++) {
+      if (dy) {
+        for (Index j = 0; j < pitch; j++)
+          row[j] = j == i || j >= n ? 0 : dy[j < i ? pair(j, i) : pair(i, j)];
+        for (Index k = 0; k < width; k++) {
+          const float* column = columns + k * pitch;
+          Vec sums[4] = {};
+          for (Index j = 0; j < n;) {
+            JND_UNROLL
+            for (int v = 0; v < 4; v++, j += kLanes)
+              sums[v] += load(row + j) * (column[i] - load(column + j));
+          }
+          y[i * width + k] = 2 * sum(sums[0] + sums[1] + sums[2] + sums[3]);
+        }
+        continue;
+      }
+      for (Index j = i + 1; j < n; j += 4 * kLanes) {
+        Vec sums[4] = {};
+        for (const float* column = columns; column < columns + width * pitch; column += pitch) {
+          JND_UNROLL
+          for (int v = 0; v < 4; v++) {
+            const Vec apart = column[i] - load(column + j + v * kLanes);
+            sums[v] += apart * apart;
+          }
+        }
+        JND_UNROLL
+        for (int v = 0; v < 4; v++) store(row + j + v * kLanes, sums[v]);
+      }
+      copy(y + pair(i, i + 1), row + i + 1, n - i - 1);
     }
   });
 }

@@ -13,6 +13,7 @@ from jnd._core.docstrings import documented
 from jnd._core.errors import as_int, check_choice
 from jnd._core.faults import depending_on, required
 from jnd._core.op import op
+from jnd._kernels.lookup import AddRows, TakeRows
 from jnd._kernels.packed import PackedWeight
 from jnd._ops.numerics import p_norm, wide_gradients, widened
 from jnd.nn.functional._arguments import floating, integers, shaped_weights
@@ -80,9 +81,7 @@ def _table(weight: ArrayLike) -> Any:
 
 
 def _read(table: Any, index: jax.Array) -> jax.Array:
-    return (
-        table.rows(index) if isinstance(table, PackedWeight) else table.at[index].get(mode="clip")
-    )
+    return table.rows(index) if isinstance(table, PackedWeight) else TakeRows().of(table, index)
 
 
 def _rows(
@@ -157,21 +156,27 @@ def embedding_bag(
         bags = len(starts) - include_last_offset
         bag = jnp.searchsorted(starts, jnp.arange(len(index)), side="right") - 1
     flat, table = index.ravel(), _table(weight)
-    rows = _rows(flat, table, None, max_norm, norm_type, scale_grad_by_freq)
+    dtype, length = table.dtype, len(table)
+    if isinstance(table, PackedWeight) or max_norm is not None or scale_grad_by_freq:
+        table = _rows(flat, table, None, max_norm, norm_type, scale_grad_by_freq)
+        source, valid = jnp.arange(len(flat)), jnp.ones(len(flat), bool)
+    else:
+        valid = in_range("index", flat, 0, length)
+        source = jnp.where(valid, flat, 0)
+    factors = jnp.ones(len(flat), jnp.promote_types(dtype, jnp.float32))
+    if padding_idx is not None:
+        bag = jnp.where(flat == padding_row(padding_idx, length), bags, bag)
+    count = jax.ops.segment_sum(jnp.where(valid, factors, jnp.nan), bag, bags)[:, None]
     if per_sample_weights is not None:
         if mode != "sum":
             raise ValueError(f"per_sample_weights needs mode='sum', got mode={mode!r}")
-        factors = shaped_weights("per_sample_weights", per_sample_weights, rows, index.shape)
-        rows *= factors.reshape(-1, 1)
-    if padding_idx is not None:
-        bag = jnp.where(flat == padding_row(padding_idx, len(table)), bags, bag)
-    count = jax.ops.segment_sum(jnp.ones_like(bag), bag, bags)[:, None]
+        factors = shaped_weights("per_sample_weights", per_sample_weights, factors, index.shape)
     if mode == "max":
-        return wrap(jnp.where(count > 0, _first_largest(rows, bag, bags), 0).astype(table.dtype))
-    total = jax.ops.segment_sum(rows, bag, bags)
-    return wrap(
-        (total if mode == "sum" else total / count.clip(1).astype(total.dtype)).astype(table.dtype)
-    )
+        y = jnp.where(count > 0, _first_largest(table, source, bag, bags), 0)
+    else:
+        (y,) = AddRows(bags)(table, source, bag, factors.ravel())
+    y = y / count.clip(1) if mode == "mean" else y
+    return wrap(jnp.where(jnp.isnan(count), jnp.nan, y).astype(dtype))
 
 
 def one_hot(tensor: ArrayLike, num_classes: int = -1) -> NDArray:
@@ -220,9 +225,12 @@ def _with_derivative(x: jax.Array, factor: jax.Array, value: jax.Array) -> jax.A
 _with_derivative.defjvps(lambda dx, _, x, factor, value: dx * factor, None, None)
 
 
-def _first_largest(rows: jax.Array, bag: jax.Array, bags: int) -> jax.Array:
+def _first_largest(table: jax.Array, source: jax.Array, bag: jax.Array, bags: int) -> jax.Array:
     """Each bag's maximum, taken from one row so that a tie does not share the gradient."""
-    seen = lax.stop_gradient(rows)
+    if not len(source):
+        return jnp.zeros((bags, table.shape[1]), table.dtype)
+    seen = _read(lax.stop_gradient(table), source)
     best = jax.ops.segment_max(seen, bag, bags).at[bag].get(mode="clip")
-    place = jnp.where((seen == best) | jnp.isnan(seen), jnp.arange(len(rows))[:, None], len(rows))
-    return jnp.take_along_axis(rows, jax.ops.segment_min(place, bag, bags), 0, mode="clip")
+    place = jnp.where((seen == best) | jnp.isnan(seen), jnp.arange(len(seen))[:, None], len(seen))
+    winners = source.at[jax.ops.segment_min(place, bag, bags)].get(mode="clip")
+    return wide_gradients(jnp.take_along_axis)(table, winners, 0, mode="clip")
