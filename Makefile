@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Where `make test` keeps what it compiled, for its next run. Empty keeps nothing.
+PROGRAMS ?= $(VENV)/programs
 VISION := .venv-vision
 CORE := tests/core tests/kernels tests/nn tests/training/loop/test_fit.py tests/test_public_api.py
 NATIVE := jnd/_kernels/native
@@ -21,7 +23,8 @@ demo: $(VENV)/.examples  ## Train a CNN on the digits, or with DATA=folder on ID
 	$(BIN)/python examples/train_cnn.py $(if $(DATA),"$(DATA)") $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --complete $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --complete \
+	  --keep-programs="$(PROGRAMS)" $(ARGS)
 
 test-end-to-end: $(VENV)/.dev  ## Notebooks, examples, and runs on several devices and processes
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --complete -m end_to_end $(ARGS)

@@ -40,9 +40,14 @@ def _survivors_frozen():
 
 def pytest_addoption(parser):
     parser.addoption("--complete", action="store_true", help="fail a test that lacks a package")
+    parser.addoption("--keep-programs", metavar="FOLDER", help="for JAX's compiled programs")
 
 
 def pytest_configure(config):
+    if folder := config.getoption("--keep-programs"):
+        # Not through the environment, so that a test's own processes have a user's settings.
+        jax.config.update("jax_compilation_cache_dir", os.path.abspath(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if config.getoption("--complete"):
         # One with a reason of its own is for a package that the dev extra leaves out.
         skipping = pytest.importorskip

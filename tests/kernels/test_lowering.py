@@ -66,7 +66,8 @@ def mixed(x, weight, cell):
     y = F.rotary_embedding(y, np.arange(16), np.float32([1, 0.1, 0.01]))
     y = F.layer_norm(F.scaled_dot_product_attention(y, y, y, is_causal=True), 16)
     y = jnd.sort(F.gelu(F.grid_sample(y, y[:, :2].permute(0, 2, 3, 1) / 4))).cumsum(-1) / 16
-    return F.linear(cell(y[0])[0][0, :2], weight.reshape(-1, 8), weight.ravel()[:18]).data.sum()
+    y = F.embedding_bag(np.arange(16).reshape(8, 2) // 2, cell(y[0])[0][0])
+    return F.pdist(F.linear(y, weight.reshape(-1, 8), weight.ravel()[:18])).data.mean()
 
 
 def decoded(x):

@@ -33,7 +33,7 @@ def main():
             verdicts = list(pool.map(harness.judge_aloud, names))
     print(report.summary(verdicts))
     if not options.names:
-        (ROOT / "docs").mkdir(exist_ok=True)
+        print(report.untried(verdicts))
         (ROOT / "docs" / "parity.md").write_text(report.page(verdicts))
     return any(verdict.status == harness.DIFFERENT for verdict in verdicts)
 

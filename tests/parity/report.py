@@ -32,6 +32,12 @@ numbers only the shape and dtype are compared, and its entry counts as random.
 | {MISSING} | jnd has no such function. |
 | {DIFFERENT} | On some sample jnd gives another answer, without an error. |
 """
+GAPS = """\
+## What does not pass
+
+Every layer and every entry of `nn.functional` is compared, and passes unless it is in this table.
+So are torch's other entries that match a function of `jnd`; `make parity` prints the rest.
+"""
 STATUSES = (PASS, REFUSED, MISSING, DIFFERENT)
 
 
@@ -61,31 +67,26 @@ def summary(verdicts):
 
 def page(verdicts):
     """The whole page."""
-    verdicts = sorted(verdicts)
-    parts = [INTRODUCTION, "## Summary\n", summary(verdicts) + "\n"]
-    for title, group in groups(verdicts).items():
-        parts += [f"## {title}\n", _names("Pass", [v.name for v in group if v.status == PASS])]
-        if gaps := [v for v in group if v.status != PASS]:
-            parts += [
-                "| Entry | Status | Samples that agree | First of the others |",
-                "|---" * 4 + "|",
-            ]
-            parts.append("\n".join(map(_row, gaps)) + "\n")
-    others = sorted(ENTRIES.keys() - {v.name for v in verdicts})
-    parts.append("## Entries with no counterpart\n")
-    parts.append(
-        _names("Outside `nn.functional`, these have no function of their own in jnd", others)
-    )
+    rows = [
+        _row(v) for group in groups(sorted(verdicts)).values() for v in group if v.status != PASS
+    ]
+    table = [
+        "| Entry | Status | Samples that agree | First of the others |",
+        "|---" * 4 + "|",
+        *rows,
+    ]
+    parts = [INTRODUCTION, "## Summary\n", summary(verdicts) + "\n", GAPS, *table, ""]
     return "\n".join(parts)
+
+
+def untried(verdicts):
+    """The entries that have no verdict, as text."""
+    names = sorted(ENTRIES.keys() - {v.name for v in verdicts})
+    return textwrap.fill(f"Not compared: {', '.join(names)}.", 100, break_on_hyphens=False)
 
 
 def _short(name):
     return name.removeprefix(FUNCTIONAL).removeprefix(LAYER)
-
-
-def _names(lead, names):
-    listed = ", ".join(f"`{_short(name)}`" for name in names) or "none"
-    return textwrap.fill(f"{lead}: {listed}.", 100, break_on_hyphens=False) + "\n"
 
 
 def _row(verdict):

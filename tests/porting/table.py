@@ -3,6 +3,7 @@
 python -m tests.porting.table [part of a name ...]    With names, it only prints their rows.
 """
 
+import collections
 import re
 import sys
 import time
@@ -101,9 +102,32 @@ def row(make, inputs):
     return cells
 
 
+def by_outcome(rows):
+    """A table with a line for each library's architectures that fare alike."""
+    names, worst = collections.defaultdict(list), collections.defaultdict(float)
+    for library, name, way, *cells in rows:
+        said = " ".join(cells)
+        size = re.search("size: (.*)", said)
+        key = (
+            library,
+            way + ", no jit" * ("no jit" in said),
+            size[1] if size else "yes" * bool(said.strip()),
+        )
+        names[key].append(f"`{name}`")
+        worst[key] = max([worst[key], *map(float, re.findall(r"\de[-+]\d+", said))])
+    lines = [
+        "| Library | Captured by | Another size | Difference | Architectures |",
+        "|---" * 5 + "|",
+    ]
+    for key, each in names.items():
+        cells = (*key, f"{worst[key]:.0e}" * bool(key[2]), ", ".join(each))
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
 def main(chosen):
     transformers.logging.set_verbosity_error()
-    lines, failed = [], []
+    rows, failed = [], []
     for name, entry in ARCHITECTURES.items():
         if chosen and not any(part in name for part in chosen):
             continue
@@ -113,15 +137,14 @@ def main(chosen):
         except Exception as error:
             failed.append(name)
             cells = ["**wrong**", f"{type(error).__name__}: {str(error)[:200]!r}", ""]
-        lines.append("| {} | `{}` | {} | {} | {} |".format(*name.split(), *cells))
-        print(lines[-1], f"{time.perf_counter() - start:.0f} s", flush=True)
+        rows.append([*name.split(), *cells])
+        print(*rows[-1], f"{time.perf_counter() - start:.0f} s", sep=" | ", flush=True)
         jax.clear_caches()
     if not chosen:
         versions = (
             f"{m.__name__} {m.__version__}" for m in (torch, torchvision, timm, transformers)
         )
-        head = "| Library | Architecture | Captured by | The example | Batch of 3, other size |"
-        table = "\n".join([f"With {', '.join(versions)}:", "", head, "|---" * 5 + "|", *lines])
+        table = f"With {', '.join(versions)}:\n\n{by_outcome(rows)}"
         PAGE.write_text(
             re.sub(r"(?s)(?<=## Results\n\n).*", lambda _: table + "\n", PAGE.read_text())
         )
