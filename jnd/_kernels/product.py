@@ -21,6 +21,8 @@ from jnd._kernels.transforms import OwnRules, Positions
 READ_WORK = 32
 # With fewer columns, most of each vector would be empty.
 _LEAST_COLUMNS = 8
+# XLA is quicker at a batch of tiny matrices: those of which this many would not be worth a call.
+_LEAST_SHARE = 256
 
 
 def linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None = None) -> jax.Array:
@@ -106,6 +108,8 @@ class Product(OwnRules):
         )
         vectors = [x for x in (bias, epilogue.get("scale")) if x is not None]
         if n < _LEAST_COLUMNS or any(x.shape != (n,) for x in vectors):
+            return None
+        if m * n * k * _LEAST_SHARE < native.LEAST_WORK:
             return None
         if not (self.is_worthwhile(a, b) and native.suits(native.LEAST_WORK + 1, *vectors)):
             return None

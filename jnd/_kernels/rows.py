@@ -87,12 +87,16 @@ class RunningSum(OwnRules):
         return {0: RunningSum(self.axis, not self.reverse)(cotangent)[0]}
 
 
-class PairSquares(Kernel):
-    """The squared distance from each row of a matrix to each later one."""
+@dataclasses.dataclass(frozen=True)
+class PairSums(Kernel):
+    """From each row of a matrix to each later one, the sum of the differences' squares or sizes."""
+
+    squares: bool
 
     def plain(self, x: jax.Array) -> Arrays:
         i, j = np.triu_indices(len(x), 1)
-        return [jnp.square(x[i] - x[j]).sum(1)]
+        apart = x[i] - x[j]
+        return [(apart * (apart if self.squares else jnp.sign(apart))).sum(1)]
 
     def abstract(self, x: jax.Array) -> Arrays:
         return [jnp.zeros(len(x) * (len(x) - 1) // 2, x.dtype)]
@@ -101,7 +105,7 @@ class PairSquares(Kernel):
         if len(x) < 2 or x.dtype != jnp.float32 or not native.suits(8 * len(x) * x.size, x):
             return None
         y = self.abstract(x)[0] if dy is None else x
-        return native.call("pair_squares", {"y": y}, x=x, dy=dy)
+        return native.call("pair_sums", {"y": y}, x=x, dy=dy, squares=self.squares)
 
     def native_backward(
         self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]

@@ -106,6 +106,10 @@ constexpr bool kHasMasks = false;
 // These touch only the elements whose bits are set.
 template <class T>
 JND_INLINE Vec load_lanes(const T* p, uint32_t lanes) {
+#if defined(__AVX2__) && JND_LANES == 8 && !defined(__SANITIZE_ADDRESS__)
+  if constexpr (sizeof(T) == 4)
+    return _mm256_maskload_ps(p, (__m256i)((Bits{} + lanes) << (Bits)(31 - lane_numbers())));
+#endif
   T padded[kLanes];
   JND_UNROLL
   for (int i = 0; i < kLanes; i++) padded[i] = lanes >> i & 1 ? p[i] : T{};

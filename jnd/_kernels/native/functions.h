@@ -19,6 +19,8 @@ JND_INLINE Vec exp(Vec x) { return exp2(x * 1.44269504f); }
 
 JND_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
 
+JND_INLINE Vec sign(Vec x) { return x > 0.0f ? splat(1) : x < 0.0f ? splat(-1) : x; }
+
 JND_INLINE Vec relu(Vec x) { return 0.0f > x ? Vec{} : x; }
 
 JND_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp2(x * -1.44269504f)); }

@@ -1,4 +1,5 @@
 // Work that goes along each row in order, which XLA does slowly: sorting, sums, distances.
+#include "functions.h"
 #include "moves.h"
 #include "runtime.h"
 
@@ -93,12 +94,14 @@ JND_KERNEL(running_sum) {
   });
 }
 
-// The squared distance from each row of x to each later one; or with dy, the gradient of x.
-JND_KERNEL(pair_squares) {
+// From each row of x to each later one, the sum of the differences' squares or sizes. With dy, y is
+// the gradient of x.
+JND_KERNEL(pair_sums) {
   const Array& x = call.array("x");
   const Index n = x.shape[0], width = x.shape[1], pitch = row_pitch(n + 4 * kLanes);
   const float* dy = call.array("dy").float32();
   float* y = call.array("y").float32();
+  const bool squares = call.integer("squares");
   const auto pair = [n](Index i, Index j) { return i * (2 * n - i - 3) / 2 + j - 1; };
   const Scratch columns(width * pitch);
   fill(columns, width * pitch, 0);
@@ -114,10 +117,12 @@ JND_KERNEL(pair_squares) {
           Vec sums[4] = {};
           for (Index j = 0; j < n;) {
             JND_UNROLL
-            for (int v = 0; v < 4; v++, j += kLanes)
-              sums[v] += load(row + j) * (column[i] - load(column + j));
+            for (int v = 0; v < 4; v++, j += kLanes) {
+              const Vec apart = column[i] - load(column + j);
+              sums[v] += load(row + j) * (squares ? apart : sign(apart));
+            }
           }
-          y[i * width + k] = 2 * sum(sums[0] + sums[1] + sums[2] + sums[3]);
+          y[i * width + k] = (1 + squares) * sum(sums[0] + sums[1] + sums[2] + sums[3]);
         }
         continue;
       }
@@ -127,7 +132,7 @@ JND_KERNEL(pair_squares) {
           JND_UNROLL
           for (int v = 0; v < 4; v++) {
             const Vec apart = column[i] - load(column + j + v * kLanes);
-            sums[v] += apart * apart;
+            sums[v] += squares ? apart * apart : abs(apart);
           }
         }
         JND_UNROLL

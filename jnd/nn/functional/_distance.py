@@ -10,7 +10,7 @@ import numpy as np
 from jnd._core.array import ArrayLike, Like, NDArray, R, Rank1, wrap
 from jnd._core.errors import as_axis
 from jnd._core.op import op
-from jnd._kernels.rows import PairSquares
+from jnd._kernels.rows import PairSums
 from jnd._ops.numerics import at_least, p_norm, root
 from jnd.nn.functional._arguments import Ints, floating, widened
 
@@ -109,7 +109,8 @@ def pdist(input: Like[Literal[2]], p: float = 2.0) -> Rank1:
     x = floating("input", input)
     if p < 0:
         raise ValueError(f"p cannot be negative, got p={p}")
-    if p == 2:
-        return wrap(root(PairSquares()(widened(x))[0]).astype(x.dtype))
+    if p in (1, 2):
+        (sums,) = PairSums(squares=p == 2)(widened(x))
+        return wrap((root(sums) if p == 2 else sums).astype(x.dtype))
     i, j = np.triu_indices(len(x), 1)
     return wrap(p_norm(widened(x)[i] - widened(x)[j], p, (1,)).astype(x.dtype))
