@@ -5,6 +5,7 @@ import platform
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_is_tuned = False
 
 
 def tune_cpu() -> bool:
@@ -19,9 +20,20 @@ def tune_cpu() -> bool:
     Returns:
         Whether the allocator was tuned. Without glibc nothing happens, and this is False.
     """
+    global _is_tuned
     if platform.libc_ver()[0] != "glibc":
         return False
+    _is_tuned = True
     mallopt = ctypes.CDLL(None).mallopt
     settings = ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1))
     accepted = [mallopt(name, value) for name, value in settings]
     return all(accepted)
+
+
+def release_freed() -> None:
+    """Hand back the holes in glibc's heaps, which XLA's large blocks never reuse.
+
+    Downloading and loading a model can leave more of those than the model takes.
+    """
+    if not _is_tuned and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -9,12 +9,15 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jnd._core.allocator import release_freed
 from jnd._core.faults import may_fail, run_watched
 from jnd._core.jaxprs import Body, opened
 from jnd._core.program_keys import Key, array_key, source_key, traced_key
 
 T = TypeVar("T")
 _MOST_PROGRAMS = 128
+# With this many elements in its arguments, a program may set the peak of memory.
+_LARGE = 1 << 24
 _ARRAYS = (jax.Array, np.ndarray)
 
 
@@ -151,7 +154,10 @@ class Program:
             name, traced_key(body), donated, *((i, array_key(x)) for i, x in built_in.items())
         )
         run = _executables.get(key, lambda: _jitted(name, body, built_in, donated))
-        constants = _beside(constants, jax.tree.leaves((self._arrays, args)))
+        given = jax.tree.leaves((self._arrays, args))
+        if sum(x.size for x in given if isinstance(x, _ARRAYS)) >= _LARGE:
+            release_freed()
+        constants = _beside(constants, given)
         return Traced(run, constants, shapes, jax.tree.structure(shapes), may_fail(body))
 
 
