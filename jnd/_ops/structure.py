@@ -211,7 +211,9 @@ def _pad(x: ArrayLike, widths: Sequence[Sequence[int]], value: Rank0, mode: str)
     if any(min(pair) < 0 for pair in pairs):
         raise ValueError(f"widths cannot be negative, got widths={widths}. To crop, use jnd.shrink")
     if mode != "constant":
-        return wrap(jnp.pad(data, pairs, mode))
+        from jnd._kernels import border  # Only here, since it slows `import jnd`.
+
+        return wrap(border.pad(data, pairs, mode))
     return wrap(lax.pad(data, value.data, [(*pair, 0) for pair in pairs]))
 
 

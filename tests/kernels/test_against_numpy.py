@@ -74,6 +74,7 @@ def cached(q, k, v):
 
 
 SPEEDS, IMAGES = np.linspace(1, 0.01, 19, dtype="f"), (2, 6, 13, 19)
+WIDTHS = [(0, 0), (1, 0), (2, 15), (20, 3)]
 BAGS = np.arange(33).reshape(3, 11) ** 2 % 7
 HEADS = [(2, 4, 21, 24), (2, 2, 21, 24), (2, 2, 21, 24)]
 # Ours, NumPy's, and the shapes of the operands. No size is a multiple of a vector's.
@@ -126,6 +127,11 @@ CASES = {
     "lstm": (our_lstm, lstm, (5, 3, 7), (76, 7), (76, 19)),
     "resize": (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), doubled, IMAGES),
     "silu": (F.silu, lambda x: x * sigmoid(x), IMAGES),
+    "border": (
+        lambda x: jnd.pad(x, WIDTHS, mode="wrap"),
+        lambda x: np.pad(x, WIDTHS, "wrap"),
+        IMAGES,
+    ),
     "bags": (lambda x: F.embedding_bag(BAGS, x), lambda x: x[BAGS].mean(1), (7, 21)),
     "distances": (
         F.pdist,

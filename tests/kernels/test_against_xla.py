@@ -46,6 +46,7 @@ CASES = {
     "adaptive max": (lambda x: F.adaptive_max_pool2d(x, (3, 7)), (2, 3, 20, 23)),
     "adaptive mean": (lambda x: F.adaptive_avg_pool2d(x, (3, 7)), (2, 3, 20, 23)),
     "grid sample": (lambda x, grid: F.grid_sample(x, grid * 8), (2, 7, 9, 11), (2, 5, 7, 2)),
+    "border": (lambda x: F.pad(x, (2, 5, 0, 3), "reflect"), (2, 3, 9, 21)),
     "bags": (lambda x: F.embedding_bag(MASK.cumsum(1) % 9, x), (9, 21)),
     "sort": (lambda x: jnd.sort(x, 1, descending=True), (3, 70, 2)),
     "topk": (lambda x: jnd.topk(x, 3)[0], (3, 200)),

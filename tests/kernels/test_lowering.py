@@ -61,7 +61,7 @@ def test_accelerators_get_xlas_own_operations(name, training, monkeypatch):
 
 def mixed(x, weight, cell):
     """An op of every native kind that has a gradient."""
-    y = F.group_norm(F.conv2d(x, weight, padding=1), 2)
+    y = F.group_norm(F.conv2d(F.pad(x, (1, 1, 1, 1), "reflect"), weight), 2)
     y = F.interpolate(F.max_pool2d(y, 2), scale_factor=2, mode="bilinear")
     y = F.rotary_embedding(y, np.arange(16), np.float32([1, 0.1, 0.01]))
     y = F.layer_norm(F.scaled_dot_product_attention(y, y, y, is_causal=True), 16)

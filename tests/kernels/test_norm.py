@@ -51,3 +51,15 @@ def test_an_empty_batch(form, name):
 @pytest.mark.parametrize("name", ["batch", "group", "layer"])
 def test_transforms(form, name):
     check_transforms(form, *case(name, np.random.default_rng(0), (3, 6, 11)))
+
+
+def test_batch_norm_of_a_matrix_with_a_large_mean(form):
+    rng = np.random.default_rng(0)
+    arrays = 100 + normal(rng, 37, 11), normal(rng, 11), normal(rng, 11)
+    check(
+        form,
+        lambda x, *affine: F.batch_norm(x, None, None, *affine, training=True)[0],
+        lambda x, *affine: torch.nn.functional.batch_norm(x, None, None, *affine, training=True),
+        *arrays,
+        has_native=False,
+    )

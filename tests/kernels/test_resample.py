@@ -2,6 +2,7 @@ import functools
 
 import numpy as np
 
+import jnd
 import jnd.nn.functional as F
 from tests.kernels.compare import check, check_transforms, draws, normal
 from tests.support.reference import torch
@@ -26,3 +27,12 @@ def test_transforms_nan_and_an_empty_batch(form):
     x[0, 1, 2, 2] = np.nan
     check(form, *functions, x)
     check(form, *functions, x[:0], has_native=False)
+
+
+@draws(12)
+def test_any_border(form, seed):
+    rng, mode = np.random.default_rng(seed), ("edge", "reflect", "symmetric", "wrap")[seed % 4]
+    x = normal(rng, *rng.choice([1, 2, 5, 19], 1 + seed % 3))
+    widths = (rng.integers(7, size=(x.ndim, 2)) * rng.integers(2, size=(x.ndim, 1))).tolist()
+    places = np.pad(np.arange(x.size).reshape(x.shape), widths, mode)
+    check(form, lambda x: jnd.pad(x, widths, mode=mode), lambda x: x.flatten()[places], x)

@@ -100,6 +100,45 @@ JND_KERNEL(resample) {
       });
 }
 
+// Pads images of `rows` rows. `down` and `across` give the old place of each new row and column,
+// and the old columns begin at `left`. With `transposed`, x is the padded one and is summed back.
+JND_KERNEL(border) {
+  const Array &x = call.array("x"), &y = call.array("y");
+  const bool transposed = call.integer("transposed");
+  const int32_t *down = call.array("down").int32(), *across = call.array("across").int32();
+  const Array& old = transposed ? y : x;
+  const Index rows = call.integer("rows"), width = old.shape[old.rank - 1], size = rows * width;
+  const Index tall = call.array("down").size(), wide = call.array("across").size();
+  const Index left = call.integer("left");
+  const Floats source = x.floats(), target = y.floats();
+  call.threads.run_range(old.size() / size, tall * wide / 2, [&](Index begin, Index end) {
+    const Scratch spare(source.is_half() * size), line(wide);
+    for (Index image = begin; image < end; image++) {
+      float* sums = transposed ? (target + image * size).room(spare) : nullptr;
+      if (transposed) fill(sums, size, 0);
+      for (Index i = 0, at = image * tall * wide; i < tall; i++, at += wide) {
+        if (!transposed) {
+          (source + (image * size + down[i] * width)).typed([&](auto* from) {
+            auto* to = reinterpret_cast<decltype(from)>(target.words()) + at;
+            std::copy_n(from, width, to + left);
+            for (Index j = 0; j < left; j++) to[j] = from[across[j]];
+            for (Index j = left + width; j < wide; j++) to[j] = from[across[j]];
+          });
+          continue;
+        }
+        const float* from = (source + at).view(line, wide);
+        float* to = sums + down[i] * width;
+        sweep(width, [=](Index j, auto lanes) {
+          lanes.store(to + j, lanes.load(to + j) + lanes.load(from + left + j));
+        });
+        for (Index j = 0; j < left; j++) to[across[j]] += from[j];
+        for (Index j = left + width; j < wide; j++) to[across[j]] += from[j];
+      }
+      if (transposed) (target + image * size).keep(sums, size);
+    }
+  });
+}
+
 // y[to[i]] += weights[i] * x[source[i]]. Each job keeps to its own rows of y.
 JND_KERNEL(add_rows) {
   const Array& y = call.array("y");

@@ -14,6 +14,7 @@ from jnd._core.docstrings import documented
 from jnd._core.dtypes import cast_exactly, is_half
 from jnd._core.errors import as_int, as_ints, check_choice
 from jnd._core.op import op
+from jnd._kernels import border
 from jnd._kernels.window import Window
 from jnd.nn.functional._arguments import Ints, check_min_rank
 from jnd.nn.functional._conv import conv_window
@@ -70,7 +71,7 @@ def pad(
     for n, both in zip(source.shape, grow, strict=True):
         if any(both) and max(both) > {"reflect": n - 1, "circular": n}.get(mode, n and math.inf):
             raise ValueError(f"pad={pad} is too wide for mode={mode!r} on shape {x.shape}")
-    y = jnp.pad(source, grow, _NUMPY_MODES[mode])
+    y = border.pad(source, grow, _NUMPY_MODES[mode])
     return wrap(y if mode == "circular" else lax.pad(y, zero, crop))
 
 
