@@ -43,3 +43,18 @@ def test_a_state_without_an_average_and_subclasses():
     for decay in (1, True, -0.1, float("nan")):
         with pytest.raises(ValueError, match="ema must be a decay"):
             TrainState.create(nn.Identity(), OPTIMIZER, key=KEY, ema=decay)
+
+
+def test_a_subclass_may_declare_its_fields_with_flax():
+    from flax import serialization, struct
+
+    class Named(TrainState):
+        name: str = struct.field(pytree_node=False, default="a", kw_only=True)
+        best: float = struct.field(default=1.5, kw_only=True)
+
+    key = jax.random.key(0)
+    state = Named.create(nn.PReLU(), optax.sgd(1), key=key)
+    changed = jax.jit(lambda state: state.replace(name="b", best=state.best * 2))(state)
+    assert (changed.name, changed.best) == ("b", 3)
+    read = serialization.from_bytes(state, serialization.to_bytes(changed))
+    assert (read.name, read.best) == ("a", 3)
