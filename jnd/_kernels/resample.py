@@ -94,8 +94,7 @@ class Sample(Kernel):
         if not self._suits(x, weights):
             return None
         y = native.shaped((*x.shape[:2], index.shape[2]))
-        outputs = {"y": y, "dweights": None}
-        return native.call("sample", outputs, x=x, index=index, weights=weights, dy=None)[:1]
+        return native.call("sample", {"y": y}, x=x, index=index, weights=weights, transposed=False)
 
     def native_backward(
         self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]
@@ -103,10 +102,11 @@ class Sample(Kernel):
         (x, index, weights), dy = operands, cotangents[0]
         if not self._suits(x, weights):
             return None
-        shares = native.shaped((len(x), -(-x.shape[1] // 4), *index.shape[1:]))
-        outputs = {"y": x, "dweights": shares if 2 in wanted else None}
-        dx, dw = native.call("sample", outputs, x=x, index=index, weights=weights, dy=dy)
-        return {0: dx} if dw is None else {0: dx, 2: jnp.where(index < 0, 0, dw.sum(1))}
+        (dx,) = native.call("sample", {"y": x}, x=dy, index=index, weights=weights, transposed=True)
+        (dw,) = native.call(
+            "sample_weight_gradient", {"dweights": weights}, x=x, dy=dy, index=index
+        )
+        return {0: dx, 2: dw}
 
     def _suits(self, x: jax.Array, weights: jax.Array) -> bool:
         work = x.shape[1] * weights.size * native.ELEMENT_WORK

@@ -49,20 +49,6 @@ struct Taps {
   }
 };
 
-// Four channels side by side, so that one read serves them all.
-using Four = float __attribute__((vector_size(16)));
-
-void interleave(Four* to, const float* rows, Index count, Index length) {
-  const auto at = [=](Index row, Index i) { return row < count ? rows[row * length + i] : 0; };
-  for (Index i = 0; i < length; i++) to[i] = Four{rows[i], at(1, i), at(2, i), at(3, i)};
-}
-
-void separate(float* rows, const Four* from, Index count, Index length) {
-  for (Index row = 0; row < count; row++, rows += length) {
-    for (Index i = 0; i < length; i++) rows[i] = reinterpret_cast<const float*>(from + i)[row];
-  }
-}
-
 }  // namespace
 
 // Along one axis. `index` and `weights` have a row for each new position. Winners are the bits of
@@ -163,47 +149,56 @@ JND_KERNEL(add_rows) {
 }
 
 // Sampling planes, (N, C, length), at points of each sample's own. `index` and `weights` are
-// (N, taps, points), and an index of -1 reads zero. With dy, y is the gradient of x, and `dweights`
-// has a share for each four channels.
+// (N, taps, points), and an index of -1 reads zero. With `transposed` it spreads `x` instead.
 JND_KERNEL(sample) {
-  const Array &x = call.array("x"), &index = call.array("index");
-  const Index channels = x.shape[1], length = x.shape[2], fours = ceil_div(channels, 4);
-  const Index points = index.shape[2], all = index.size(1);
+  const Array &x = call.array("x"), &y = call.array("y"), &index = call.array("index");
+  const bool transposed = call.integer("transposed");
+  const Index points = index.shape[2], length = (transposed ? y : x).shape[2], all = index.size(1);
   const float *source = x.float32(), *weights = call.array("weights").float32();
-  const float* dy = call.array("dy").float32();
   const int32_t* indices = index.int32();
-  float *y = call.array("y").float32(), *dweights = call.array("dweights").float32();
-  call.threads.run_range(x.shape[0] * fours, 2 * all, [&](Index begin, Index end) {
-    const Scratch room(4 * (2 * length + 2 + points));
-    Four *plane = reinterpret_cast<Four*>(&room[0]) + 1, *dplane = plane + length + 1;
-    Four* sums = dplane + length;
-    for (Index job = begin; job < end; job++) {
-      const Index sample = job / fours, first = sample * channels + job % fours * 4;
-      const Index count = std::min<Index>(4, (sample + 1) * channels - first);
-      const int32_t* places = indices + sample * all;
-      const float* factors = weights + sample * all;
-      plane[-1] = Four{};
-      if (!dy || dweights) interleave(plane, source + first * length, count, length);
-      if (!dy) {
-        std::fill_n(sums, points, Four{});
-        for (Index t = 0; t < all; t += points) {
-          for (Index p = 0; p < points; p++) sums[p] += factors[t + p] * plane[places[t + p]];
-        }
-        separate(y + first * points, sums, count, points);
-        continue;
-      }
-      interleave(sums, dy + first * points, count, points);
-      std::fill_n(dplane - 1, length + 1, Four{});
+  float* target = y.float32();
+  call.threads.run_range(x.shape[0] * x.shape[1], 2 * all, [&](Index begin, Index end) {
+    const Scratch padded(length + 1);
+    float* plane = padded + 1;
+    for (Index i = begin; i < end; i++) {
+      const int32_t* places = indices + i / x.shape[1] * all;
+      const float* factors = weights + i / x.shape[1] * all;
+      fill(padded, transposed ? length + 1 : 1, 0);
+      if (!transposed) copy(plane, source + i * length, length);
       for (Index t = 0; t < all; t += points) {
-        for (Index p = 0; p < points; p++) dplane[places[t + p]] += factors[t + p] * sums[p];
-        for (Index p = 0; dweights && p < points; p++) {
-          const Four terms = sums[p] * plane[places[t + p]];
-          dweights[job * all + t + p] = (terms[0] + terms[1]) + (terms[2] + terms[3]);
+        if (transposed) {
+          for (Index p = 0; p < points; p++)
+            plane[places[t + p]] += factors[t + p] * source[i * points + p];
+          continue;
         }
+        float* __restrict sums = target + i * points;
+        for (Index p = 0; p < points; p++)
+          sums[p] = (t ? sums[p] : 0) + factors[t + p] * plane[places[t + p]];
       }
-      separate(y + first * length, dplane, count, length);
+      if (transposed) copy(target + i * length, plane, length);
     }
   });
+}
+
+JND_KERNEL(sample_weight_gradient) {
+  const Array &x = call.array("x"), &index = call.array("index");
+  const Index channels = x.shape[1], length = x.shape[2], points = index.shape[2];
+  const float *source = x.float32(), *dy = call.array("dy").float32();
+  const int32_t* indices = index.int32();
+  float* target = call.array("dweights").float32();
+  call.threads.run_range(
+      x.shape[0] * index.shape[1], channels * points, [&](Index begin, Index end) {
+        for (Index row = begin; row < end; row++) {
+          const int32_t* places = indices + row * points;
+          float* __restrict sums = target + row * points;
+          fill(sums, points, 0);
+          for (Index c = row / index.shape[1] * channels, last = c + channels; c < last; c++) {
+            for (Index p = 0; p < points; p++)
+              sums[p] += dy[c * points + p] * source[c * length + std::max(places[p], 0)];
+          }
+          for (Index p = 0; p < points; p++) sums[p] = places[p] < 0 ? 0 : sums[p];
+        }
+      });
 }
 
 }  // namespace jnd

@@ -175,7 +175,7 @@ def embedding_bag(
         y = jnp.where(count > 0, _first_largest(table, source, bag, bags), 0)
     else:
         (y,) = AddRows(bags)(table, source, bag, factors.ravel())
-    y = y / count.clip(1) if mode == "mean" else y
+    y = y / jnp.fmax(count, 1) if mode == "mean" else y
     return wrap(jnp.where(jnp.isnan(count), jnp.nan, y).astype(dtype))
 
 
