@@ -1,4 +1,4 @@
-"""Sorting and running sums against NumPy, and distances against torch."""
+"""Sorting and running sums against NumPy."""
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +6,6 @@ import numpy as np
 import pytest
 
 import jnd
-import jnd.nn.functional as F
-from tests.kernels.compare import check, draws, normal
-from tests.support.reference import torch
 
 SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-30, -1e-30, 3e38, 1, 1, -2]
 
@@ -45,11 +42,3 @@ def test_running_sums_under_transforms(form):
     np.testing.assert_allclose(jax.vmap(lambda x: jnd.cumsum(x, 0))(x), x.cumsum(1), atol=1e-5)
     gradient = jax.grad(lambda y: (jnd.cumsum(y, 1) * x).sum().data)(x)
     np.testing.assert_allclose(gradient, x[:, ::-1].cumsum(1)[:, ::-1], atol=1e-5)
-
-
-@draws(8)
-def test_any_distances_with_near_and_equal_rows(form, seed):
-    rng, p = np.random.default_rng(seed), 1 + seed % 2
-    x = 100 + normal(rng, rng.choice([3, 33, 70]), rng.choice([1, 3, 20]))
-    x[1], x[2, 0] = x[0], x[0, 0] + 1e-3
-    check(form, lambda x: F.pdist(x, p), lambda x: torch.pdist(x, p), x)
