@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import jax
 
 from jnd._kernels import native
-from jnd._kernels.dispatch import Arrays, ByPosition, Kernel
+from jnd._kernels.dispatch import Arrays, Unary
 
 
 @dataclasses.dataclass(frozen=True)
-class Activation(Kernel):
+class Activation(Unary):
     """The function `definition`, which the native library knows by `name`."""
 
     name: str
@@ -23,13 +23,6 @@ class Activation(Kernel):
         return self(*operands)
 
     def native(self, x: jax.Array, dy: jax.Array | None = None) -> Arrays | None:
-        """With `dy`, it gives the gradient."""
         if not native.suits(x.size * native.ELEMENT_WORK, x):
             return None
         return native.call("activation", {"y": x}, x=x, dy=dy, activation=self.name)
-
-    def native_backward(
-        self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]
-    ) -> ByPosition | None:
-        found = self.native(operands[0], cotangents[0])
-        return None if found is None else {0: found[0]}

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jnd._kernels import native
-from jnd._kernels.dispatch import Arrays, ByPosition, Kernel
+from jnd._kernels.dispatch import Arrays, Unary
 
 
 @dataclasses.dataclass(frozen=True)
-class Border(Kernel):
+class Border(Unary):
     """`jnp.pad` in a mode that repeats elements: "edge", "reflect", "symmetric" or "wrap"."""
 
     widths: tuple[tuple[int, ...], ...]
@@ -44,12 +44,6 @@ class Border(Kernel):
             transposed=dy is not None,
         )
         return [y]
-
-    def native_backward(
-        self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]
-    ) -> ByPosition | None:
-        dx = self.native(operands[0], cotangents[0])
-        return None if dx is None else {0: dx[0]}
 
 
 def pad(x: jax.Array, widths: Sequence[Sequence[int]], mode: str) -> jax.Array:

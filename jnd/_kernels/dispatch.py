@@ -86,6 +86,20 @@ class Kernel:
         return list(with_auto_axes(bind, self.abstract, *operands))
 
 
+class Unary(Kernel):
+    """A kernel of one array, whose native form also gives its gradient."""
+
+    def native(self, x: jax.Array, dy: jax.Array | None = None) -> Arrays | None:
+        """The output, or with the output's gradient `dy`, that of `x`."""
+        raise NotImplementedError
+
+    def native_backward(
+        self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]
+    ) -> ByPosition | None:
+        found = self.native(operands[0], cotangents[0])
+        return None if found is None else {0: found[0]}
+
+
 def with_auto_axes(f: Callable[..., Any], abstract: Callable[..., Any], *arrays: jax.Array) -> Any:
     """`f(*arrays)`, sharded as `abstract(*arrays)` would be.
 

@@ -96,10 +96,10 @@ class Product(OwnRules):
         self, a: jax.Array, b: jax.Array, bias: Any = None, **epilogue: Any
     ) -> Arrays | None:
         batch, rows, columns, depth = self._groups()
-        if self.result == batch + columns + rows != batch + rows + columns:
+        order = batch + rows + columns
+        if self.result != order and self.result == batch + columns + rows:
             swapped = dataclasses.replace(self, left=self.right, right=self.left)
             return swapped.native(b, a, bias, **epilogue)
-        order = batch + rows + columns
         if self.result != order and (epilogue or bias is not None):
             return None
         length = dict(zip(self.left + self.right, a.shape + b.shape, strict=True))

@@ -1,7 +1,6 @@
 """Sorting, running sums and distances."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jnd._kernels import native
-from jnd._kernels.dispatch import Arrays, ByPosition, Kernel
+from jnd._kernels.dispatch import Arrays, ByPosition, Kernel, Unary
 from jnd._kernels.transforms import OwnRules, Positions
 
 
@@ -88,7 +87,7 @@ class RunningSum(OwnRules):
 
 
 @dataclasses.dataclass(frozen=True)
-class PairSums(Kernel):
+class PairSums(Unary):
     """From each row of a matrix to each later one, the sum of the differences' squares or sizes."""
 
     squares: bool
@@ -106,9 +105,3 @@ class PairSums(Kernel):
             return None
         y = self.abstract(x)[0] if dy is None else x
         return native.call("pair_sums", {"y": y}, x=x, dy=dy, squares=self.squares)
-
-    def native_backward(
-        self, operands: Arrays, kept: Arrays, cotangents: ByPosition, wanted: Sequence[int]
-    ) -> ByPosition | None:
-        dx = self.native(operands[0], cotangents[0])
-        return None if dx is None else {0: dx[0]}

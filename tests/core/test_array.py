@@ -148,6 +148,7 @@ assert jnd.io.load and not hasattr(jnd, "nonsense")
     "setup",
     [
         "from flax import serialization; x = jnd.ones(2) + 1",
+        "x = jnd.nn.PReLU(); assert 'flax' not in sys.modules; from flax import serialization",
         "import optax; key = jnd.random.key(0)\n"
         "x = jnd.training.TrainState.create(jnd.nn.PReLU(), optax.sgd(1), key=key)\n"
         "assert 'flax' not in sys.modules; from flax import serialization",
